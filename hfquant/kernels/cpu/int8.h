@@ -1,0 +1,75 @@
+/* The product of float32 rows with an int8 matrix: what the driver and the instruction sets share.
+ *
+ * Activations are rotated as the weights were, then rounded in groups of 64, each with its own
+ * step. Two bounds make 16-bit arithmetic exact:
+ *
+ *   - an activation code is within +-63, so two products with unsigned bytes cannot saturate;
+ *   - a run of 32 activation codes has a Euclidean norm under 128, and the format keeps a run of
+ *     weight codes within 256, so by Cauchy-Schwarz their dot product fits an int16.
+ *
+ * A run can therefore be summed with wrapping 16-bit additions and widened once, which halves the
+ * multiplications of the usual vpmaddubsw + vpmaddwd loop.
+ */
+#ifndef HFQUANT_INT8_H
+#define HFQUANT_INT8_H
+
+#include <stdint.h>
+
+enum {
+    GROUP = 64,      /* columns rotated and rounded together: two runs of 32 */
+    QUADS = 16,      /* a group as 4-byte words, each two codes of the first run and two of the second */
+    PANEL = 16,      /* tokens in a tile */
+    STRIP = 8,       /* weight rows in a tile */
+    CODE_LIMIT = 63,
+    NORM_LIMIT = 125 /* rounding 32 values adds at most sqrt(32) / 2, which stays under 128 */
+};
+
+/* The tensors of formats/int8.py, and the layer's bias. */
+typedef struct {
+    const int8_t *codes;       /* [rows, columns] */
+    const float *scale;        /* [rows] */
+    const float *column_scale; /* [columns] */
+    const float *offset;       /* [columns] */
+    const float *bias;         /* [rows], or NULL */
+    int64_t rows, columns;
+} Matrix;
+
+/* One group of one token. */
+typedef struct {
+    int8_t codes[GROUP];
+    float step;
+} TokenGroup;
+
+/* One group of PANEL tokens, a token to each 32-bit lane. */
+typedef struct {
+    _Alignas(64) int8_t codes[QUADS][PANEL][4];
+    int16_t run_sums[PANEL][2];
+    float steps[PANEL];
+} PanelGroup;
+
+/* One group of STRIP weight rows, each code plus 128. */
+typedef struct {
+    _Alignas(64) uint8_t codes[STRIP][QUADS][4];
+} StripGroup;
+
+typedef struct {
+    _Alignas(64) float sums[STRIP][PANEL];
+} Tile;
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Multiplies the first `tokens` lanes of a panel by a strip: the loop that an instruction set adds. */
+typedef void MultiplyTile(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile);
+MultiplyTile multiply_tile_avx2, multiply_tile_avx512_vnni;
+
+/* Rotates and rounds one token. Returns its dot product with the matrix's offset row, its "shift". */
+float round_token(const Matrix *w, const float *x, TokenGroup *token);
+void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel, int lane);
+void pack_strip(const Matrix *w, int64_t row, StripGroup *strip);
+
+/* Both write finished outputs. `y` is the first token's output row. */
+void store_tile(const Matrix *w, int64_t row, const Tile *tile, const float *shifts, int tokens, float *y);
+void multiply_token(const Matrix *w, int64_t row, const TokenGroup *token, float shift, float *y);
+
+#endif
