@@ -1,31 +1,13 @@
-/* AVX2: every step of the int8 product. Wider instruction sets replace only the tile loop. */
-#include "int8.h"
+/* AVX2: every step of the product. Wider instruction sets replace only the tile loop. */
+#include "rotated.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
 #include <math.h>
 #include <string.h>
 
-#define AVX2 __attribute__((target("avx2,fma")))
-#define INLINE AVX2 static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#include "avx2.h"
 
 enum { PREFETCH_BYTES = 2048 };
-
-INLINE __m256i load(const void *address) { return _mm256_loadu_si256(address); }
-INLINE void store(void *address, __m256i value) { _mm256_storeu_si256(address, value); }
-
-INLINE float sum_lanes(__m256 v) {
-    __m128 half = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-    half = _mm_add_ps(half, _mm_movehl_ps(half, half));
-    return _mm_cvtss_f32(_mm_add_ss(half, _mm_movehdup_ps(half)));
-}
-
-INLINE float max_lanes(__m256 v) {
-    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
-    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
-}
 
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 
@@ -130,35 +112,33 @@ AVX2 void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel
 /* ---- Weights ---- */
 
 /* Past the last row, the last row again: its results are computed and never stored. */
-INLINE const int8_t *row_codes(const Matrix *w, int64_t row) { return w->codes + smaller(row, w->rows - 1) * w->columns; }
+INLINE const int8_t *strip_row(const Matrix *w, int64_t row, int8_t *buffer) { return unpack_row(w, smaller(row, w->rows - 1), buffer); }
 
-INLINE void pad_short_group(const Matrix *w, const int8_t *codes, int8_t padded[GROUP]) {
-    memset(padded, 0, GROUP);
-    memcpy(padded, codes + w->columns / GROUP * GROUP, w->columns % GROUP);
-}
-
-INLINE void prefetch(const int8_t *codes, int64_t ahead) { _mm_prefetch((const char *)((uintptr_t)codes + ahead), _MM_HINT_T0); }
-
-INLINE void pack_group(const int8_t *codes, uint8_t packed[QUADS][4]) {
-    __m256i quads[2];
-    interleave_runs(codes, quads);
-    UNROLL for (int i = 0; i < 2; i++) store(packed[8 * i], _mm256_xor_si256(quads[i], _mm256_set1_epi8(-128)));
-}
-
-AVX2 void pack_strip(const Matrix *w, int64_t row, StripGroup *strip) {
-    int64_t whole = w->columns / GROUP;
+AVX2 void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *strip) {
+    int64_t groups = ceil_div(w->columns, GROUP), next_strip = STRIP * w->columns;
     for (int r = 0; r < STRIP; r++) {
-        const int8_t *codes = row_codes(w, row + r);
-        for (int64_t g = 0; g < whole; g++) {
-            prefetch(codes + g * GROUP, STRIP * w->columns);
-            pack_group(codes + g * GROUP, strip[g].codes[r]);
-        }
-        if (w->columns % GROUP) {
-            int8_t padded[GROUP];
-            pad_short_group(w, codes, padded);
-            pack_group(padded, strip[whole].codes[r]);
+        const int8_t *codes = strip_row(w, row + r, buffer);
+        for (int64_t g = 0; g < groups; g++) {
+            __m256i quads[2];
+            prefetch(codes + g * GROUP, next_strip);
+            interleave_runs(codes + g * GROUP, quads);
+            UNROLL for (int i = 0; i < 2; i++) store(strip[g].codes[r][8 * i], _mm256_xor_si256(quads[i], _mm256_set1_epi8(-128)));
         }
     }
+}
+
+AVX2 void decode_row(const Matrix *w, const int8_t *integers, float scale, float *weights) {
+    int64_t k = 0;
+    for (; k + GROUP <= w->columns; k += GROUP) {
+        __m256 v[8];
+        UNROLL for (int i = 0; i < 8; i++) v[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(integers + k + 8 * i)));
+        rotate(v);
+        UNROLL for (int i = 0; i < 8; i++) {
+            __m256 scaled = _mm256_mul_ps(v[i], _mm256_set1_ps(scale)), offset = _mm256_loadu_ps(w->offset + k + 8 * i);
+            _mm256_storeu_ps(weights + k + 8 * i, _mm256_fmadd_ps(scaled, _mm256_loadu_ps(w->column_scale + k + 8 * i), offset));
+        }
+    }
+    for (; k < w->columns; k++) weights[k] = fmaf(integers[k] * scale, w->column_scale[k], w->offset[k]);
 }
 
 /* ---- Many tokens ---- */
@@ -178,7 +158,7 @@ INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int6
         UNROLL for (int q = 0; q < QUADS; q++) {
             UNROLL for (int j = 0; j < width; j++) tokens[j] = load(panel[g].codes[q][8 * j]);
             UNROLL for (int r = 0; r < 4; r++) {
-                __m256i weights = _mm256_broadcastd_epi32(_mm_loadu_si32(strip[g].codes[first + r][q]));
+                __m256i weights = broadcast_word(strip[g].codes[first + r][q]);
                 UNROLL for (int j = 0; j < width; j++) {
                     runs[r][j] = _mm256_add_epi16(runs[r][j], _mm256_maddubs_epi16(weights, tokens[j]));
                     __asm__("" : "+x"(runs[r][j])); /* or the compiler regroups the additions and spills */
@@ -198,23 +178,6 @@ AVX2 void multiply_tile_avx2(const PanelGroup *panel, const StripGroup *strip, i
     for (int first = 0; first < STRIP; first += 4) {
         if (tokens > 8) multiply_rows(panel, strip, groups, first, 2, tile);
         else multiply_rows(panel, strip, groups, first, 1, tile);
-    }
-}
-
-INLINE void transpose(__m256 v[8]) {
-    __m256 pairs[8], fours[8];
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
-    }
-    UNROLL for (int i = 0; i < 8; i += 2) {
-        int from = (i & 4) + (i & 2) / 2;
-        fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-        fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        v[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-        v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
     }
 }
 
@@ -255,20 +218,15 @@ INLINE __m256 add_group(__m256 sums, const int8_t *codes, const TokenGroup *grou
     return _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), _mm256_set1_ps(group->step), sums);
 }
 
-AVX2 void multiply_token(const Matrix *w, int64_t row, const TokenGroup *token, float shift, float *y) {
-    int64_t whole = w->columns / GROUP;
+AVX2 void multiply_token(const Matrix *w, int64_t row, int8_t *buffer, const TokenGroup *token, float shift, float *y) {
+    int64_t groups = ceil_div(w->columns, GROUP);
     __m256 lanes[STRIP];
     for (int r = 0; r < STRIP; r++) {
-        const int8_t *codes = row_codes(w, row + r);
+        const int8_t *codes = strip_row(w, row + r, buffer);
         __m256 sums = _mm256_setzero_ps();
-        for (int64_t g = 0; g < whole; g++) {
+        for (int64_t g = 0; g < groups; g++) {
             prefetch(codes + g * GROUP, PREFETCH_BYTES);
             sums = add_group(sums, codes + g * GROUP, token + g);
-        }
-        if (w->columns % GROUP) {
-            int8_t padded[GROUP];
-            pad_short_group(w, codes, padded);
-            sums = add_group(sums, padded, token + whole);
         }
         lanes[r] = sums;
     }

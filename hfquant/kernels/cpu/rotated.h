@@ -1,19 +1,19 @@
-/* The product of float32 rows with an int8 matrix: what the driver and the instruction sets share.
+/* The product of float32 rows with a matrix in the rotated basis.
  *
  * Activations are rotated as the weights were, then rounded in groups of 64, each with its own
  * step. Two bounds make 16-bit arithmetic exact:
  *
  *   - an activation code is within +-63, so two products with unsigned bytes cannot saturate;
- *   - a run of 32 activation codes has a Euclidean norm under 128, and the format keeps a run of
+ *   - a run of 32 activation codes has a Euclidean norm under 128, and every format keeps a run of
  *     weight codes within 256, so by Cauchy-Schwarz their dot product fits an int16.
  *
  * A run can therefore be summed with wrapping 16-bit additions and widened once, which halves the
  * multiplications of the usual vpmaddubsw + vpmaddwd loop.
  */
-#ifndef HFQUANT_INT8_H
-#define HFQUANT_INT8_H
+#ifndef HFQUANT_ROTATED_H
+#define HFQUANT_ROTATED_H
 
-#include <stdint.h>
+#include "common.h"
 
 enum {
     GROUP = 64,      /* columns rotated and rounded together: two runs of 32 */
@@ -24,15 +24,28 @@ enum {
     NORM_LIMIT = 125 /* rounding 32 values adds at most sqrt(32) / 2, which stays under 128 */
 };
 
-/* The tensors of formats/int8.py, and the layer's bias. */
+/* A format's parts under their names in formats/, and the layer's bias. rotated.py mirrors this. */
 typedef struct {
-    const int8_t *codes;       /* [rows, columns] */
+    int64_t format, rows, columns;
+    const uint8_t *codes;
     const float *scale;        /* [rows] */
     const float *column_scale; /* [columns] */
     const float *offset;       /* [columns] */
     const float *bias;         /* [rows], or NULL */
-    int64_t rows, columns;
+
+    const uint8_t *choices; /* int4 */
+    const int8_t *grids;
+
+    const int8_t *codebook; /* pq */
+    const int32_t *outlier_columns;
+    const float *outlier_values;
+    int64_t block, centroids, outliers;
 } Matrix;
+
+/* All that a format adds: the integers of one row, readable to the end of its last group. They are
+ * put in `buffer` unless they can be read where they are. What follows the last column meets zeros. */
+typedef const int8_t *Unpack(const Matrix *w, int64_t row, int8_t *buffer);
+Unpack unpack_row, unpack_int8, unpack_int4, unpack_pq;
 
 /* One group of one token. */
 typedef struct {
@@ -56,9 +69,6 @@ typedef struct {
     _Alignas(64) float sums[STRIP][PANEL];
 } Tile;
 
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /* Multiplies the first `tokens` lanes of a panel by a strip: the loop that an instruction set adds. */
 typedef void MultiplyTile(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile);
 MultiplyTile multiply_tile_avx2, multiply_tile_avx512_vnni;
@@ -66,10 +76,12 @@ MultiplyTile multiply_tile_avx2, multiply_tile_avx512_vnni;
 /* Rotates and rounds one token. Returns its dot product with the matrix's offset row, its "shift". */
 float round_token(const Matrix *w, const float *x, TokenGroup *token);
 void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel, int lane);
-void pack_strip(const Matrix *w, int64_t row, StripGroup *strip);
+void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *strip);
 
 /* Both write finished outputs. `y` is the first token's output row. */
 void store_tile(const Matrix *w, int64_t row, const Tile *tile, const float *shifts, int tokens, float *y);
-void multiply_token(const Matrix *w, int64_t row, const TokenGroup *token, float shift, float *y);
+void multiply_token(const Matrix *w, int64_t row, int8_t *buffer, const TokenGroup *token, float shift, float *y);
+
+void decode_row(const Matrix *w, const int8_t *integers, float scale, float *weights);
 
 #endif

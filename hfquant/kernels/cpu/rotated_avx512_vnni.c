@@ -1,5 +1,5 @@
 /* AVX-512 VNNI: the tile loop, with a whole panel in one register. Its results equal AVX2's bit for bit. */
-#include "int8.h"
+#include "rotated.h"
 
 #if defined(__x86_64__)
 #include <string.h>
@@ -12,8 +12,6 @@
 #include <immintrin.h>
 #define VNNI __attribute__((target("avx512f,avx512bw,avx512vnni")))
 #endif
-
-#define UNROLL _Pragma("GCC unroll 16")
 
 VNNI void multiply_tile_avx512_vnni(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile) {
     (void)tokens;

@@ -1,0 +1,34 @@
+"""The errors that hfquant raises on purpose. Each message names the cause and the cure."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HfquantError(Exception):
+    """The work could not be finished. The command line exits with 1."""
+
+
+class InputError(HfquantError, ValueError):
+    """Something that the user gave is wrong or missing. The command line exits with 2."""
+
+
+class CheckpointError(InputError):
+    """A checkpoint is damaged, or too new for this version."""
+
+
+class RequirementError(HfquantError):
+    """A measured figure missed its requirement. The command line exits with 3."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them."""
+    choices = list(choices)
+    nearest = get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"The choices are {some(choices, 16)}."
+
+
+def some(names: Iterable[object], limit: int = 4) -> str:
+    """A list short enough for a message."""
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,27 @@
+"""How one weight matrix is stored. docs/format.md specifies each."""
+
+import json
+from dataclasses import asdict
+from functools import cache
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from hfquant.formats.base import Format, Matrix, Parts, Slot
+from hfquant.formats.int4 import Int4
+from hfquant.formats.int8 import Int8
+from hfquant.formats.pq import PlainPq, Pq
+
+AnyFormat = Annotated[Int8 | Int4 | Pq | PlainPq, Field(discriminator="name")]
+
+__all__ = ["AnyFormat", "Format", "Matrix", "Parts", "Slot", "dump_format", "parse_format"]
+
+
+@cache
+def dump_format(format: Format) -> str:
+    return json.dumps(asdict(format))
+
+
+@cache
+def parse_format(text: str) -> Format:
+    return TypeAdapter(AnyFormat).validate_json(text)

@@ -1,0 +1,100 @@
+"""What every format is: a few plain tensors that stand for one weight matrix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import torch
+from pydantic import ConfigDict
+from torch import Tensor
+
+CHUNK = 1 << 20  # weights held in float at a time
+
+Parts = dict[str, Tensor]
+
+
+class Slot(NamedTuple):
+    """The shape and type of one part. A part that is `per_row` has the matrix's rows as its first axis."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    per_row: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A way to store a matrix of [rows, columns], a row to an output. Its fields go in the manifest."""
+
+    __pydantic_config__: ClassVar = ConfigDict(extra="forbid")
+
+    name: str
+
+    @abstractmethod
+    def layout(self, rows: int, columns: int) -> dict[str, Slot]:
+        """The parts, in a fixed order. Every format has `codes`, and at least one float32 part."""
+
+    @abstractmethod
+    def decode(self, parts: Parts, columns: int) -> Tensor:
+        """The float32 matrix."""
+
+    def fault(self, parts: Parts, columns: int) -> str | None:
+        """What is wrong with the values in well-shaped parts, if they break a rule that kernels rely on."""
+        return None
+
+    def round_inputs(self, x: Tensor, parts: Parts) -> Tensor:
+        """Float32 inputs as the product sees them, for formats that define how activations are rounded."""
+        return x
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return sum(slot.nbytes for slot in self.layout(rows, columns).values())
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A format together with its tensors."""
+
+    format: Format
+    rows: int
+    columns: int
+    parts: Parts
+
+    def take(self, rows: slice | Tensor) -> "Matrix":
+        """The given rows, still encoded."""
+        layout = self.format.layout(self.rows, self.columns)
+        parts = {name: part[rows] if layout[name].per_row else part for name, part in self.parts.items()}
+        return Matrix(self.format, len(parts["codes"]), self.columns, parts)
+
+    def decode(self) -> Tensor:
+        return self.format.decode(self.parts, self.columns)
+
+    def chunks(self) -> Iterator["Matrix"]:
+        return (self.take(rows) for rows in row_chunks(self.rows, self.columns))
+
+    def fault(self) -> str | None:
+        for name, part in self.parts.items():
+            if part.dtype.is_floating_point and part.itemsize > 1 and not part.isfinite().all():
+                return f"its {name} is not finite"
+        faults = (self.format.fault(chunk.parts, self.columns) for chunk in self.chunks())
+        return next(filter(None, faults), None)
+
+
+def row_chunks(rows: int, columns: int) -> list[slice]:
+    step = max(1, CHUNK // max(1, columns))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def split_columns(x: Tensor, width: int) -> Tensor:
+    """[..., columns] as [..., groups, width], with zeros after the last column."""
+    if short := -x.shape[-1] % width:
+        x = torch.nn.functional.pad(x, (0, short))
+    return x.unflatten(-1, (-1, width))

@@ -1,0 +1,14 @@
+"""Multiplying by a format on some hardware."""
+
+from torch import Tensor
+
+from hfquant.formats import Matrix
+from hfquant.kernels import cpu
+from hfquant.kernels.base import Kernel
+
+
+def bind(matrix: Matrix, bias: Tensor | None = None) -> Kernel:
+    """The fastest kernel for the matrix on the device that holds it."""
+    if matrix.parts["codes"].is_cpu:
+        return cpu.bind(matrix, bias)
+    return Kernel(matrix, bias)

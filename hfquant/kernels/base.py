@@ -1,0 +1,46 @@
+"""Decode, then multiply: the meaning of every kernel, and the last resort on any device."""
+
+import torch
+from torch import Tensor
+
+from hfquant.formats import Matrix, Slot
+
+
+class Kernel:
+    """A matrix and a bias, bound to the code that multiplies by them. Subclasses replace what they can do faster."""
+
+    def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
+        self.matrix, self.bias = matrix, bias
+        self.holds_copies = False  # if so, it would miss a change to the tensors, and must not be kept
+
+    def linear(self, x: Tensor) -> Tensor:
+        """[..., columns] to [..., rows]. Decodes a chunk at a time, so no float copy of the matrix exists."""
+        if not x.is_floating_point():
+            raise TypeError(f"a quantized layer takes floating-point inputs, not {x.dtype}")
+        inputs = self.matrix.format.round_inputs(x.float(), self.matrix.parts)
+        y = torch.cat([inputs @ chunk.decode().T for chunk in self.matrix.chunks()], -1)
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        """[...] to float32 [..., columns]."""
+        # index_select refuses a negative id, as nn.Embedding does; plain indexing would wrap around.
+        rows = torch.arange(self.matrix.rows, device=ids.device).index_select(0, ids.flatten())
+        return self.matrix.take(rows).decode().view(*ids.shape, self.matrix.columns)
+
+    def plain_tensors(self) -> dict[str, Tensor]:
+        """The parts and the bias, as native code may assume them: contiguous, and of the layout's shapes and types."""
+        layout = self.matrix.format.layout(self.matrix.rows, self.matrix.columns)
+        tensors = dict(self.matrix.parts)
+        if self.bias is not None:
+            layout["bias"], tensors["bias"] = Slot((self.matrix.rows,), torch.float32), self.bias
+        for name, slot in layout.items():
+            given = tensors[name]
+            same_kind = given.dtype == slot.dtype or (slot.dtype == torch.float32 and given.is_floating_point())
+            if given.shape != slot.shape or not same_kind or given.device != self.matrix.parts["codes"].device:
+                raise RuntimeError(
+                    f"a quantized layer's {name} is {given.dtype} {list(given.shape)} on {given.device}, "
+                    f"but must be {slot.dtype} {list(slot.shape)} on the device of its codes"
+                )
+            tensors[name] = given.detach().to(slot.dtype).contiguous()
+            self.holds_copies |= tensors[name].data_ptr() != given.data_ptr()
+        return tensors

@@ -1,0 +1,22 @@
+/* What every kernel shares. */
+#ifndef HFQUANT_COMMON_H
+#define HFQUANT_COMMON_H
+
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Numbered as INSTRUCTION_SETS in library.py. */
+enum { AVX2_SET, AVX_VNNI_SET, AVX512_VNNI_SET, NEON_DOT_SET, INSTRUCTION_SETS };
+
+enum { WORK_PER_THREAD = 1 << 16 }; /* multiplications that pay for waking a thread */
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/* The address may lie past the end of the array, which a prefetch allows and pointer arithmetic does not. */
+static inline void prefetch(const void *address, int64_t ahead) { __builtin_prefetch((const void *)((uintptr_t)address + ahead)); }
+
+#endif

@@ -1,0 +1,28 @@
+/* A grid of 16 levels fits a register, so one byte shuffle decodes a run. */
+#include "rotated.h"
+
+enum { LEVELS = 16, PREFETCH_BYTES = 2048 };
+
+#if defined(__x86_64__)
+#include "avx2.h"
+
+INLINE __m256i look_up(const int8_t *grid, __m256i nibbles) {
+    __m256i levels = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)grid));
+    return _mm256_shuffle_epi8(levels, _mm256_and_si256(nibbles, _mm256_set1_epi8(15)));
+}
+
+AVX2 const int8_t *unpack_int4(const Matrix *w, int64_t row, int8_t *buffer) {
+    int64_t groups = ceil_div(w->columns, GROUP);
+    const uint8_t *codes = w->codes + row * groups * (GROUP / 2), *choices = w->choices + row * groups;
+    const int8_t *grids = w->grids;
+    for (int64_t g = 0; g < groups; g++, codes += GROUP / 2) {
+        __m256i bytes = load(codes);
+        int choice = choices[g];
+        prefetch(codes, PREFETCH_BYTES);
+        store(buffer + g * GROUP, look_up(grids + (choice & 15) * LEVELS, bytes));
+        store(buffer + g * GROUP + 32, look_up(grids + (choice >> 4) * LEVELS, _mm256_srli_epi16(bytes, 4)));
+    }
+    return buffer;
+}
+
+#endif
