@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class HfquantError(Exception):
@@ -32,3 +36,12 @@ def some(names: Iterable[object], limit: int = 4) -> str:
     items = [str(name) for name in names]
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def describe_invalid(error: "ValidationError") -> str:
+    """pydantic's findings on one line."""
+    findings = []
+    for found in error.errors(include_url=False):
+        place, message = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
+        findings.append(f"{place}: {message}" if place else message)
+    return "; ".join(findings[:3])

@@ -64,6 +64,11 @@ class Matrix:
     columns: int
     parts: Parts
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float parts follow the model's dtype, as its other parameters do."""
+        return next(part.dtype for name, part in self.parts.items() if name != "codes" and part.is_floating_point())
+
     def take(self, rows: slice | Tensor) -> "Matrix":
         """The given rows, still encoded."""
         layout = self.format.layout(self.rows, self.columns)

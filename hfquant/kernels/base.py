@@ -5,6 +5,8 @@ from torch import Tensor
 
 from hfquant.formats import Matrix, Slot
 
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # other subclasses may have no memory behind them
+
 
 class Kernel:
     """A matrix and a bias, bound to the code that multiplies by them. Subclasses replace what they can do faster."""

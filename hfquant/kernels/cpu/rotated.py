@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hfquant.formats import Matrix
-from hfquant.kernels.base import Kernel
+from hfquant.kernels.base import PLAIN_TENSORS, Kernel
 from hfquant.kernels.cpu.library import Backend
 
 FORMATS = ("int8", "int4", "pq")  # numbered as in rotated.c
@@ -46,7 +46,7 @@ class RotatedKernel(Kernel):
 
     def linear(self, x: Tensor) -> Tensor:
         *leading, columns = x.shape
-        if columns != self.columns or not x.is_cpu or type(x) is not Tensor:
+        if columns != self.columns or not x.is_cpu or type(x) not in PLAIN_TENSORS:
             return super().linear(x)  # torch words the error, or serves the subclass
         if x.dtype is not torch.float32:
             return self.linear(x.float()).to(x.dtype) if x.is_floating_point() else super().linear(x)
@@ -58,7 +58,7 @@ class RotatedKernel(Kernel):
         return y
 
     def lookup(self, ids: Tensor) -> Tensor:
-        if ids.dtype not in (torch.int64, torch.int32) or not ids.is_cpu or type(ids) is not Tensor:
+        if ids.dtype not in (torch.int64, torch.int32) or not ids.is_cpu or type(ids) not in PLAIN_TENSORS:
             return super().lookup(ids)
         ids = ids.long().contiguous()
         y = ids.new_empty(*ids.shape, self.columns, dtype=torch.float32)

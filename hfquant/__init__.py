@@ -1,0 +1,55 @@
+"""Quantize Hugging Face models: smaller, faster and faithful at once, with the proof on the card.
+
+Importing hfquant is instant. It teaches transformers to load its checkpoints, whichever is imported first.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hfquant import registration
+from hfquant.errors import CheckpointError, HfquantError, InputError, RequirementError
+
+if TYPE_CHECKING:
+    from hfquant.checkpoint.modules import restore, save
+    from hfquant.conversion import convert
+    from hfquant.in_memory import quantize
+    from hfquant.integration import HfquantConfig, from_pretrained
+    from hfquant.report.modules import benchmark
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "HfquantConfig",
+    "HfquantError",
+    "InputError",
+    "RequirementError",
+    "benchmark",
+    "convert",
+    "from_pretrained",
+    "quantize",
+    "restore",
+    "save",
+]
+
+_HOMES = {
+    "HfquantConfig": "integration",
+    "benchmark": "report.modules",
+    "convert": "conversion",
+    "from_pretrained": "integration",
+    "quantize": "in_memory",
+    "restore": "checkpoint.modules",
+    "save": "checkpoint.modules",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hfquant' has no attribute {name!r}")
+    return getattr(import_module(f"hfquant.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+registration.register_with_transformers()

@@ -1,0 +1,3 @@
+from hfquant.cli import main
+
+main()

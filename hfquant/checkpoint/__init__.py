@@ -1,0 +1,1 @@
+"""Checkpoints on disk: the manifest, the streaming reader and writer, and the strict loader."""

@@ -1,0 +1,84 @@
+"""Rebuilds quantized modules in a float model, ready to receive a checkpoint's tensors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import Stored
+from hfquant.checkpoint.verify import check_values
+from hfquant.checkpoint.writer import GUARD
+from hfquant.errors import CheckpointError
+from hfquant.layers.find import classify, distinct, tied_groups
+from hfquant.layers.geometry import Encoding, part_name
+from hfquant.layers.swap import quantized_weights
+
+
+def match_weights(model: nn.Module, manifest: Manifest, rename: Callable[[str], str]) -> list[tuple[list[str], str]]:
+    """Each stored weight that this model has a place for: its names in the model, and its name in the manifest.
+
+    Another head class has no place for the old head. If it has one of another size, that is a new head.
+    """
+    stored_as = {rename(name): name for name in manifest.weights}
+    plain = {rename(name) for name in manifest.tensors}
+    base = f"{getattr(model, 'base_model_prefix', '')}."
+    matches = []
+    for names in distinct(tied_groups(model)):
+        own = [name for name in names if name in stored_as or name in plain]  # more than one: stored untied
+        for first in own:
+            if first not in stored_as:
+                continue
+            sharing = [name for name in names if name not in own] if first == own[0] else []
+            encoding = manifest.weights[stored_as[first]]
+            if all(_fits(model, name, encoding) for name in (first, *sharing)):
+                matches.append(([first, *sharing], stored_as[first]))
+            elif first.startswith(base) or getattr(model, "base_model", model) is model:
+                raise CheckpointError(f"The checkpoint's {first}, of {list(encoding.shape)}, does not fit this model.")
+    return matches
+
+
+def _fits(model: nn.Module, name: str, encoding: Encoding) -> bool:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    parameter = module._parameters.get(attribute)
+    if parameter is None or parameter.shape != encoding.shape or isinstance(found := classify(module, attribute, parameter), str):
+        return False
+    return found[0] == "experts" or found[1] == encoding.axes  # experts compute through views, under any axes
+
+
+def check_plain_types(model: nn.Module, manifest: Manifest, tensors: dict[str, Stored], rename: Callable[[str], str]) -> None:
+    parameters = dict(model.named_parameters())
+    for name in manifest.tensors:
+        parameter = parameters.get(rename(name))
+        if parameter is not None and parameter.is_floating_point() and not tensors[name].dtype.is_floating_point:
+            raise CheckpointError(f"The checkpoint's {name} is {tensors[name].dtype}, but must be floating-point.")
+
+
+def finish_loading(model: nn.Module) -> None:
+    checked = set()
+    for name, layer, attribute in quantized_weights(model):
+        matrix = layer.matrix(attribute)
+        for part in matrix.parts.values():
+            part.requires_grad_(False)
+        codes = matrix.parts["codes"]
+        if id(codes) not in checked and not codes.is_meta:
+            checked.add(id(codes))
+            check_values(name, matrix)
+
+
+def snapshot(model: nn.Module, manifest: Manifest) -> tuple[dict[str, torch.Tensor], Manifest]:
+    """What to save of a model as it now is: each tensor once, the guards, and the manifest that lists them."""
+    state, groups = model.state_dict(), tied_groups(model)
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    weights, parts = {}, set()
+    for name, layer, attribute in quantized_weights(model):
+        encoding = layer.encodings[attribute]
+        parts |= {part_name(name, part) for part in encoding.layout}
+        if groups[part_name(name, "codes")][0] == part_name(name, "codes"):
+            weights[name] = encoding
+    state = {name: tensor for name, tensor in state.items() if groups[name][0] == name and name not in unsaved}
+    tensors = [name for name in state if name not in parts]
+    kept_float = {name: reason for name, reason in manifest.kept_float.items() if name in state}
+    state |= {name: torch.zeros(GUARD.shape, dtype=GUARD.dtype) for name in weights}
+    return state, manifest.model_copy(update={"weights": weights, "tensors": tensors, "kept_float": kept_float})

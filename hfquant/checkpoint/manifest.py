@@ -1,0 +1,69 @@
+"""The manifest, `quantization_config` in config.json: what was done to each weight. docs/format.md specifies it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hfquant import __version__
+from hfquant.errors import CheckpointError, describe_invalid
+from hfquant.formats import Slot
+from hfquant.layers.geometry import Encoding, part_name
+
+FORMAT_VERSION = 1
+
+
+class Origin(BaseModel):
+    """Where the float model came from. A local folder has no id, since its path means nothing to others."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    id: str | None = None
+    commit: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    private: bool = False
+    gated: bool = False
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    quant_method: Literal["hfquant"] = "hfquant"
+    format_version: Literal[1] = 1
+    hfquant_version: str = __version__
+    source: Origin = Origin()
+    recipe: dict[str, Any] = {}  # a record of intent, never read by the loader
+    weights: dict[str, Encoding]
+    tensors: list[str]  # every other tensor in the files
+    folded: dict[str, str] = {}  # a convolution, and the batch norm that is now part of it
+    kept_float: dict[str, str] = {}  # a matrix, and the reason
+    dropped: list[str] = []
+
+    @classmethod
+    def parse(cls, data: Any) -> "Manifest":
+        if not isinstance(data, dict) or data.get("quant_method") != "hfquant":
+            raise CheckpointError("This is not an hfquant checkpoint: its config has no hfquant quantization_config.")
+        version = data.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"This checkpoint has format version {version}, and hfquant {__version__} reads up to "
+                f"{FORMAT_VERSION}. Upgrade hfquant."
+            )
+        if version is None:
+            raise CheckpointError("The checkpoint's quantization_config is damaged: it has no format_version.")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise CheckpointError(
+                f"The checkpoint's quantization_config is damaged, or from a later hfquant: {describe_invalid(error)}"
+            ) from None
+
+    def dump(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def slots(self) -> dict[str, Slot]:
+        """The parts of every quantized weight, by their names in the files."""
+        return {
+            part_name(name, part): slot
+            for name, encoding in self.weights.items()
+            for part, slot in encoding.layout.items()
+        }

@@ -1,0 +1,65 @@
+"""Saving and restoring any quantized `nn.Module`, with no help from transformers."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from hfquant.checkpoint import loading
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import open_safetensors
+from hfquant.checkpoint.staging import replacing
+from hfquant.checkpoint.verify import check_headers, check_values, stored_matrix
+from hfquant.errors import CheckpointError, InputError, some
+from hfquant.layers.find import distinct, tied_groups
+from hfquant.layers.swap import install, quantized_weights
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save(model: nn.Module, path: str | PathLike[str]) -> None:
+    """Writes one safetensors file, with the manifest in its header."""
+    if not any(quantized_weights(model)):
+        raise InputError("This model has no quantized layer. Call hfquant.quantize first.")
+    state, manifest = loading.snapshot(model, Manifest(weights={}, tensors=[]))
+    with replacing(Path(path)) as partial:
+        tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
+        save_file(tensors, partial, {"quantization_config": manifest.model_dump_json()})
+
+
+def restore(model: Model, path: str | PathLike[str]) -> Model:
+    """Turns a fresh float instance into the model that was saved. If the file does not fit, the model is untouched."""
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. hfquant.restore reads what hfquant.save wrote.")
+    tensors = open_safetensors(path)
+    with safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get("quantization_config", "null")
+    try:
+        manifest = Manifest.parse(json.loads(text))
+    except (json.JSONDecodeError, RecursionError):
+        raise CheckpointError(f"The manifest in {path.name} is not valid JSON.") from None
+    check_headers(manifest, tensors)
+    _check_same_model(model, manifest, {name: tensors[name].shape for name in manifest.tensors})
+    loading.check_plain_types(model, manifest, tensors, str)
+
+    matches = loading.match_weights(model, manifest, str)
+    matrices = {name: stored_matrix(name, encoding, tensors) for name, encoding in manifest.weights.items()}
+    for name, matrix in matrices.items():
+        check_values(name, matrix)
+    for names, stored in matches:
+        install(model, names, manifest.weights[stored], matrices[stored].parts)
+    model.load_state_dict({name: tensors[name].load() for name in manifest.tensors}, strict=False)
+    return model
+
+
+def _check_same_model(model: nn.Module, manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> None:
+    state = model.state_dict()
+    expected = {names[0]: tuple(state[names[0]].shape) for names in distinct(tied_groups(model))}
+    saved = shapes | {name: encoding.shape for name, encoding in manifest.weights.items()}
+    if differing := sorted({name for name, _ in expected.items() ^ saved.items()}):
+        raise CheckpointError(f"The file was saved from another model: {some(differing)} is absent or of another shape.")

@@ -1,0 +1,36 @@
+"""Checks a checkpoint's tensors against its manifest."""
+
+import torch
+
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import Stored
+from hfquant.errors import CheckpointError, some
+from hfquant.formats import Matrix
+from hfquant.layers.geometry import Encoding, part_name
+
+
+def check_headers(manifest: Manifest, tensors: dict[str, Stored]) -> None:
+    """transformers would fill a missing tensor with noise, and cast a mistyped one."""
+    slots = manifest.slots()
+    if missing := [name for name in (*slots, *manifest.tensors) if name not in tensors]:
+        raise CheckpointError(f"The checkpoint lacks {some(missing)}. Download or convert it again.")
+    if unlisted := tensors.keys() - slots.keys() - manifest.weights.keys() - set(manifest.tensors):
+        raise CheckpointError(f"The checkpoint holds {some(sorted(unlisted))}, which its manifest does not list.")
+    for name, slot in slots.items():
+        found = tensors[name]
+        saved_from_half = slot.dtype == torch.float32 and found.dtype.is_floating_point and found.dtype.itemsize > 1
+        if found.shape != slot.shape or not (found.dtype == slot.dtype or saved_from_half):
+            raise CheckpointError(
+                f"The checkpoint's {name} is {found.dtype} {list(found.shape)}, "
+                f"but must be {slot.dtype} {list(slot.shape)}. Download or convert it again."
+            )
+
+
+def check_values(name: str, matrix: Matrix) -> None:
+    if fault := matrix.fault():
+        raise CheckpointError(f"The checkpoint's {name} is damaged: {fault}. Download or convert it again.")
+
+
+def stored_matrix(name: str, encoding: Encoding, tensors: dict[str, Stored]) -> Matrix:
+    parts = {part: tensors[part_name(name, part)].load() for part in encoding.layout}
+    return Matrix(encoding.format, encoding.rows, encoding.columns, parts)

@@ -1,0 +1,87 @@
+"""Writes sharded safetensors a tensor at a time, in any order.
+
+The safetensors library wants a whole shard in memory. Here every shape is known beforehand, so the headers
+are written first and each tensor goes straight to its place.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfquant.checkpoint.reader import DTYPES, Stored
+from hfquant.formats import Slot
+
+SHARD_BYTES = 2_000_000_000
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# Stored under each quantized weight's own name. A loader that does not know hfquant finds the wrong shape
+# there and raises, where a missing tensor would only have drawn a warning and random values.
+GUARD = Slot((), torch.int8)
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    path.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+
+
+def plan_shards(slots: dict[str, Slot]) -> dict[str, dict[str, Slot]]:
+    shards: list[dict[str, Slot]] = [{}]
+    size = 0
+    for name, slot in slots.items():
+        if size and size + slot.nbytes > SHARD_BYTES:
+            shards.append({})
+            size = 0
+        shards[-1][name] = slot
+        size += slot.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{i:05}-of-{len(shards):05}.safetensors": shard for i, shard in enumerate(shards, 1)}
+
+
+def plan_header(slots: dict[str, Slot]) -> tuple[bytes, dict[str, int]]:
+    """A shard's first bytes, and where each tensor starts in the file. Wide types go first, so all are aligned."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name, slot in sorted(slots.items(), key=lambda item: (-item[1].dtype.itemsize, item[1].nbytes % 64 > 0)):
+        starts[name], end = end, end + slot.nbytes
+        entries[name] = {"dtype": DTYPE_NAMES[slot.dtype], "shape": slot.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}
+
+
+def file_bytes(slots: dict[str, Slot]) -> int:
+    """The exact size of the files that would hold these tensors."""
+    headers = sum(len(plan_header(shard)[0]) for shard in plan_shards(slots).values())
+    return headers + sum(slot.nbytes for slot in slots.values())
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, slots: dict[str, Slot]) -> None:
+        self.slots, self.unwritten = slots, set(slots)
+        self.places: dict[str, tuple[Path, int]] = {}
+        shards = plan_shards(slots)
+        for file, shard in shards.items():
+            header, starts = plan_header(shard)
+            (folder / file).write_bytes(header)
+            self.places |= {name: (folder / file, start) for name, start in starts.items()}
+        if len(shards) > 1:
+            total = sum(slot.nbytes for slot in slots.values())
+            weight_map = {name: path.name for name, (path, _) in self.places.items()}
+            write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+    def write(self, name: str, tensor: Tensor | Stored) -> None:
+        stored = tensor if isinstance(tensor, Stored) else Stored.of(tensor)
+        slot, (path, start) = self.slots[name], self.places[name]
+        assert (stored.shape, stored.dtype) == (slot.shape, slot.dtype), name
+        with path.open("r+b") as file:
+            file.seek(start)
+            for piece in stored.pieces():
+                file.write(piece.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        self.unwritten.remove(name)
+
+    def finish(self) -> None:
+        assert not self.unwritten, self.unwritten

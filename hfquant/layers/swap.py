@@ -1,0 +1,77 @@
+"""Puts an encoded matrix in a weight's place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hfquant.formats import Parts
+from hfquant.layers.base import QuantizedLayer, quantized_class
+from hfquant.layers.convolution import QuantizedConv1d, QuantizedConv2d
+from hfquant.layers.embedding import QuantizedEmbedding
+from hfquant.layers.geometry import Encoding, part_name
+from hfquant.layers.linear import QuantizedConv1D, QuantizedLinear
+from hfquant.layers.recurrent import QuantizedRecurrent
+
+# Any other module keeps its own forward, and computes through views.
+BEHAVIOURS: dict[type[nn.Module], type[QuantizedLayer]] = {
+    nn.Linear: QuantizedLinear,
+    Conv1D: QuantizedConv1D,
+    nn.Embedding: QuantizedEmbedding,
+    nn.Conv1d: QuantizedConv1d,
+    nn.Conv2d: QuantizedConv2d,
+    nn.RNNBase: QuantizedRecurrent,
+}
+
+
+def install(model: nn.Module, names: list[str], encoding: Encoding, parts: Parts | None = None) -> None:
+    """Makes the named parameters one quantized weight. Without `parts`, its tensors are left on the meta device."""
+    shared: dict[str, nn.Parameter] = {}
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if not shared:
+            shared = _parameters(encoding, parts, like=getattr(module, attribute))
+        if not isinstance(module, QuantizedLayer):
+            behaviour = next((new for old, new in BEHAVIOURS.items() if isinstance(module, old)), QuantizedLayer)
+            module.__class__ = quantized_class(type(module), behaviour)
+            _run_experts_one_by_one(module)
+        assert isinstance(module, QuantizedLayer)
+        module.hold(attribute, encoding, shared)
+    _redeclare_ties(model, names, encoding)
+
+
+def _parameters(encoding: Encoding, parts: Parts | None, like: torch.Tensor) -> dict[str, nn.Parameter]:
+    parameters = {}
+    for name, slot in encoding.layout.items():
+        dtype = like.dtype if slot.dtype == torch.float32 else slot.dtype
+        tensor = parts[name].to(like.device, dtype) if parts else torch.empty(slot.shape, dtype=dtype, device="meta")
+        parameters[name] = nn.Parameter(tensor.contiguous(), requires_grad=False)
+    return parameters
+
+
+def _run_experts_one_by_one(module: nn.Module) -> None:
+    """transformers' grouped products would decode every expert for every token."""
+    if hasattr(module, "num_experts") and hasattr(config := getattr(module, "config", None), "_experts_implementation"):
+        config._experts_implementation = "eager"  # type: ignore[union-attr]
+
+
+def quantized_weights(model: nn.Module) -> Iterator[tuple[str, QuantizedLayer, str]]:
+    """The full name, layer and attribute of each quantized weight, once for each of its uses."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, QuantizedLayer):
+            for attribute in module.encodings:
+                yield f"{path}.{attribute}" if path else attribute, module, attribute
+
+
+def _redeclare_ties(model: Any, names: list[str], encoding: Encoding) -> None:
+    """transformers keeps a table of tied parameters. The parts take the weight's place in it."""
+    ties = getattr(model, "all_tied_weights_keys", None)
+    if ties is None:
+        return
+    for target, source in list(ties.items()):
+        if target in names or source in names:
+            del ties[target]
+    ties |= {part_name(name, part): part_name(names[0], part) for name in names[1:] for part in encoding.layout}

@@ -1,0 +1,120 @@
+"""int4: grids fitted to the matrix, then rounding, with error feedback unless the recipe turns it off."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.base import split_columns
+from hfquant.formats.int4 import GRIDS, LEVELS, Int4
+from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
+from hfquant.methods.base import Job, Method, snap_up
+from hfquant.methods.basis import Basis
+from hfquant.methods.feedback import Feedback
+
+ROW_RMS = 14.0  # of a row in integer units, which leaves the levels room for 3.2 sigma
+RUN_RMS = 20.0  # and of its longest run
+BINS_PER_UNIT, BIN_RANGE = 4, 96  # values are binned, so that rounding is a table look-up
+FITTED_RUNS, FITTING_STEPS = 8192, 12
+CANDIDATES = 4  # grids tried for each run under feedback
+
+
+class RoundInt4(Method):
+    feedback: bool = True
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03
+
+    @property
+    def observes(self) -> Literal["moments"] | None:
+        return "moments" if self.feedback else None
+
+    def format(self) -> Int4:
+        return Int4()
+
+    def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        sample = job.sample()
+        basis = Basis.fit(sample, observed)
+        grids = Grids.fit(_normalize(basis.weights(sample))[0][:, : max(RUN, sample.shape[1] // RUN * RUN)])
+        feedback = None
+        if observed is not None:
+            grids = Grids(grids.levels.to(observed.device))
+            short = -len(observed) % GROUP
+            moments = torch.nn.functional.pad(basis.moments(observed), (0, short, 0, short))
+            feedback = Feedback.prepare(moments, RUN, self.damping)
+
+        def encode_rows(rows: Tensor) -> Parts:
+            values, scale = _normalize(basis.weights(rows))
+            levels, choices = grids.round_with(feedback, values) if feedback else grids.round(values)
+            return {**Int4.pack(levels, choices), "scale": scale}
+
+        return job.gather({**basis.parts, "grids": grids.levels}, map(encode_rows, job.chunks()))
+
+
+def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows in integer units, padded to whole groups, and their scales."""
+    longest_run = split_columns(rows, RUN).norm(dim=-1).amax(1) / min(RUN, rows.shape[1]) ** 0.5
+    scale = snap_up(torch.maximum(rows.square().mean(1).sqrt() / ROW_RMS, longest_run / RUN_RMS))
+    return split_columns(rows / scale[:, None], GROUP).flatten(1).float(), scale
+
+
+def _bins(values: Tensor) -> Tensor:
+    return ((values + BIN_RANGE) * BINS_PER_UNIT).clamp_(0, 2 * BIN_RANGE * BINS_PER_UNIT - 1).long()
+
+
+class Grids:
+    def __init__(self, levels: Tensor) -> None:
+        self.levels = levels  # [grid, level]
+        centres = (torch.arange(2 * BIN_RANGE * BINS_PER_UNIT, device=levels.device) + 0.5) / BINS_PER_UNIT - BIN_RANGE
+        distance, self.nearest = (centres[:, None, None] - levels).abs().min(2)  # [bin, grid]
+        self.error = distance.square()
+        self.rounded = levels.T.gather(0, self.nearest)
+
+    @classmethod
+    def fit(cls, values: Tensor) -> "Grids":
+        """Lloyd's algorithm at two depths: each run takes its best grid, and each level moves to its values' mean."""
+        runs = values.reshape(-1, RUN)
+        runs = runs[:: max(1, len(runs) // FITTED_RUNS)]
+        bins = _bins(runs)
+        # The best levels for a normal distribution follow a wider normal. Start at many widths, and a little askew.
+        normal = 3**0.5 * torch.special.ndtri((torch.arange(LEVELS) + 0.5) / LEVELS).clamp(-1.6, 1.6)
+        widths = runs.square().mean(1).sqrt().quantile((torch.arange(GRIDS) + 0.5) / GRIDS)
+        levels = widths[:, None] * (normal + torch.tensor([0.06, -0.06, 0.2, -0.2]).repeat(GRIDS // 4)[:, None])
+        for _ in range(FITTING_STEPS):
+            grids = cls(levels.clamp(-LEVEL_LIMIT, LEVEL_LIMIT))
+            choices = grids.costs(bins).argmin(1, keepdim=True)
+            slots = (choices * LEVELS + grids.nearest[bins, choices]).flatten()
+            counts = slots.bincount(minlength=GRIDS * LEVELS).view(GRIDS, LEVELS)
+            sums = slots.bincount(runs.flatten().double(), minlength=GRIDS * LEVELS).view(GRIDS, LEVELS)
+            levels = torch.where(counts > 0, sums / counts, grids.levels).float()
+        return cls(levels.round().clamp(-LEVEL_LIMIT, LEVEL_LIMIT))
+
+    def costs(self, bins: Tensor) -> Tensor:
+        """[runs, 32] to [runs, grid]"""
+        return torch.nn.functional.embedding_bag(bins, self.error, mode="sum")
+
+    def round(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        bins = _bins(values).view(-1, RUN)
+        choices = self.costs(bins).argmin(1, keepdim=True)
+        return self.nearest[bins, choices].view_as(values), choices.view(len(values), -1)
+
+    def round_with(self, feedback: Feedback, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Feedback moves the values of a run as it is rounded, so several grids are carried to its end."""
+        levels = torch.empty(len(values), values.shape[1] // RUN, RUN, dtype=torch.int64, device=self.levels.device)
+        choices = torch.empty_like(levels[:, :, 0])
+
+        def round_run(run: int, block: Tensor, corner: Tensor) -> Tensor:
+            tried = self.costs(_bins(block)).topk(CANDIDATES, largest=False).indices  # [rows, candidate]
+            pending = block.T[:, :, None].repeat(1, 1, CANDIDATES).flatten(1)  # [32, rows * candidate]
+            slots, errors = torch.empty_like(pending, dtype=torch.int64), torch.empty_like(pending)
+            for i in range(RUN):
+                column = torch.addmv(pending[i], errors[:i].T, corner[:i, i], alpha=-1) if i else pending[0]
+                torch.add(tried.view(-1), _bins(column), alpha=GRIDS, out=slots[i])
+                torch.div(column - self.rounded.take(slots[i]), corner[i, i], out=errors[i])
+            best = errors.square_().sum(0).view_as(tried).argmin(1, keepdim=True)
+            won = slots.view(RUN, -1, CANDIDATES).gather(2, best.expand(RUN, -1, -1))[:, :, 0].T
+            levels[:, run], choices[:, run] = self.nearest.take(won), tried.gather(1, best)[:, 0]
+            return self.rounded.take(won)
+
+        feedback.round(values, round_run)
+        return levels.flatten(1), choices

@@ -1,0 +1,104 @@
+"""One-shot product quantization."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.base import split_columns
+from hfquant.formats.bits import pack_bits
+from hfquant.formats.pq import Block, Centroids, Outliers, PlainPq, Pq
+from hfquant.formats.rotated import LEVEL_LIMIT, rotate
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job, Method, snap, snap_up
+from hfquant.methods.basis import Basis
+from hfquant.methods.feedback import Feedback, best_scale
+from hfquant.methods.kmeans import kmeans, nearest
+
+CENTROID_RANGE = 4.0  # times a row's RMS: the most that the integer levels are stretched to cover
+
+
+class ProductQuantize(Method):
+    block: Block = 4
+    centroids: Centroids = 256
+    outliers: Outliers = 1
+    feedback: bool = True
+    plain: bool = False  # k-means on the weights as they are, and nothing else
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03
+    iterations: Annotated[int, Field(ge=1, le=1000)] = 15
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @property
+    def observes(self) -> Literal["moments"] | None:
+        return "moments" if self.feedback and not self.plain else None
+
+    def format(self) -> Pq | PlainPq:
+        if self.plain:
+            return PlainPq(block=self.block, centroids=self.centroids)
+        return Pq(block=self.block, centroids=self.centroids, outliers=self.outliers)
+
+    def for_weight(self, weight: Weight) -> Method:
+        return self.model_copy(update={"outliers": min(self.outliers, weight.geometry.columns)})
+
+    def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        if self.plain:
+            codebook = self._cluster(job.sample())
+            return job.gather({"codebook": codebook}, (self._pack(self._assign(rows, codebook)) for rows in job.chunks()))
+
+        sample = job.sample()
+        basis = Basis.fit(sample, observed)
+        codebook = self._cluster(_unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(-CENTROID_RANGE, CENTROID_RANGE)
+        gain = LEVEL_LIMIT / float(codebook.abs().max().clamp(min=1))
+        codebook = (codebook * gain).round()
+        moments = None if observed is None else basis.moments(observed)
+        feedback = None if moments is None else Feedback.prepare(moments, self.block, self.damping)
+
+        def encode_rows(rows: Tensor) -> Parts:
+            rotated, columns = self._without_outliers(rows, basis)
+            unit, rms = _unit_rows(rotated)
+            indices = self._assign(unit * gain, codebook, feedback)
+            integers = codebook[indices].flatten(1)[:, : rows.shape[1]]
+            scale = snap(rms * best_scale(unit, integers, None)) if feedback is None else snap(rms / gain)
+            parts = {**self._pack(indices), "scale": scale}
+            if self.outliers:
+                decoded = rotate(integers.double()) * scale[:, None] * basis.column_scale + basis.offset
+                parts |= {"outlier_columns": columns, "outlier_values": (rows - decoded).gather(1, columns)}
+            return parts
+
+        return job.gather({**basis.parts, "codebook": codebook}, map(encode_rows, job.chunks()))
+
+    def _without_outliers(self, rows: Tensor, basis: Basis) -> tuple[Tensor, Tensor]:
+        """The rows in the basis, less each one's largest weights, and the columns of those."""
+        columns = ((rows - basis.offset) / basis.column_scale).abs().topk(self.outliers).indices
+        return basis.weights(rows.scatter(1, columns, basis.offset[columns].float())), columns
+
+    def _cluster(self, rows: Tensor) -> Tensor:
+        blocks = split_columns(rows, self.block).flatten(0, 1)
+        size = blocks.abs().max().clamp(min=1e-30)  # squares of huge weights would overflow
+        return kmeans(blocks / size, self.centroids, self.iterations, self.seed) * size
+
+    def _assign(self, rows: Tensor, codebook: Tensor, feedback: Feedback | None = None) -> Tensor:
+        blocks = split_columns(rows, self.block)
+        if feedback is None:
+            size = codebook.abs().max().clamp(min=1e-30)
+            return nearest(blocks.flatten(0, 1) / size, codebook / size).view(blocks.shape[:2])
+        codebook = codebook.to(feedback.factor)
+        indices = torch.empty(blocks.shape[:2], dtype=torch.int64, device=codebook.device)
+
+        def round_block(number: int, values: Tensor, corner: Tensor) -> Tensor:
+            metric = corner.inverse()
+            indices[:, number] = chosen = nearest(values @ metric, codebook @ metric)
+            return codebook[chosen]
+
+        feedback.round(blocks.flatten(1), round_block)
+        return indices.cpu()
+
+    def _pack(self, indices: Tensor) -> Parts:
+        return {"codes": pack_bits(indices, self.format().bits)}
+
+
+def _unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    rms = snap_up(rows.square().mean(1).sqrt())
+    return (rows / rms[:, None]).float(), rms

@@ -1,0 +1,86 @@
+"""A recipe applied to a model: what each weight becomes, and so every byte of the checkpoint, before any is read."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from hfquant.checkpoint.manifest import Manifest, Origin
+from hfquant.checkpoint.original import Original
+from hfquant.checkpoint.writer import GUARD, file_bytes
+from hfquant.errors import InputError, suggest
+from hfquant.formats import Slot
+from hfquant.layers.find import Weight, find_weights
+from hfquant.methods.base import Job
+from hfquant.recipe import Recipe
+
+
+@dataclass
+class Plan:
+    original: Original
+    recipe: Recipe
+    jobs: list[Job]
+    kept_float: dict[str, str]
+
+    def manifest(self, origin: Origin) -> Manifest:
+        weights = {job.weight.name: job.encoding for job in self.jobs}
+        return Manifest(
+            source=origin.model_copy(update={"dtype": self.original.dtype}),
+            recipe=self.recipe.resolved(),
+            weights=weights,
+            tensors=[name for name in self.original.tensors if name not in weights],
+            folded=self.original.folded,
+            kept_float=self.kept_float,
+            dropped=self.original.dropped,
+        )
+
+    def slots(self) -> dict[str, Slot]:
+        manifest, tensors = self.manifest(Origin()), self.original.tensors
+        plain = {name: Slot(tensors[name].shape, tensors[name].dtype) for name in manifest.tensors}
+        return manifest.slots() | plain | dict.fromkeys(manifest.weights, GUARD)
+
+    @property
+    def nbytes(self) -> int:
+        return file_bytes(self.slots())
+
+
+def make_plan(original: Original, recipe: Recipe) -> Plan:
+    weights, kept_float = find_weights(original.model, original.groups)
+    known = {names[0] for names in original.groups}
+    for name, tensor in original.tensors.items():
+        if name not in known and len(tensor.shape) > 1:
+            kept_float[name] = "unknown to the model's class; carried over"
+    traits = [_traits(original.model, weight) for weight in weights]
+    _check_rules(recipe, traits)
+
+    jobs = []
+    for weight, trait in zip(weights, traits, strict=True):
+        stored, method = original.tensors[weight.name], recipe.method_for(*trait)
+        if not stored.dtype.is_floating_point or stored.dtype.itemsize == 1:
+            raise InputError(f"{weight.name} is {stored.dtype}: this model is already quantized. Start from its float source.")
+        if method is None:
+            kept_float[weight.name] = "skipped by the recipe"
+        elif (job := Job(weight, method.for_weight(weight), stored)).encoding.nbytes >= stored.nbytes:
+            kept_float[weight.name] = "too small to gain"
+        else:
+            jobs.append(job)
+    if not jobs:
+        raise InputError(f"Recipe {recipe.name} would quantize nothing: every layer is skipped, too small or of no known kind.")
+    return Plan(original, recipe, jobs, kept_float)
+
+
+def _traits(model: Any, weight: Weight) -> tuple[list[str], set[str], int]:
+    """What a rule can ask about: names, kinds and size."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    kinds: set[str] = {*weight.kinds, *("head" for use in weight.uses if use.module is head)}
+    return [use.name for use in weight.uses], kinds, prod(weight.geometry.shape)
+
+
+def _check_rules(recipe: Recipe, traits: list[tuple[list[str], set[str], int]]) -> None:
+    for number, rule in enumerate(recipe.rules, 1):
+        for one in [rule.model_copy(update={"name": [name]}) for name in rule.name] or [rule]:
+            if not rule.optional and not any(one.matches(*trait) for trait in traits):
+                layers = [name.removesuffix(".weight") for names, _, _ in traits for name in names]
+                pieces = dict.fromkeys([*layers, *(name.rpartition(".")[2] for name in layers)])
+                advice = suggest(one.name[0], pieces) if one.name else "Remove it, or give it optional: true."
+                wanted = ", ".join([*one.name, *one.kind]) or f"smaller than {one.smaller_than}"
+                raise InputError(f"Rule {number} of recipe {recipe.name} ({wanted}) matches no layer. {advice}")

@@ -1,0 +1,3 @@
+description: int8 weights, with activations rounded at run time. Fast and faithful on a CPU; needs no data.
+method: int8
+expect: [cosine>=0.98, kl<=0.1, correlation>=0.98]
