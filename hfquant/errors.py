@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -45,3 +46,11 @@ def describe_invalid(error: "ValidationError") -> str:
         place, message = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
         findings.append(f"{place}: {message}" if place else message)
     return "; ".join(findings[:3])
+
+
+def optional_package(name: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        package = name.partition(".")[0]
+        raise InputError(f"This needs the {package} package. Install hfquant's `{extra}` extra.") from None

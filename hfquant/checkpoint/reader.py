@@ -73,14 +73,30 @@ class Stored:
         return Stored(tuple(tensor.shape), tensor.dtype, lambda rows: tensor if rows == ALL else tensor[rows])
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path.name} is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise CheckpointError(f"{path.name} must hold a JSON object.")
+    if not isinstance(data, kind):
+        raise CheckpointError(f"{path.name} must hold a JSON {'object' if kind is dict else 'array'}.")
     return data
+
+
+def stays_inside(name: object) -> bool:
+    """Whether a path from a stranger's file leads nowhere but into the folder that it is joined to."""
+    return isinstance(name, str) and not (name.startswith("/") or ".." in name.split("/") or set(name) & set("\\:\0"))
+
+
+def sentence_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class name and the subfolder of each sentence-transformers module."""
+    modules = read_json(folder / "modules.json", list) if (folder / "modules.json").is_file() else []
+    for module in modules:
+        if not isinstance(module, dict) or not stays_inside(module.get("path", "")):
+            raise CheckpointError(f"modules.json lists {module!r}, which is not a module in its own folder.")
+    return [(str(module.get("type")).rpartition(".")[2], module.get("path", "").strip("/")) for module in modules]
 
 
 def shard_names(index: Path) -> list[str]:
@@ -88,7 +104,7 @@ def shard_names(index: Path) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{index.name} has no weight_map.")
     for name in weight_map.values():
-        if not isinstance(name, str) or name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
+        if not stays_inside(name) or name in ("", ".") or "/" in name:
             raise CheckpointError(f"{index.name} names {name!r}, which is not a file of its own folder.")
     return sorted(set(weight_map.values()))
 

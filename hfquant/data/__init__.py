@@ -1,0 +1,164 @@
+"""Reads calibration and evaluation data: files, folders, URLs, Hub datasets and Python iterables."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from hfquant.data import remote, tables
+from hfquant.data.columns import as_text, choose_columns
+from hfquant.data.folders import SUFFIXES, media_samples, visible_files
+from hfquant.data.samples import Sample, Samples
+from hfquant.errors import InputError
+from hfquant.text import read_text
+
+TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
+TEXTS = {".txt", ".md", ".text", ".raw"}
+DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
+MAX_OBJECTS = 2048  # taken from an iterable of images or batches, which may be endless
+
+
+@dataclass(frozen=True)
+class Reader:
+    modality: str  # text, image, audio, or tensor for batches that are ready for the model
+    column: str | None = None
+    label_column: str | None = None
+
+    def read(self, data: Any, splits: tuple[str, ...] = ("train",)) -> Samples:
+        samples = self._named(data, splits) if isinstance(data, str | PathLike) else self._iterable(data)
+        if not samples:
+            raise InputError(f"{samples.name} holds no {self.modality} samples.")
+        return samples
+
+    def _named(self, data: Any, splits: tuple[str, ...]) -> Samples:
+        if self.modality == "tensor":
+            raise InputError("This model has no tokenizer or processor to read files with. Pass batches from Python.")
+        path = remote.download(data) if re.match(r"[a-z]+://", str(data)) else Path(data).expanduser()
+        if path.is_dir():
+            return Samples(path.resolve().name, self._folder(path))
+        if path.exists():
+            return Samples(path.name, self._file(path))
+        if isinstance(data, str) and DATASET_ID.fullmatch(data) and path.suffix.lower() not in TABLES | TEXTS:
+            if not path.parent.is_dir():
+                return Samples(data, self._table(remote.read_dataset(data, self.modality, splits), data, None))
+        raise InputError(f"{data} does not exist. Give a file, a folder, an https URL or a Hub dataset's id.")
+
+    def _folder(self, folder: Path) -> list[Sample]:
+        files = visible_files(folder)
+        if self.modality == "text":
+            data = [f for f in files if f.suffix.lower() in TABLES | TEXTS and f.stem.lower() not in ("readme", "license")]
+        else:
+            data = [f for f in files if f.suffix.lower() == ".parquet" or (f.stem.lower() == "metadata" and f.suffix in TABLES)]
+            if not data:
+                return media_samples(folder, self.modality)
+        return list(islice((sample for file in data for sample in self._file(file)), tables.MAX_ROWS))
+
+    def _file(self, path: Path) -> list[Sample]:
+        suffix = path.suffix.lower()
+        if suffix in SUFFIXES.get(self.modality, ()):
+            return [Sample(path)]
+        if suffix == ".parquet":
+            return self._table(tables.read_parquet(path), path.name, path.parent)
+        if suffix in (".csv", ".tsv"):
+            return self._table(tables.read_delimited(path, self._wanted([])), path.name, path.parent)
+        if suffix in TABLES:
+            return self._table(tables.read_json_records(path), path.name, path.parent)
+        if self.modality != "text":
+            raise InputError(f"This model takes {self.modality} files, and {path.name} is none. Give a folder of them.")
+        if suffix in {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".gz", *SUFFIXES["image"], *SUFFIXES["audio"]}:
+            raise InputError(f"hfquant does not read {suffix} files as text. Give text, CSV, TSV, JSON or Parquet.")
+        lines = (line.strip() for line in read_text(path, tables.MAX_BYTES).split("\n"))
+        return [Sample(line) for line in islice(filter(None, lines), tables.MAX_ROWS)]
+
+    def _wanted(self, names: list[str]) -> list[str]:
+        if not self.column or self.column in names:
+            return [self.column] if self.column else []
+        if len(wanted := [name.strip() for name in self.column.split(",")]) > 2:
+            raise InputError("--column takes one name, or two with a comma for a pair of texts.")
+        return wanted
+
+    def _table(self, table: tables.Table, name: str, folder: Path | None) -> list[Sample]:
+        if not table.rows:
+            return []
+        media, wanted = self.modality != "text", self._wanted(table.columns)
+        inputs, label = choose_columns(table.columns, table.rows, wanted, self.label_column, media, name)
+        samples = []
+        for row in table.rows:
+            value = _media(row[inputs[0]], folder) if media else as_text(row[inputs[0]]) or None
+            answer = None if label is None else row[label]
+            answer = answer.strip() or None if isinstance(answer, str) else answer
+            if value is not None:
+                samples.append(Sample(value, as_text(row[inputs[1]]) if inputs[1:] else None, answer))
+        return samples
+
+    def _iterable(self, data: Any) -> Samples:
+        name = "data given in Python"
+        if isinstance(data, Samples):
+            return data
+        if isinstance(data, Mapping) or (hasattr(data, "__array__") and hasattr(data, "ndim") and data.ndim > 1 and not hasattr(data, "columns")):
+            data = [data]  # one batch
+        elif hasattr(data, "columns") and hasattr(data, "to_dict"):
+            data = data.to_dict("records")
+        elif not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            raise InputError(f"Data must be a path, a URL, a dataset's id or an iterable, not a {type(data).__name__}.")
+        if _is_torch_dataset(data):
+            from torch.utils.data import DataLoader
+
+            first = next(iter(data), None)
+            data = DataLoader(data, batch_size=16) if _holds_tensor(first) and self.modality != "audio" else data
+        items = list(islice(iter(data), tables.MAX_ROWS if self.modality == "text" else MAX_OBJECTS))
+        if items and isinstance(items[0], Mapping) and not _holds_tensor(items[0]):
+            rows = [row for item in items for row in _unbatched(item)]
+            return Samples(name, self._table(tables.Table.of_records(rows), name, Path()))
+        return Samples(name, [sample for item in items for sample in self._samples_of(item)])
+
+    def _samples_of(self, item: Any) -> list[Sample]:
+        if isinstance(item, str | PathLike):
+            value = as_text(item) if self.modality == "text" else Path(item)
+            return [Sample(value)] if value else []
+        if not isinstance(item, list | tuple):
+            return [Sample(item)]
+        if all(isinstance(part, str) for part in item) and (isinstance(item, list) or len(item) != 2):
+            return [sample for part in item for sample in self._samples_of(part)]  # a DataLoader's batch
+        if isinstance(item[0], list | tuple) and isinstance(item[0][0], str):  # the same, a column at a time
+            return [sample for row in zip(*item, strict=True) for sample in self._samples_of(tuple(row))]
+        second = item[1] if len(item) > 1 and isinstance(item[0], str) and isinstance(item[1], str) else None
+        rest = item[1 if second is None else 2 :]
+        return [Sample(item[0], second, rest[0] if rest else None)]
+
+
+def _media(cell: Any, folder: Path | None) -> Any:
+    if isinstance(cell, dict) and "array" not in cell:
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, str):
+        return (folder or Path()) / cell.strip().replace("\\", "/") if cell.strip() else None
+    return cell
+
+
+def _unbatched(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A DataLoader collates texts into lists."""
+    columns = [value.tolist() if hasattr(value, "tolist") else value for value in record.values()]
+    is_batch = all(isinstance(column, list) and column and not isinstance(column[0], dict) for column in columns)
+    if is_batch and len(set(map(len, columns))) == 1:
+        return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [dict(record)]
+
+
+def _holds_tensor(item: Any) -> bool:
+    """Whether it is already the model's input, and not a text or an image with a label."""
+    if isinstance(item, Mapping):
+        return all(hasattr(value, "detach") for value in item.values())
+    return hasattr(item[0] if isinstance(item, list | tuple) else item, "detach")
+
+
+def _is_torch_dataset(data: Any) -> bool:
+    return any(cls.__module__ == "torch.utils.data.dataset" for cls in type(data).__mro__)
+
+
+def built_in_text(name: str) -> Samples:
+    """Paragraphs written for this project: `probe` to measure on, and `calibration` to calibrate on."""
+    lines = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").splitlines()
+    return Samples(f"hfquant's {name} text", [Sample(line.replace("\\n", "\n")) for line in lines if line], built_in=True)

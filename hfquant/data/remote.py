@@ -1,0 +1,60 @@
+"""Data that is elsewhere: a file at an https URL, or a dataset on the Hub."""
+
+import hashlib
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import cached_assets_path, get_session
+
+from hfquant.checkpoint.staging import replacing
+from hfquant.data.tables import MAX_BYTES, Table
+from hfquant.errors import InputError, optional_package
+
+DATASET_ROWS = {"text": 10_000, "image": 1_000, "audio": 1_000}
+
+
+def download(url: str) -> Path:
+    """Fetched once, into the Hugging Face assets cache. No token is sent."""
+    address = urlsplit(url)
+    if address.scheme != "https":
+        raise InputError(f"Data is fetched over https only, and this address is {address.scheme}. Download it first.")
+    name = PurePosixPath(unquote(address.path).replace("\\", "/")).name.strip(".")[-100:] or "data"
+    path = cached_assets_path("hfquant", "data", hashlib.sha256(url.encode()).hexdigest()[:32]) / name
+    if path.exists():
+        return path
+    try:
+        with replacing(path) as partial, get_session().stream("GET", url, follow_redirects=True, timeout=30) as reply:
+            if reply.status_code != 200:
+                raise InputError(f"{address.hostname} answered {reply.status_code} for {name}. Check the address.")
+            if "html" in reply.headers.get("content-type", ""):
+                raise InputError(f"{address.hostname} sent a web page for {name}. Give the address of the raw file.")
+            declared = int(reply.headers.get("content-length", 0))
+            with partial.open("wb") as file:
+                for chunk in reply.iter_bytes():
+                    if max(declared, file.tell() + len(chunk)) > MAX_BYTES:
+                        raise InputError(f"{name} is over the limit of {MAX_BYTES:,} bytes. Use a part of it.")
+                    file.write(chunk)
+    except InputError:
+        raise
+    except Exception as error:  # the HTTP library behind huggingface_hub differs by version
+        raise InputError(f"Cannot fetch {name} from {address.hostname}: {error}") from None
+    return path
+
+
+def read_dataset(reference: str, modality: str, splits: tuple[str, ...]) -> Table:
+    """`owner/name[:config][@split]`. Without a split, the first of `splits` that it has."""
+    datasets = optional_package("datasets", "datasets")
+    rest, _, split = reference.partition("@")
+    name, _, config = rest.partition(":")
+    try:
+        available = datasets.load_dataset(name, config or None, streaming=True)
+        split = split or next((known for known in splits if known in available), next(iter(available)))
+        if split not in available:
+            raise ValueError(f"it has no split {split!r}, only {', '.join(available)}")
+        rows = available[split]
+        rows = rows.decode(False) if rows.features else rows
+        records = list(islice(rows, DATASET_ROWS[modality]))
+    except Exception as error:  # datasets raises many types for a wrong name
+        raise InputError(f"{reference} is no file or folder, and does not load as a Hub dataset: {error}") from None
+    return Table.of_records(records)

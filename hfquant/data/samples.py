@@ -1,0 +1,76 @@
+"""Examples to calibrate or measure on, whatever file they came from."""
+
+import hashlib
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`value` is a text, a media file's path or bytes, an image, a waveform, or a batch ready for the model."""
+
+    value: Any
+    second: str | None = None  # of a pair of texts
+    label: Any = None
+
+    def digest(self) -> bytes:
+        """Equal for equal content, wherever it is kept."""
+        return hashlib.sha256(_content(self.value)).digest()
+
+
+@dataclass(frozen=True)
+class Samples:
+    name: str  # what a card may call them: never a local path
+    items: Sequence[Sample]
+    built_in: bool = False
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def at_most(self, count: int) -> "Samples":
+        """A seeded draw, in the original order, since files are often sorted by class or by topic."""
+        if len(self) <= count:
+            return self
+        return replace(self, items=[self.items[i] for i in sorted(random.Random(0).sample(range(len(self)), count))])
+
+    def split(self, every: int) -> tuple["Samples", "Samples"]:
+        """Most of them, and one in `every`."""
+        most = [sample for i, sample in enumerate(self.items) if i % every != every - 1]
+        return replace(self, items=most), replace(self, items=self.items[every - 1 :: every])
+
+    def without(self, other: "Samples") -> "Samples":
+        seen = {sample.digest() for sample in other.items}
+        seen |= {Sample(sample.second).digest() for sample in other.items if sample.second}
+        unseen = [s for s in self.items if s.digest() not in seen and Sample(s.second).digest() not in seen]
+        return replace(self, items=unseen)
+
+    @property
+    def labelled(self) -> bool:
+        return all(sample.label is not None for sample in self.items)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(_content(value)).hexdigest()
+
+
+def _content(value: Any) -> bytes:
+    if isinstance(value, str):
+        return " ".join(value.split()).encode(errors="replace")
+    if isinstance(value, Path):
+        return value.read_bytes()
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, torch.Tensor):
+        data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        return repr((value.shape, value.dtype)).encode() + data
+    if isinstance(value, Mapping):
+        return _content(sorted(value.items(), key=lambda item: str(item[0])))
+    if isinstance(value, list | tuple):
+        return b"".join(hashlib.sha256(_content(part)).digest() for part in value)
+    return np.asarray(value).tobytes() if hasattr(value, "__array_interface__") else repr(value).encode()

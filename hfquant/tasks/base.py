@@ -1,0 +1,180 @@
+"""What every task is: how to feed a kind of model, what to read from it, and what to time."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hfquant.data.samples import Sample, Samples
+from hfquant.tasks.inputs import Inputs, Text
+from hfquant.tasks.outputs import Outputs
+
+EVALUATED = {"text": 1000, "image": 256, "audio": 32, "tensor": 64}  # at most
+TOKENS_PER_SAMPLE = {"image": 256, "audio": 1024}  # what one counts as, against a recipe's calibration_tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    arguments: dict[str, Any]
+    positional: tuple[Any, ...] = ()
+    samples: Sequence[Sample] = ()
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what a task needs, and the model does not take
+
+    def run(self, model: Any, **options: Any) -> Any:
+        weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        device = torch.device("cpu") if weight.is_meta else weight.device
+
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(device, weight.dtype if tensor.is_floating_point() else None)
+
+        positional, arguments = tree_map_only(Tensor, place, (self.positional, self.arguments))
+        return (model.generate if options.pop("generate", False) else model)(*positional, **arguments, **options)
+
+    @property
+    def size(self) -> int:
+        tensors = [leaf for leaf in tree_leaves((self.positional, self.arguments)) if isinstance(leaf, Tensor)]
+        return len(tensors[0]) if tensors and tensors[0].ndim else 1
+
+    @property
+    def masks(self) -> list[Tensor]:
+        """Which positions are not padding, for each sequence that the model reads."""
+        names = ("attention_mask", "decoder_attention_mask")
+        return [self.arguments[name].bool() for name in names if isinstance(self.arguments.get(name), Tensor)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    description: str
+    count: int  # of `unit`, in one run
+    unit: str
+    run: Callable[[Any], Any]
+
+
+class Task:
+    """On its own, it serves any model: the first float output is compared as a vector for each sample."""
+
+    name = "generic"
+    pipeline_tag: str | None = None
+
+    def __init__(self, model: Any, inputs: Inputs, location: str | Path | None) -> None:
+        self.inputs, self.location, self.config = inputs, location, getattr(model, "config", None)
+        parameters = inspect.signature(model.forward).parameters
+        self.accepts = set(parameters)
+
+    @classmethod
+    def fits(cls, model: Any, location: str | Path | None) -> bool:
+        return True
+
+    def batches(self, samples: Samples, model: Any) -> list[Batch]:
+        """To measure on. `model` is the float one, for tasks whose inputs it must complete."""
+        return list(self.encode(samples.at_most(EVALUATED[self.inputs.modality])))
+
+    def calibration_batches(self, samples: Samples, model: Any, tokens: int) -> list[Batch]:
+        return list(self.encode(self.within(samples, tokens)))
+
+    def within(self, samples: Samples, tokens: int) -> Samples:
+        if is_ready(samples):
+            return samples
+        if self.inputs.modality != "text":
+            return samples.at_most(max(1, tokens // TOKENS_PER_SAMPLE.get(self.inputs.modality, 1)))
+        some = samples.at_most(64).items
+        each = float(self.inputs.encode(some)["attention_mask"].sum()) / len(some)
+        return samples.at_most(max(1, round(tokens / each)))
+
+    def encode(self, samples: Samples) -> Iterator[Batch]:
+        if is_ready(samples):
+            yield from map(self.ready_batch, samples.items)
+            return
+        items, step = self.inputs.arrange(samples), self.inputs.batch_size
+        for start in range(0, len(items), step):
+            yield self.batch(items[start : start + step])
+
+    def batch(self, samples: Sequence[Sample]) -> Batch:
+        arguments = self.inputs.encode(samples)
+        if "token_type_ids" not in self.accepts:
+            arguments.pop("token_type_ids", None)
+        return Batch(arguments, samples=samples)
+
+    def ready_batch(self, sample: Sample) -> Batch:
+        if isinstance(sample.value, Mapping):
+            arguments = dict(sample.value)
+            label = arguments.pop("labels", arguments.pop("label", None))
+            return Batch(arguments, samples=[replace(sample, label=label)])
+        if self.inputs.main_name:
+            return Batch({self.inputs.main_name: sample.value}, samples=[sample])
+        return Batch({}, (sample.value,), [sample])
+
+    def outputs(self, model: Any, batch: Batch) -> Outputs:
+        result = batch.run(model)
+        leaves = tree_leaves(list(result.values()) if isinstance(result, Mapping) else result)
+        first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()).float()
+        return Outputs(vectors=first.flatten(1) if first.ndim > 1 else first.view(1, -1))
+
+    def metric(self, model: Any, samples: Samples) -> dict[str, float]:
+        """The task's own score, if the samples have the labels for one."""
+        return {}
+
+    def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
+        """A few inputs, and what the model makes of them."""
+        return []
+
+    def workloads(self, samples: Samples | None) -> list[Workload]:
+        unit, size = self.inputs.unit, self.inputs.batch_size
+        if samples is not None and is_ready(samples):
+            batch = self.ready_batch(samples.items[0])
+            return [Workload("batch", f"a batch of {batch.size}", batch.size, unit, batch.run)]
+        found = []
+        for name, count in ({"batch": size, "single": 1} if size > 1 else {"single": 1}).items():
+            if (timed := self.timed_batch(samples, count)) is not None:
+                shape = " × ".join(map(str, next(iter(timed.arguments.values())).shape))
+                found.append(Workload(name, f"{count} {unit if count > 1 else unit[:-1]} ({shape})", count, unit, timed.run))
+        return found
+
+    def timed_batch(self, samples: Samples | None, count: int) -> Batch | None:
+        """Samples of middling length."""
+        if samples is None or self.inputs.processor is None:
+            return None if (arguments := self.inputs.stand_in(count)) is None else Batch(arguments)
+        items = self.inputs.arrange(samples.at_most(EVALUATED["text"])) * (count if len(samples) < count else 1)
+        start = (len(items) - count) // 2
+        return self.batch(items[start : start + count])
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        """The imports and the statements of a snippet that uses `model` and `model_id`."""
+        modality, call = self.inputs.modality, "model(**inputs)"
+        if self.inputs.processor is None:
+            return [], ["print(model)"]
+        if isinstance(self.inputs, Text):
+            imports, load = ["from transformers import AutoTokenizer"], "tokenizer = AutoTokenizer"
+            feed = ['inputs = tokenizer("The ferry leaves at noon.", return_tensors="pt")']
+        elif modality == "image":
+            imports, load = ["from PIL import Image", "from transformers import AutoImageProcessor"], "processor = AutoImageProcessor"
+            feed = ['image = Image.new("RGB", (640, 480), "teal")  # or Image.open("photo.jpg")']
+            feed += ['inputs = processor(image, return_tensors="pt")']
+        else:
+            imports, load = ["import numpy as np", "from transformers import AutoFeatureExtractor"], "processor = AutoFeatureExtractor"
+            feed = ["audio = np.random.randn(processor.sampling_rate) / 100  # or your own mono waveform"]
+            feed += ['inputs = processor(audio, sampling_rate=processor.sampling_rate, return_tensors="pt")']
+        return imports, [f"{load}.from_pretrained(model_id)", *feed, *self.usage_result(call)]
+
+    def usage_result(self, call: str) -> list[str]:
+        return [f"print({call}[0].shape)"]
+
+
+def is_ready(samples: Samples) -> bool:
+    """Whether they are batches of tensors, as a DataLoader gives."""
+    value = samples.items[0].value
+    return isinstance(value, Tensor) or (isinstance(value, Mapping) and "array" not in value)
+
+
+def class_name(model: Any) -> str:
+    return type(model).__name__
+
+
+def spread(items: Sequence[Sample], count: int = 3) -> list[Sample]:
+    return list(items[len(items) // (2 * count) :: max(1, len(items) // count)][:count])

@@ -1,0 +1,102 @@
+"""Language models that continue a text."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfquant.data.samples import Sample, Samples
+from hfquant.errors import InputError
+from hfquant.tasks.base import Batch, Task, Workload, is_ready
+from hfquant.tasks.inputs import Text
+from hfquant.tasks.outputs import Outputs, token_losses
+
+EVALUATED_WINDOWS = 8
+DECODED_TOKENS = 32
+CHARACTERS_PER_TOKEN = 12  # generous: only so much of a long file is tokenized
+PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibonacci(n):")
+
+
+def generate(model: Any, batch: Batch, tokens: int, exactly: bool = True, **options: Any) -> Any:
+    """Greedy, whatever the model's own generation config asks for."""
+    options |= {"max_new_tokens": tokens, "min_new_tokens": tokens if exactly else 0, "max_length": None, "min_length": None}
+    return batch.run(model, generate=True, do_sample=False, num_beams=1, **options)
+
+
+class CausalLanguage(Task):
+    name = "text generation"
+    pipeline_tag = "text-generation"
+    inputs: Text
+
+    @classmethod
+    def fits(cls, model: Any, location: str | Path | None) -> bool:
+        generates = hasattr(model, "can_generate") and model.can_generate()
+        return generates and model.main_input_name == "input_ids" and not getattr(model.config, "is_encoder_decoder", False)
+
+    def windows(self, samples: Samples, count: int) -> list[Batch]:
+        """Running text, from places spread over the data. Each window starts as the tokenizer starts a text."""
+        if is_ready(samples):
+            return list(self.encode(samples))
+        self.inputs.encode(samples.items[:1])  # raises if there is no tokenizer
+        tokenizer, width = self.inputs.processor, self.inputs.limit
+        start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+        text = "\n".join(" ".join(filter(None, [sample.value, sample.second])) for sample in samples.items)
+        span, room = width * CHARACTERS_PER_TOKEN, width - len(start)
+        if len(text) > count * span:
+            pieces = [text[i * (len(text) // count) :][:span] for i in range(count)]
+            rows = [ids[:room] for ids in tokenizer(pieces, add_special_tokens=False, verbose=False).input_ids]
+        else:
+            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            rows = [ids[i : i + room] for i in range(0, len(ids), room)][:count]
+        if not (rows := [row for row in rows if len(row) > 1]):
+            raise InputError(f"{samples.name} is too short: a language model needs at least two tokens.")
+        return [Batch({"input_ids": torch.tensor([start + row])}) for row in rows]
+
+    def batches(self, samples: Samples, model: Any) -> list[Batch]:
+        return self.windows(samples, EVALUATED_WINDOWS)
+
+    def calibration_batches(self, samples: Samples, model: Any, tokens: int) -> list[Batch]:
+        return self.windows(samples, max(1, tokens // self.inputs.limit))
+
+    def outputs(self, model: Any, batch: Batch) -> Outputs:
+        logits, targets = batch.run(model, use_cache=False).logits[:, :-1], batch.arguments["input_ids"][:, 1:]
+        if not batch.masks:
+            return Outputs(logits=logits.flatten(0, 1).float(), targets=targets.flatten())
+        real = batch.masks[0][:, 1:] & batch.masks[0][:, :-1]
+        return Outputs(logits=logits[real].float(), targets=targets[real])
+
+    def metric(self, model: Any, samples: Samples) -> dict[str, float]:
+        outputs = (self.outputs(model, batch) for batch in self.batches(samples, model))
+        losses = [token_losses(said.logits, said.targets) for said in outputs]  # type: ignore[arg-type]
+        return {"perplexity": float(torch.cat(losses).mean().exp())}
+
+    def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
+        found = []
+        for prompt in PROMPTS if self.inputs.processor else ():
+            batch = self.batch([Sample(prompt)])
+            length = batch.arguments["input_ids"].shape[1]
+            ids = generate(model, batch, max(1, min(16, self.inputs.limit - length)), exactly=False)
+            found.append((prompt, self.inputs.processor.decode(ids[0, length:], skip_special_tokens=True)))
+        return found
+
+    def workloads(self, samples: Samples | None) -> list[Workload]:
+        steps = min(DECODED_TOKENS, self.inputs.limit - 4)
+        if samples is None:
+            ids = self.inputs.stand_in(1, self.inputs.limit)["input_ids"]
+        else:
+            ids = self.windows(samples, 1)[0].arguments["input_ids"][:1]
+        ids = ids[:, : self.inputs.limit - 1] if self.inputs.limit < 512 else ids
+
+        def prompt(ids: Tensor) -> Batch:
+            return Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+
+        read, write = partial(generate, batch=prompt(ids), tokens=1), partial(generate, batch=prompt(ids[:, :4]), tokens=steps)
+        return [
+            Workload("prefill", f"reading {ids.shape[1]} tokens", ids.shape[1], "tokens", read),
+            Workload("decode", f"writing {steps} tokens", steps, "tokens", write),
+        ]
+
+    def usage_result(self, call: str) -> list[str]:
+        return ["print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"]

@@ -1,0 +1,123 @@
+"""Models whose output is a vector for each text, image or clip."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfquant.checkpoint.reader import read_json, sentence_modules
+from hfquant.data.columns import as_number
+from hfquant.data.samples import Sample, Samples
+from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
+from hfquant.tasks.inputs import Inputs, Text
+from hfquant.tasks.metrics import spearman
+from hfquant.tasks.outputs import Outputs
+from hfquant.tasks.pooling import SentenceHead
+
+
+class Embedding(Task):
+    name = "embedding"
+    pipeline_tag: str | None = "feature-extraction"
+
+    def __init__(self, model: Any, inputs: Inputs, location: str | Path | None) -> None:
+        super().__init__(model, inputs, location)
+        self.sentence_folder = Path(location) if location and _has_pooling(location) else None
+        self.head = SentenceHead(self.sentence_folder)
+        if self.sentence_folder and isinstance(inputs, Text):
+            settings = self.sentence_folder / "sentence_bert_config.json"
+            longest = read_json(settings).get("max_seq_length") if settings.is_file() else None
+            inputs.max_tokens = min(inputs.max_tokens, longest or inputs.max_tokens)
+
+    @classmethod
+    def fits(cls, model: Any, location: str | Path | None) -> bool:
+        if location and _has_pooling(location):
+            return True
+        is_bare = class_name(model).endswith("Model") and not class_name(model).endswith("HeadModel")
+        return is_bare and hasattr(model, "base_model") and not getattr(model.config, "is_encoder_decoder", False)
+
+    def encode(self, samples: Samples) -> Iterator[Batch]:
+        """Each side of a pair is a text of its own."""
+        if seconds := [Sample(sample.second) for sample in samples.items if sample.second]:
+            samples = replace(samples, items=[*(Sample(sample.value) for sample in samples.items), *seconds])
+        return super().encode(samples)
+
+    def batch(self, samples: Any) -> Batch:
+        return super().batch([replace(sample, second=None) for sample in samples])
+
+    def outputs(self, model: Any, batch: Batch) -> Outputs:
+        if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # one tower of a CLIP
+            model = _TextTower(model)
+        elif getattr(model.config, "is_encoder_decoder", False):
+            model = model.get_encoder()
+        else:
+            model = model.base_model
+        return self.pooled(batch.run(model), batch)
+
+    def pooled(self, result: Any, batch: Batch) -> Outputs:
+        if isinstance(result, Tensor):
+            return Outputs(vectors=result.float())
+        states = result[0].float()
+        if self.inputs.modality == "image" and getattr(result, "pooler_output", None) is not None:
+            return Outputs(vectors=result.pooler_output.float().flatten(1))
+        if states.ndim != 3:
+            return Outputs(vectors=states.flatten(2).mean(2) if states.ndim > 3 else states)
+        masks = [mask.to(states.device) for mask in batch.masks if mask.shape == states.shape[:2]]
+        mask = masks[0] if masks else states.new_ones(states.shape[:2], dtype=torch.bool)
+        return Outputs(vectors=self.head(states, mask), states=states[mask])
+
+    def embed(self, model: Any, samples: list[Sample]) -> Tensor:
+        """In the order given."""
+        order = sorted(range(len(samples)), key=lambda i: len(str(samples[i].value)))
+        batches = (self.batch([samples[i] for i in some]) for some in torch.tensor(order).split(self.inputs.batch_size))
+        vectors = [Embedding.outputs(self, model, batch).vectors for batch in batches]
+        return torch.cat(vectors)[torch.tensor(order).argsort()]  # type: ignore[arg-type]
+
+    def metric(self, model: Any, samples: Samples) -> dict[str, float]:
+        pairs = [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
+        gold = torch.tensor([as_number(sample.label) for sample in pairs])
+        if len(gold.unique()) < 2:
+            return {}
+        left, right = self.embed(model, pairs), self.embed(model, [Sample(sample.second) for sample in pairs])
+        return {"spearman": spearman(torch.cosine_similarity(left, right), gold)}
+
+    def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
+        """The nearest neighbour of a few samples among the rest."""
+        items = [] if is_ready(samples) else self.inputs.arrange(samples.at_most(64))
+        items = [Sample(s.value) for s in items if self.inputs.modality != "text" or len(s.value) < 120]
+        if len(items) < 4:
+            return []
+        vectors = torch.nn.functional.normalize(self.embed(model, items))
+        best, which = (vectors @ vectors.T).fill_diagonal_(-1).max(1)
+        describe, chosen = self.inputs.describe, map(items.index, spread(items))
+        return [(f"Nearest to: {describe(items[i])}", f"{describe(items[which[i]])} ({best[i]:.3f})") for i in chosen]
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        if self.sentence_folder is None:
+            return super().usage()
+        return ["from sentence_transformers import SentenceTransformer"], [
+            "model = SentenceTransformer(model_id)",
+            'vectors = model.encode(["The ferry leaves at noon.", "The boat sails at twelve."])',
+            "print(model.similarity(vectors, vectors))",
+        ]
+
+    def usage_result(self, call: str) -> list[str]:
+        if hasattr(self.config, "vision_config") and self.inputs.modality == "text":
+            call = "model.get_text_features(**inputs)"
+        return super().usage_result(call)
+
+
+class _TextTower(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **arguments: Any) -> Tensor:
+        features = self.model.get_text_features(**arguments)
+        return features if isinstance(features, Tensor) else features.pooler_output
+
+
+def _has_pooling(location: str | Path) -> bool:
+    return any(kind == "Pooling" for kind, _ in sentence_modules(Path(location)))

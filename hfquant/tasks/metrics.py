@@ -1,0 +1,36 @@
+"""Tasks' own scores."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def spearman(a: Tensor, b: Tensor) -> float:
+    """Times 100, with ties at their mean rank."""
+
+    def ranks(values: Tensor) -> Tensor:
+        _, which, counts = values.cpu().unique(return_inverse=True, return_counts=True)
+        return (counts.cumsum(0) - (counts - 1) / 2).double()[which]
+
+    return 100 * float(torch.stack([ranks(a), ranks(b)]).corrcoef()[0, 1])
+
+
+def word_error_rate(references: Sequence[str], transcripts: Sequence[str]) -> float:
+    """Ignoring case and punctuation."""
+    pairs = [(_words(reference), _words(heard)) for reference, heard in zip(references, transcripts, strict=True)]
+    return sum(_edit_distance(*pair) for pair in pairs) / max(1, sum(len(reference) for reference, _ in pairs))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+(?:'\w+)*", text.casefold().replace("’", "'"))
+
+
+def _edit_distance(a: list[str], b: list[str]) -> int:
+    row = list(range(len(b) + 1))
+    for i, word in enumerate(a, 1):
+        above, row = row, [i]
+        for j, other in enumerate(b):
+            row.append(min(above[j] + (word != other), above[j + 1] + 1, row[j] + 1))
+    return row[-1]

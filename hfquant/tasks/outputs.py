@@ -1,0 +1,68 @@
+"""What a model says, in the few forms that can be compared, and the figures that compare them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, kl_div, mse_loss
+
+
+@dataclass(frozen=True)
+class Outputs:
+    vectors: Tensor | None = None  # [samples, width]
+    logits: Tensor | None = None  # [predictions, classes]
+    scores: Tensor | None = None  # [values]
+    targets: Tensor | None = None  # [predictions], the tokens that did come next
+    states: Tensor | None = None  # [tokens, width], a richer signal to train on than their pooled vector
+
+
+def kl_divergence(was: Tensor, now: Tensor) -> Tensor:
+    """In nats, for each row of logits. A class that the source rules out adds nothing."""
+    was, now = (logits.clamp(min=-1e30).log_softmax(-1) for logits in (was, now))
+    return kl_div(now, was, log_target=True, reduction="none").sum(-1)
+
+
+def divergence(was: Outputs, now: Outputs) -> Tensor:
+    """One differentiable number that is zero where the two agree."""
+    terms = []
+    if was.vectors is not None and now.vectors is not None:
+        terms.append(1 - cosine_similarity(was.vectors, now.vectors).mean())
+    if was.logits is not None and now.logits is not None:
+        terms.append(kl_divergence(was.logits, now.logits).mean())
+    if was.scores is not None and now.scores is not None:
+        terms.append(mse_loss(now.scores, was.scores) / was.scores.square().mean().clamp(min=1e-12))
+    return torch.stack(terms).sum()
+
+
+class Fidelity:
+    """Adds up batches, keeping a number for each sample or prediction."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[Tensor]] = defaultdict(list)
+        self.scores: list[Tensor] = []
+
+    def add(self, was: Outputs, now: Outputs) -> None:
+        if was.vectors is not None and now.vectors is not None:
+            both_zero = ~(was.vectors.any(1) | now.vectors.any(1))
+            self.values["cosine"].append(cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100) + both_zero)
+        if was.logits is not None and now.logits is not None:
+            self.values["kl"] += map(kl_divergence, was.logits.split(64), now.logits.split(64))
+            self.values["agreement"].append(was.logits.argmax(-1) == now.logits.argmax(-1))
+            if was.targets is not None:
+                before, after = (token_losses(logits, was.targets) for logits in (was.logits, now.logits))
+                self.values["perplexity_ratio"].append(after - before)
+        if was.scores is not None and now.scores is not None:
+            self.scores.append(torch.stack([was.scores, now.scores]))
+
+    def figures(self) -> dict[str, float]:
+        means = {name: torch.cat(parts).double().mean() for name, parts in self.values.items()}
+        if "perplexity_ratio" in means:
+            means["perplexity_ratio"] = means["perplexity_ratio"].exp()
+        if self.scores and (scores := torch.cat(self.scores, 1).double())[0].std().nan_to_num() > 0:
+            means["correlation"] = scores.corrcoef()[0, 1]
+        return {name: float(value) for name, value in means.items()}
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits, targets.to(logits.device), reduction="none")
