@@ -11,6 +11,7 @@ from hfquant.errors import CheckpointError, HfquantError, InputError, Requiremen
 
 if TYPE_CHECKING:
     from hfquant.checkpoint.modules import restore, save
+    from hfquant.codec import EmbeddingCodec
     from hfquant.conversion import convert
     from hfquant.in_memory import quantize
     from hfquant.integration import HfquantConfig, from_pretrained
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "EmbeddingCodec",
     "HfquantConfig",
     "HfquantError",
     "InputError",
@@ -32,6 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "EmbeddingCodec": "codec",
     "HfquantConfig": "integration",
     "benchmark": "report.modules",
     "convert": "conversion",

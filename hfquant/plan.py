@@ -21,6 +21,10 @@ class Plan:
     jobs: list[Job]
     kept_float: dict[str, str]
 
+    @property
+    def needs_data(self) -> bool:
+        return any(job.method.observes for job in self.jobs)
+
     def manifest(self, origin: Origin) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}
         return Manifest(

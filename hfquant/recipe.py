@@ -69,6 +69,8 @@ class Recipe(Settings):
     method: MethodName
     options: dict[str, Any] = {}
     rules: list[Rule] = []
+    calibration_tokens: Annotated[int, Field(ge=1)] = 32768
+    embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
     require: Requirements = []
     expect: Requirements = []  # these warn and block a push, and count only where the model has the figure
@@ -98,7 +100,8 @@ class Recipe(Settings):
         """What decides the weights, with every default written out. It is itself a recipe."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         options = build_method(self.method, self.options).model_dump(mode="json")
-        return {"name": self.name, "method": self.method, "options": options, "rules": rules}
+        settings = self.model_dump(mode="json", include={"calibration_tokens", "embedding_percentile"})
+        return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
 
 def build_method(name: str, options: dict[str, Any]) -> Method:

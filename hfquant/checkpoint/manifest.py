@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
 from hfquant import __version__
 from hfquant.errors import CheckpointError, describe_invalid
@@ -37,6 +37,7 @@ class Manifest(BaseModel):
     folded: dict[str, str] = {}  # a convolution, and the batch norm that is now part of it
     kept_float: dict[str, str] = {}  # a matrix, and the reason
     dropped: list[str] = []
+    embedding_ranges: tuple[list[FiniteFloat], list[FiniteFloat]] | None = None  # low and high, for each dimension
 
     @classmethod
     def parse(cls, data: Any) -> "Manifest":

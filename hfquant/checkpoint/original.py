@@ -16,7 +16,6 @@ from hfquant.layers.lazy import LazyTensor
 from hfquant.layers.swap import quantized_weights
 from hfquant.progress import log
 
-CPU = torch.device("cpu")
 # Buffers that older versions of transformers saved, and that today's classes compute.
 OBSOLETE = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|_float_tensor|(cos|sin)_cached)$")
 
@@ -85,7 +84,7 @@ class Original:
                 original.tensors[name] = tensor
         return original
 
-    def make_runnable(self) -> None:
+    def make_runnable(self, device: torch.device) -> None:
         """Fills a skeleton. Matrices stay on disk, and are read for as long as an operation takes."""
         for names in self.groups:
             stored, value = self.tensors[names[0]], None
@@ -96,14 +95,15 @@ class Original:
                     module._buffers[attribute] = stored.load().to(getattr(module, attribute).dtype)
                 elif (empty := module._parameters.get(attribute)) is not None and empty.is_meta:
                     if value is None and len(stored.shape) > 1:
-                        value = LazyTensor(stored.shape, empty.dtype, CPU, stored.load)
+                        value = LazyTensor(stored.shape, empty.dtype, device, stored.load)
                     elif value is None:
-                        value = nn.Parameter(stored.load().to(empty.dtype), requires_grad=False)
+                        value = nn.Parameter(stored.load().to(device, empty.dtype), requires_grad=False)
                     module._parameters[attribute] = value
         for module in self.model.modules():  # what the checkpoint lacks, such as an unused pooler
             for attribute, empty in module._parameters.items():
                 if empty is not None and empty.is_meta:
-                    module._parameters[attribute] = nn.Parameter(torch.zeros_like(empty, device=CPU), requires_grad=False)
+                    module._parameters[attribute] = nn.Parameter(torch.zeros_like(empty, device=device), requires_grad=False)
+            module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
 
 
 def _differ(a: Stored, b: Stored) -> bool:

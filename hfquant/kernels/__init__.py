@@ -1,5 +1,7 @@
 """Multiplying by a format on some hardware."""
 
+from typing import Any
+
 from torch import Tensor
 
 from hfquant.formats import Matrix
@@ -12,3 +14,9 @@ def bind(matrix: Matrix, bias: Tensor | None = None) -> Kernel:
     if matrix.parts["codes"].is_cpu:
         return cpu.bind(matrix, bias)
     return Kernel(matrix, bias)
+
+
+def describe(model: Any) -> str:
+    """The names of the kernels that a model's layers use."""
+    matrices = (module.matrix(name) for module in model.modules() for name in vars(module).get("encodings", ()))
+    return ", ".join(sorted({bind(matrix).name for matrix in matrices})) or "torch"

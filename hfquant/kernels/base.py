@@ -11,6 +11,8 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # other subclasses may have no mem
 class Kernel:
     """A matrix and a bias, bound to the code that multiplies by them. Subclasses replace what they can do faster."""
 
+    name = "torch"
+
     def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
         self.matrix, self.bias = matrix, bias
         self.holds_copies = False  # if so, it would miss a change to the tensors, and must not be kept

@@ -28,7 +28,7 @@ class LazyTensor(Tensor):
         return self
 
     def materialize(self) -> Tensor:
-        return self.produce().to(self.dtype)
+        return self.produce().to(self.device, self.dtype)
 
     def shortcut(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
         """The result of an operation, if it can be had without the values."""

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,14 @@ SAMPLE_WEIGHTS = 1 << 20
 
 
 class Method(Settings):
+    worst_error: ClassVar[float] = 5.0  # relative; a weight that is further from its source is taken to be broken
+    drift_damping: ClassVar[float] = 0.1
+
+    @property
+    def corrects_drift(self) -> bool:
+        """Whether its weights should also make up for the errors of earlier layers."""
+        return False
+
     @property
     def observes(self) -> Literal["moments", "ranges"] | None:
         """What it must know of a layer's inputs, from calibration."""

@@ -1,5 +1,7 @@
 """int8 by plain rounding in the rotated basis. It needs no data."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ ROUNDING_NORM = 3  # rounding a run moves it by at most sqrt(32) / 2
 
 
 class RoundInt8(Method):
+    worst_error: ClassVar[float] = 0.25
+
     def format(self) -> Int8:
         return Int8()
 

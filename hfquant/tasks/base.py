@@ -61,6 +61,7 @@ class Task:
 
     name = "generic"
     pipeline_tag: str | None = None
+    figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # that it may be able to give
 
     def __init__(self, model: Any, inputs: Inputs, location: str | Path | None) -> None:
         self.inputs, self.location, self.config = inputs, location, getattr(model, "config", None)

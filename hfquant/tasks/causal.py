@@ -28,6 +28,7 @@ def generate(model: Any, batch: Batch, tokens: int, exactly: bool = True, **opti
 class CausalLanguage(Task):
     name = "text generation"
     pipeline_tag = "text-generation"
+    figures = ("kl", "agreement", "perplexity_ratio", "perplexity", "prefill_speedup", "decode_speedup")
     inputs: Text
 
     @classmethod

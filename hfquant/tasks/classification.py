@@ -16,6 +16,7 @@ from hfquant.tasks.outputs import Outputs
 
 class Classification(Task):
     name = "classification"
+    figures = ("kl", "agreement", "correlation", "accuracy", "spearman", "wer", "batch_speedup", "single_speedup")
 
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:
@@ -80,6 +81,7 @@ class Classification(Task):
 
 class QuestionAnswering(Task):
     name = "question answering"
+    figures = ("kl", "agreement", "batch_speedup", "single_speedup")
 
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:

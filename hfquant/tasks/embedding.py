@@ -21,6 +21,7 @@ from hfquant.tasks.pooling import SentenceHead
 class Embedding(Task):
     name = "embedding"
     pipeline_tag: str | None = "feature-extraction"
+    figures: tuple[str, ...] = (*Task.figures, "spearman")
 
     def __init__(self, model: Any, inputs: Inputs, location: str | Path | None) -> None:
         super().__init__(model, inputs, location)

@@ -18,6 +18,7 @@ BLANKS = ("The capital of France is {}.", "She poured the {} into a cup.", "Wate
 class MaskedLanguage(Embedding):
     name = "masked language modelling"
     pipeline_tag = "fill-mask"
+    figures = (*Embedding.figures, "kl", "agreement")
 
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:

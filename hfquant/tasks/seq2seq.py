@@ -20,6 +20,7 @@ TRANSCRIPT_TOKENS = 160
 
 class SequenceToSequence(Task):
     name = "sequence to sequence"
+    figures = ("kl", "agreement", "wer", "prefill_speedup", "decode_speedup")
 
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hfquant.formats import Matrix
 from hfquant.kernels.base import PLAIN_TENSORS, Kernel
-from hfquant.kernels.cpu.library import Backend
+from hfquant.kernels.cpu.library import INSTRUCTION_SETS, Backend
 
 FORMATS = ("int8", "int4", "pq")  # numbered as in rotated.c
 
@@ -28,6 +28,7 @@ class CMatrix(ctypes.Structure):
 class RotatedKernel(Kernel):
     def __init__(self, matrix: Matrix, bias: Tensor | None, backend: Backend) -> None:
         super().__init__(matrix, bias)
+        self.name = INSTRUCTION_SETS[backend.instruction_set]
         self.tensors = self.plain_tensors()
         settings = asdict(matrix.format)
         self.struct = CMatrix(

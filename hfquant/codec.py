@@ -1,0 +1,93 @@
+"""Embedding vectors as int8 or as bits, by ranges that belong to the model and not to the batch in hand."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import read_json
+from hfquant.errors import InputError, suggest
+
+PRECISIONS = ("float32", "int8", "uint8", "binary", "ubinary")
+SIGNED = ("int8", "binary")  # the unsigned codes, less 128
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
+
+
+class EmbeddingCodec:
+    """Codes are those of sentence-transformers' `quantize_embeddings`, given the same ranges."""
+
+    def __init__(self, ranges: Any) -> None:
+        """`ranges` is [2, dimensions]: the low ends, then the high ends."""
+        self.ranges = _as_numpy(ranges).astype(np.float32)
+        if self.ranges.ndim != 2 or len(self.ranges) != 2 or not np.isfinite(self.ranges).all() or (np.diff(self.ranges, axis=0) < 0).any():
+            raise InputError("Ranges must be finite and of shape [2, dimensions], with each low end before its high end.")
+
+    @classmethod
+    def from_pretrained(cls, id_or_folder: str | PathLike[str], **hub_arguments: Any) -> "EmbeddingCodec":
+        """Takes `revision`, `token`, `cache_dir` and the like. Only config.json is fetched."""
+        path = Path(id_or_folder, "config.json")
+        if not path.parent.is_dir():
+            path = Path(str(hf_hub_download(str(id_or_folder), "config.json", **hub_arguments)))
+        ranges = Manifest.parse(read_json(path).get("quantization_config")).embedding_ranges
+        if ranges is None:
+            raise InputError(f"{id_or_folder} has no embedding ranges. Convert an embedding model, with --calibration.")
+        return cls(ranges)
+
+    def encode(self, vectors: Array, precision: str) -> Array:
+        """[..., dimensions] to codes. A value outside its range gets the nearest code."""
+        values = _as_numpy(vectors).astype(np.float32)
+        self._check(values, precision, self.ranges.shape[1])
+        if precision == "float32":
+            return _like(values, vectors)
+        if np.isnan(values).any():
+            raise InputError("These vectors hold NaN, which has no code.")
+        if precision.endswith("binary"):
+            codes = np.packbits(values > 0, axis=-1)
+        else:
+            with np.errstate(over="ignore"):
+                codes = np.floor((values - self.ranges[0]) / self._steps).clip(0, 255).astype(np.uint8)
+        return _like((codes ^ 128).view(np.int8) if precision in SIGNED else codes, vectors)
+
+    def decode(self, codes: Array, precision: str) -> Array:
+        """float32: the middle of each code's step, or ±1 for a bit."""
+        values, width = _as_numpy(codes), self.ranges.shape[1]
+        self._check(values, precision, -(-width // 8) if precision.endswith("binary") else width)
+        if precision == "float32":
+            return _like(values.astype(np.float32), codes)
+        unsigned = values.astype(np.int64) + 128 * (precision in SIGNED) if values.dtype.kind in "iu" else None
+        if unsigned is None or values.dtype == ("uint8" if precision in SIGNED else "int8") or (unsigned >> 8).any():
+            raise InputError(f"These {values.dtype} values are not {precision} codes. Name the precision that made them.")
+        if precision.endswith("binary"):
+            return _like(np.unpackbits(unsigned.astype(np.uint8), axis=-1, count=width).astype(np.float32) * 2 - 1, codes)
+        return _like(np.minimum(self.ranges[0] + (unsigned.astype(np.float32) + 0.5) * self._steps, self.ranges[1]), codes)
+
+    @property
+    def _steps(self) -> np.ndarray:
+        steps = (self.ranges[1] - self.ranges[0]) / 255
+        return np.where(steps == 0, np.float32(1), steps)
+
+    @staticmethod
+    def _check(values: np.ndarray, precision: str, width: int) -> None:
+        if precision not in PRECISIONS:
+            raise InputError(f"Unknown precision {precision!r}. {suggest(str(precision), PRECISIONS)}")
+        if values.shape[-1:] != (width,):
+            raise InputError(f"The last axis must be {width} long for this model, and the shape is {list(values.shape)}.")
+
+
+def fit_ranges(vectors: torch.Tensor, percentile: float) -> tuple[list[float], list[float]]:
+    low, high = np.percentile(_as_numpy(vectors), [100 - percentile, percentile], axis=0).astype(np.float32)
+    return [float(str(value)) for value in low], [float(str(value)) for value in high]  # the shortest that round-trips
+
+
+def _as_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.is_floating_point() else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def _like(values: np.ndarray, given: Any) -> Any:
+    return torch.from_numpy(values).to(given.device) if isinstance(given, torch.Tensor) else values

@@ -1,0 +1,80 @@
+"""PEFT adapter repos. They are merged into their base in float, since merging into codes would round twice."""
+
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+
+from hfquant.checkpoint.reader import open_tensors, read_json
+from hfquant.checkpoint.skeleton import model_class, read_config
+from hfquant.errors import InputError, optional_package
+from hfquant.hub.companions import companion_names, copy_companions
+from hfquant.hub.source import Source, locate
+from hfquant.progress import log
+
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def is_adapter(source: Source) -> bool:
+    return "adapter_config.json" in source.files and not source.weight_names()
+
+
+def base_of(adapter: Source) -> Source:
+    settings = read_json(adapter.fetch(["adapter_config.json"])[0])
+    if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
+        raise InputError(f"The adapter_config.json of {adapter.name} names no base model. Set base_model_name_or_path.")
+    if adapter.origin.id and Path(name).expanduser().exists():
+        raise InputError(f"{adapter.name} names a folder of this machine as its base. Download it, and check that path.")
+    base = locate(name, None if Path(name).is_dir() else settings.get("revision"))
+    base.require_model()
+    return base
+
+
+def merge_adapter(adapter: Source, scratch: Path, trust_remote_code: bool) -> Source:
+    """A folder in `scratch` that holds the merged model, under the adapter's name."""
+    peft, base = optional_package("peft", "peft"), base_of(adapter)
+    if not (weights := [name for name in ADAPTER_WEIGHTS if name in adapter.files][:1]):
+        raise InputError(f"{adapter.name} has no {ADAPTER_WEIGHTS[0]}.")
+    indexes = [name for name in base.files if name.endswith(".index.json") and "/" not in name]
+    base.fetch(["config.json", *companion_names(base, trust_remote_code), *indexes, *base.weight_names()])
+    log.info("Merging the adapter into %s", base.name)
+    config, settings = read_config(base.folder, trust_remote_code), read_json(adapter.folder / "adapter_config.json")
+    if "config.json" in adapter.files:  # it holds the labels
+        config = read_config(adapter.fetch(["config.json"])[0].parent, trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"The adapter's base, {base.name}, is already quantized. Point it at the float model.")
+    head = HEADS.get(settings.get("task_type"))
+    saved = {name.removeprefix("base_model.model."): stored for name, stored in open_tensors(adapter.fetch(weights)).items()}
+    for name in ("classifier.weight", "classifier.out_proj.weight", "score.weight"):
+        if name in saved and saved[name].shape[0] != config.num_labels:
+            config.num_labels = saved[name].shape[0]
+
+    cls = getattr(transformers, head) if head else model_class(config)
+    options = {"config": config, "trust_remote_code": trust_remote_code, "ignore_mismatched_sizes": True}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # for any head that neither holds
+        model = cls.from_pretrained(base.folder, dtype="auto", **options)
+    stored_dtype = model.dtype
+    try:
+        merged = peft.PeftModel.from_pretrained(model.float(), str(adapter.folder)).merge_and_unload(safe_merge=True)
+    except (AttributeError, ValueError, RuntimeError, NotImplementedError) as error:
+        raise InputError(f"The {settings.get('peft_type')} adapter cannot be merged into {base.name}: {error}") from None
+    folder = scratch / "merged"
+    merged.to(stored_dtype).save_pretrained(folder)
+    for source in (base, adapter):
+        copy_companions(source, folder, trust_remote_code)
+    if "README.md" in base.files:
+        shutil.copyfile(base.fetch(["README.md"])[0], folder / "BASE_README.md")
+    if "README.md" in adapter.files:
+        shutil.copyfile(adapter.fetch(["README.md"])[0], folder / "README.md")
+    closed = {name: getattr(adapter.origin, name) or getattr(base.origin, name) for name in ("private", "gated")}
+    return Source(adapter.name, adapter.origin.model_copy(update=closed), locate(folder).files, folder)

@@ -1,0 +1,78 @@
+"""The files that travel with the weights. They are chosen by name, so that nothing else in a folder gets published."""
+
+import re
+import shutil
+from pathlib import Path, PurePosixPath
+
+from safetensors.torch import save_file
+
+from hfquant import __version__
+from hfquant.checkpoint.reader import open_tensors, read_json, sentence_modules
+from hfquant.checkpoint.writer import write_json
+from hfquant.hub.source import Source
+
+COMPANION = re.compile(
+    r"""
+    .*(tokenizer|vocab|merges|processor|chat_template|tokens).*\.(json|txt|jinja|src|tgt)
+    | .*\.(model|spm|bpe|tiktoken|tokenizer|codes) | tokenizer\.model\.v\d+ | dict(\.\w+)?\.txt
+    | (generation|feature_extractor|sentence_\w+)_config\.json | config_sentence_transformers\.json | modules\.json
+    | (normalizer|tekken|emoji|byte_maps|word_shape|word_pronunciation|alphabet)\.json
+    | (.*[-_.])?(licen[cs]e|copying|notice|use_policy)([-_][\w-]*)?(\.(txt|md|rst|pdf))?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+
+
+def module_folders(source: Source) -> list[str]:
+    if "modules.json" not in source.files:
+        return []
+    source.fetch(["modules.json"])
+    return [path for _, path in sentence_modules(source.folder) if path not in ("", ".")]
+
+
+def companion_names(source: Source, trust_remote_code: bool) -> list[str]:
+    """Copied as they are."""
+    folders = [*module_folders(source), "additional_chat_templates"]
+    names = []
+    for name in source.files:
+        path = PurePosixPath(name)
+        if len(path.parts) == 1:
+            wanted = COMPANION.fullmatch(name) is not None
+        else:
+            wanted = any(map(path.is_relative_to, folders)) and path.suffix in (".json", ".txt", ".jinja", ".model")
+        if wanted or (trust_remote_code and path.suffix == ".py"):
+            names.append(name)
+    return names
+
+
+def module_weights(source: Source) -> dict[str, list[str]]:
+    """The weight files of each sentence-transformers module that has any."""
+    folders = module_folders(source)
+    parents = {PurePosixPath(name).parent for name in source.files}
+    inside = sorted(str(parent) for parent in parents if any(map(parent.is_relative_to, folders)))
+    return {folder: names for folder in inside if (names := source.weight_names(folder))}
+
+
+def copy_companions(source: Source, output: Path, trust_remote_code: bool) -> None:
+    weights = module_weights(source)
+    pickled = {folder: names for folder, names in weights.items() if not names[0].endswith(".safetensors")}
+    as_they_are = [name for folder, names in weights.items() if folder not in pickled for name in names]
+    for name in (*companion_names(source, trust_remote_code), *as_they_are):
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.fetch([name])[0], output / name)
+    for folder, names in pickled.items():
+        (output / folder).mkdir(parents=True, exist_ok=True)
+        tensors = {name: stored.load().contiguous() for name, stored in open_tensors(source.fetch(names)).items()}
+        save_file(tensors, output / folder / "model.safetensors", {"format": "pt"})
+
+
+def require_hfquant(folder: Path, required: bool = True) -> None:
+    """sentence-transformers then names the missing package, before transformers meets the weights."""
+    if not (folder / SENTENCE_SETTINGS).is_file():
+        return
+    settings = read_json(folder / SENTENCE_SETTINGS)
+    given = settings.pop("requirements", None)
+    requirements = {name: value for name, value in (given if isinstance(given, dict) else {}).items() if name != "hfquant"}
+    requirements |= {"hfquant": f">={__version__}"} if required else {}
+    write_json(folder / SENTENCE_SETTINGS, settings | ({"requirements": requirements} if requirements else {}))

@@ -1,0 +1,1 @@
+"""Measurements as data, and the card and plots made from them."""

@@ -1,0 +1,75 @@
+"""The card's plots, as SVG with no background, in colours that read on both light and dark pages."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from hfquant.report.results import Report
+from hfquant.report.table import duration, megabytes
+
+INK, SOURCE = "#7d8590", "#8b949e"
+COLOURS = ("#2f81f7", "#db6d28", "#2ea043", "#a371f7", "#db61a2", "#1b9aaa", "#bb8009", "#e5534b")
+STYLE: Any = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "text.parse_math", "legend.frameon"), False),
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hfquant",
+}
+
+
+@contextmanager
+def _figure(path: Path, height: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(8, height), layout="constrained")
+        yield figure
+        figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
+
+
+def plot_before_and_after(report: Report, path: Path) -> None:
+    panels = [("Weight files", report.source_bytes, report.weight_bytes, megabytes)]
+    for speed in report.measurements.speeds[:1] if report.measurements else ():
+        panels += [(f"Time, {t.workload}", t.source_seconds, t.seconds, duration) for t in speed.timings]  # type: ignore[misc]
+    with _figure(path, 1.35) as figure:
+        for i, (title, before, after, words) in enumerate(panels):
+            axes = figure.add_subplot(1, len(panels), i + 1)
+            bars = axes.barh([1, 0], [before, after], color=[SOURCE, COLOURS[0]], height=0.7)
+            axes.bar_label(bars, [words(before), words(after)], padding=4)
+            axes.set(xlim=(0, 1.55 * max(before, after)), xticks=[])
+            axes.set_yticks([1, 0], ["Source", "This model"] if i == 0 else ["", ""])
+            axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+            axes.tick_params(length=0)
+            axes.spines["bottom"].set_visible(False)
+
+
+def plot_layers(report: Report, path: Path) -> None:
+    with _figure(path, 3.1) as figure:
+        bits, errors = figure.subplots(2, 1, sharex=True)
+        for i, name in enumerate(dict.fromkeys(layer.format for layer in report.layers)):
+            places, layers = zip(*((n, layer) for n, layer in enumerate(report.layers, 1) if layer.format == name), strict=True)
+            style = {"color": COLOURS[i % len(COLOURS)], "linewidth": max(0.4, min(8, 330 / len(report.layers)))}
+            bits.vlines(places, 0, [layer.bits for layer in layers], label=name, **style)
+            errors.vlines(places, 0, [100 * layer.error for layer in layers], **style)
+        bits.set(ylabel="Bits a weight", ylim=0)
+        errors.set(ylabel="Weight error, %", xlabel="Layer, in the model's order", ylim=0)
+        errors.xaxis.get_major_locator().set_params(integer=True)
+        figure.legend(loc="outside upper left", ncols=5)
+
+
+def plot_comparison(reports: Sequence[Report], figure_name: str, path: Path) -> None:
+    """Fidelity and speed against size, a point for each recipe."""
+    with _figure(path, 3.4) as figure:
+        for axes, name in zip(figure.subplots(1, 2), (figure_name, "speedup"), strict=True):
+            for i, report in enumerate(reports):
+                if name in report.figures:
+                    label = report.recipe.get("name") if name == "speedup" else None
+                    axes.scatter(report.weight_bytes / 1e6, report.figures[name], s=60, color=COLOURS[i % len(COLOURS)], label=label)
+            axes.set(xlabel="Weight files, MB", ylabel="Lowest speed, times the source's" if name == "speedup" else name, xlim=0)
+            if name == "speedup":
+                axes.axhline(1, color=SOURCE, linestyle="--", linewidth=1)
+        figure.legend(loc="outside upper left", ncols=4)

@@ -1,0 +1,193 @@
+"""Everything that a card says, as data. It is saved beside the weights, and read again to push or to update them."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hfquant import __version__
+from hfquant.checkpoint.manifest import Origin
+from hfquant.checkpoint.reader import read_json
+from hfquant.checkpoint.writer import write_json
+from hfquant.errors import CheckpointError, describe_invalid
+from hfquant.requirements import Requirement
+
+REPORT_FILE = "hfquant_report.json"
+RECIPE_FILE = "hfquant_recipe.yaml"
+
+
+class Timing(BaseModel):
+    workload: str
+    description: str
+    count: int
+    unit: str
+    baseline: str  # the float dtype that was faster
+    source_seconds: float
+    seconds: float
+    speedup: float  # the median of the rounds' ratios
+    lowest: float
+    highest: float
+    rounds: int
+
+
+class Speed(BaseModel):
+    """On one device."""
+
+    device: str
+    hardware: str
+    threads: int
+    kernel: str
+    timings: list[Timing]
+
+
+class Precision(BaseModel):
+    name: str
+    bytes_per_vector: int
+    neighbours_kept: float
+
+
+class Measurements(BaseModel):
+    versions: dict[str, str]
+    data: str | None = None  # what fidelity was measured on
+    fidelity: dict[str, float] = {}
+    metrics: dict[str, tuple[float, float]] = {}  # before and after
+    memory: tuple[int, int]
+    speeds: list[Speed] = []
+    examples: list[tuple[str, str, str]] = []  # the input, before and after
+    precisions: list[Precision] = []
+    notes: list[str] = []  # what was not measured, and why
+
+    @property
+    def figures(self) -> dict[str, float]:
+        figures = {"memory_megabytes": self.memory[1] / 1e6, **self.fidelity}
+        for name, (before, after) in self.metrics.items():
+            figures |= {name: after, f"float_{name}": before}
+        if timings := self.speeds[0].timings if self.speeds else []:
+            figures |= {f"{timing.workload}_speedup": timing.speedup for timing in timings}
+            figures["speedup"] = min(timing.speedup for timing in timings)
+        return figures
+
+
+class Layer(BaseModel):
+    name: str
+    format: str
+    weights: int
+    bytes: int
+    error: float  # the norm of the difference from the source, over the source's
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.bytes / self.weights
+
+
+class FloatLayer(BaseModel):
+    name: str
+    bytes: int
+    reason: str
+
+
+class Check(BaseModel):
+    requirement: str
+    value: float | None
+    met: bool
+    explicit: bool  # the user's own, and not a recipe's default
+
+    def __str__(self) -> str:
+        return f"{self.requirement} ({'not measured' if self.value is None else f'measured {self.value:.6g}'})"
+
+
+class Report(BaseModel):
+    hfquant_version: str = __version__
+    name: str
+    source: Origin
+    recipe: dict[str, Any]
+    asked: dict[str, Any] = {}  # the recipe that the user gave, where a search chose another
+    exported: str | None = None
+    command: list[str] = []
+    calibration: str | None = None
+    metadata: dict[str, str | list[str]] = {}  # inherited from the source's card
+    usage: str = ""
+    install: str | None = None
+
+    source_bytes: int
+    weight_bytes: int
+    layers: list[Layer] = []
+    float_layers: list[FloatLayer] = []
+    dropped: list[str] = []
+    measurements: Measurements | None = None
+    unmeasured: str = ""  # why there are none
+    require: list[str] = []
+    expect: list[str] = []
+    files: dict[str, str] = {}  # what hfquant wrote besides this report, with SHA-256
+
+    @property
+    def figures(self) -> dict[str, float]:
+        sizes = {"megabytes": self.weight_bytes / 1e6, "compression": self.source_bytes / self.weight_bytes}
+        return sizes | (self.measurements.figures if self.measurements else {})
+
+    @property
+    def checks(self) -> list[Check]:
+        """A default gives way to the user's own requirement on that figure, and to a model that lacks the figure."""
+        figures, own = self.figures, [Requirement.parse(text) for text in self.require]
+        applicable = figures.keys() - {requirement.figure for requirement in own}
+        defaults = [found for found in map(Requirement.parse, self.expect) if found.figure in applicable]
+        checks = []
+        for requirement in (*own, *defaults):
+            value = figures.get(requirement.figure)
+            met = value is not None and requirement.holds(value)
+            checks.append(Check(requirement=str(requirement), value=value, met=met, explicit=requirement in own))
+        return checks
+
+    @property
+    def misses(self) -> list[Check]:
+        return [check for check in self.checks if not check.met]
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.measurements and self.measurements.fidelity)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Report | None":
+        if not (folder / REPORT_FILE).is_file():
+            return None
+        try:
+            return cls.model_validate(read_json(folder / REPORT_FILE))
+        except ValidationError as error:
+            raise CheckpointError(f"{REPORT_FILE} is damaged: {describe_invalid(error)}") from None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / REPORT_FILE, self.model_dump(mode="json"))
+
+    def changed_weights(self, folder: Path) -> list[str]:
+        """The weight files that are not the ones which this report describes."""
+        now = digests(folder, (path.relative_to(folder).as_posix() for path in weight_paths(folder)))
+        then = {name: digest for name, digest in self.files.items() if name.endswith(".safetensors")}
+        return sorted({name for name, _ in now.items() ^ then.items()})
+
+
+def visible_names(folder: Path) -> list[str]:
+    """The files of a result, without what file managers, git and Python leave in a folder."""
+    names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    litter = (".", "__pycache__", "Thumbs.db", "desktop.ini")
+    return [name.as_posix() for name in names if not any(part.startswith(litter) for part in name.parts)]
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in visible_names(folder) if name.endswith(".safetensors")]
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in weight_paths(folder))
+
+
+def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for name in names:
+        digest = hashlib.sha256()
+        with (folder / name).open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        found[name] = digest.hexdigest()
+    return found
