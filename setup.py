@@ -11,7 +11,12 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []  # Apple's compiler shi
 setup(
     packages=[*find_packages(include=["hfquant*"]), "hfquant.recipes", "hfquant.model_cards"],
     package_dir={"hfquant.recipes": "recipes", "hfquant.model_cards": "model_cards"},
-    package_data={"hfquant": ["py.typed"], "hfquant.data": ["*.txt"], "hfquant.recipes": ["*.yaml"], "hfquant.model_cards": ["*.jinja"]},
+    package_data={
+        "hfquant": ["py.typed"],
+        "hfquant.data": ["*.txt"],
+        "hfquant.recipes": ["*.yaml"],
+        "hfquant.model_cards": ["*.jinja"],
+    },
     ext_modules=[
         Extension(
             "hfquant.kernels.cpu.libhfquant",

@@ -23,8 +23,15 @@ class EmbeddingCodec:
     def __init__(self, ranges: Any) -> None:
         """`ranges` is [2, dimensions]: the low ends, then the high ends."""
         self.ranges = _as_numpy(ranges).astype(np.float32)
-        if self.ranges.ndim != 2 or len(self.ranges) != 2 or not np.isfinite(self.ranges).all() or (np.diff(self.ranges, axis=0) < 0).any():
-            raise InputError("Ranges must be finite and of shape [2, dimensions], with each low end before its high end.")
+        if (
+            self.ranges.ndim != 2
+            or len(self.ranges) != 2
+            or not np.isfinite(self.ranges).all()
+            or (np.diff(self.ranges, axis=0) < 0).any()
+        ):
+            raise InputError(
+                "Ranges must be finite and of shape [2, dimensions], with each low end before its high end."
+            )
 
     @classmethod
     def from_pretrained(cls, id_or_folder: str | PathLike[str], **hub_arguments: Any) -> "EmbeddingCodec":
@@ -60,10 +67,16 @@ class EmbeddingCodec:
             return _like(values.astype(np.float32), codes)
         unsigned = values.astype(np.int64) + 128 * (precision in SIGNED) if values.dtype.kind in "iu" else None
         if unsigned is None or values.dtype == ("uint8" if precision in SIGNED else "int8") or (unsigned >> 8).any():
-            raise InputError(f"These {values.dtype} values are not {precision} codes. Name the precision that made them.")
+            raise InputError(
+                f"These {values.dtype} values are not {precision} codes. Name the precision that made them."
+            )
         if precision.endswith("binary"):
-            return _like(np.unpackbits(unsigned.astype(np.uint8), axis=-1, count=width).astype(np.float32) * 2 - 1, codes)
-        return _like(np.minimum(self.ranges[0] + (unsigned.astype(np.float32) + 0.5) * self._steps, self.ranges[1]), codes)
+            return _like(
+                np.unpackbits(unsigned.astype(np.uint8), axis=-1, count=width).astype(np.float32) * 2 - 1, codes
+            )
+        return _like(
+            np.minimum(self.ranges[0] + (unsigned.astype(np.float32) + 0.5) * self._steps, self.ranges[1]), codes
+        )
 
     @property
     def _steps(self) -> np.ndarray:
@@ -75,7 +88,9 @@ class EmbeddingCodec:
         if precision not in PRECISIONS:
             raise InputError(f"Unknown precision {precision!r}. {suggest(str(precision), PRECISIONS)}")
         if values.shape[-1:] != (width,):
-            raise InputError(f"The last axis must be {width} long for this model, and the shape is {list(values.shape)}.")
+            raise InputError(
+                f"The last axis must be {width} long for this model, and the shape is {list(values.shape)}."
+            )
 
 
 def fit_ranges(vectors: torch.Tensor, percentile: float) -> tuple[list[float], list[float]]:

@@ -11,7 +11,15 @@ from hfquant.checkpoint.quantizer import CheckpointQuantizer
 from hfquant.checkpoint.skeleton import model_class
 from hfquant.errors import CheckpointError
 
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+HUB_ARGUMENTS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 
 
 class HfquantConfig(QuantizationConfigMixin):

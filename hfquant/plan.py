@@ -6,6 +6,7 @@ from typing import Any
 
 from hfquant.checkpoint.manifest import Manifest, Origin
 from hfquant.checkpoint.original import Original
+from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.writer import GUARD, file_bytes
 from hfquant.errors import InputError, suggest
 from hfquant.formats import Slot
@@ -31,15 +32,19 @@ class Plan:
             source=origin.model_copy(update={"dtype": self.original.dtype}),
             recipe=self.recipe.resolved(),
             weights=weights,
-            tensors=[name for name in self.original.tensors if name not in weights],
+            tensors=list(self.plain_tensors()),
             folded=self.original.folded,
             kept_float=self.kept_float,
             dropped=self.original.dropped,
         )
 
+    def plain_tensors(self) -> dict[str, Stored]:
+        quantized = {job.weight.name for job in self.jobs}
+        return {name: stored for name, stored in self.original.tensors.items() if name not in quantized}
+
     def slots(self) -> dict[str, Slot]:
-        manifest, tensors = self.manifest(Origin()), self.original.tensors
-        plain = {name: Slot(tensors[name].shape, tensors[name].dtype) for name in manifest.tensors}
+        manifest = self.manifest(Origin())
+        plain = {name: Slot(stored.shape, stored.dtype) for name, stored in self.plain_tensors().items()}
         return manifest.slots() | plain | dict.fromkeys(manifest.weights, GUARD)
 
     @property
@@ -60,7 +65,9 @@ def make_plan(original: Original, recipe: Recipe) -> Plan:
     for weight, trait in zip(weights, traits, strict=True):
         stored, method = original.tensors[weight.name], recipe.method_for(*trait)
         if not stored.dtype.is_floating_point or stored.dtype.itemsize == 1:
-            raise InputError(f"{weight.name} is {stored.dtype}: this model is already quantized. Start from its float source.")
+            raise InputError(
+                f"{weight.name} is {stored.dtype}: this model is already quantized. Start from its float source."
+            )
         if method is None:
             kept_float[weight.name] = "skipped by the recipe"
         elif (job := Job(weight, method.for_weight(weight), stored)).encoding.nbytes >= stored.nbytes:
@@ -68,7 +75,9 @@ def make_plan(original: Original, recipe: Recipe) -> Plan:
         else:
             jobs.append(job)
     if not jobs:
-        raise InputError(f"Recipe {recipe.name} would quantize nothing: every layer is skipped, too small or of no known kind.")
+        raise InputError(
+            f"Recipe {recipe.name} would quantize nothing: every layer is skipped, too small or of no known kind."
+        )
     return Plan(original, recipe, jobs, kept_float)
 
 

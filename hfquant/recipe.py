@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.methods import METHODS, Method
 from hfquant.requirements import Requirement
-from hfquant.resources import RECIPES
+from hfquant.resources import built_in_recipes
 from hfquant.yaml_file import Settings, read_yaml
 
 DEFAULT_RECIPE = "int8-dynamic"
@@ -109,10 +109,6 @@ def build_method(name: str, options: dict[str, Any]) -> Method:
         return METHODS[name].model_validate(options)
     except ValidationError as error:
         raise InputError(f"in the options of {name}: {describe_invalid(error)}") from None
-
-
-def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
 
 
 def load_recipe(recipe: "str | PathLike[str] | dict[str, Any] | Recipe") -> Recipe:

@@ -11,3 +11,7 @@ def _folder(name: str) -> Path:
 
 RECIPES = _folder("recipes")
 MODEL_CARDS = _folder("model_cards")
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}

@@ -42,12 +42,18 @@ def _fits(model: nn.Module, name: str, encoding: Encoding) -> bool:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     parameter = module._parameters.get(attribute)
-    if parameter is None or parameter.shape != encoding.shape or isinstance(found := classify(module, attribute, parameter), str):
+    if (
+        parameter is None
+        or parameter.shape != encoding.shape
+        or isinstance(found := classify(module, attribute, parameter), str)
+    ):
         return False
     return found[0] == "experts" or found[1] == encoding.axes  # experts compute through views, under any axes
 
 
-def check_plain_types(model: nn.Module, manifest: Manifest, tensors: dict[str, Stored], rename: Callable[[str], str]) -> None:
+def check_plain_types(
+    model: nn.Module, manifest: Manifest, tensors: dict[str, Stored], rename: Callable[[str], str]
+) -> None:
     parameters = dict(model.named_parameters())
     for name in manifest.tensors:
         parameter = parameters.get(rename(name))

@@ -62,4 +62,6 @@ def _check_same_model(model: nn.Module, manifest: Manifest, shapes: dict[str, tu
     expected = {names[0]: tuple(state[names[0]].shape) for names in distinct(tied_groups(model))}
     saved = shapes | {name: encoding.shape for name, encoding in manifest.weights.items()}
     if differing := sorted({name for name, _ in expected.items() ^ saved.items()}):
-        raise CheckpointError(f"The file was saved from another model: {some(differing)} is absent or of another shape.")
+        raise CheckpointError(
+            f"The file was saved from another model: {some(differing)} is absent or of another shape."
+        )

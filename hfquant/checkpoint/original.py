@@ -35,7 +35,7 @@ class Original:
     @property
     def dtype(self) -> str:
         """The type that holds the most weights."""
-        counts = {name: 0 for name in ("float32", "float16", "bfloat16")}
+        counts = dict.fromkeys(("float32", "float16", "bfloat16"), 0)
         for tensor in self.tensors.values():
             if (name := str(tensor.dtype).removeprefix("torch.")) in counts:
                 counts[name] += prod(tensor.shape)
@@ -64,7 +64,9 @@ class Original:
                 missing += [name for name in names[:1] if expected[name].is_meta]
                 continue
             first = next(iter(present.values()))
-            untied = [name for name, other in present.items() if compare and other is not first and _differ(first, other)]
+            untied = [
+                name for name, other in present.items() if compare and other is not first and _differ(first, other)
+            ]
             for group in ([name for name in names if name not in untied], *([name] for name in untied)):
                 original.groups.append(group)
                 original.tensors[group[0]] = tensor = present.get(group[0], first)
@@ -84,13 +86,13 @@ class Original:
                 original.tensors[name] = tensor
         return original
 
-    def make_runnable(self, device: torch.device) -> None:
-        """Fills a skeleton. Matrices stay on disk, and are read for as long as an operation takes."""
+    def fill(self, skeleton: nn.Module, device: torch.device) -> None:
+        """Makes a skeleton of this model runnable. Matrices stay on disk, and are read for as long as an operation takes."""
         for names in self.groups:
             stored, value = self.tensors[names[0]], None
             for name in names:
                 path, _, attribute = name.rpartition(".")
-                module = self.model.get_submodule(path)
+                module = skeleton.get_submodule(path)
                 if attribute in module._buffers:
                     module._buffers[attribute] = stored.load().to(getattr(module, attribute).dtype)
                 elif (empty := module._parameters.get(attribute)) is not None and empty.is_meta:
@@ -99,10 +101,12 @@ class Original:
                     elif value is None:
                         value = nn.Parameter(stored.load().to(device, empty.dtype), requires_grad=False)
                     module._parameters[attribute] = value
-        for module in self.model.modules():  # what the checkpoint lacks, such as an unused pooler
+        for module in skeleton.modules():  # what the checkpoint lacks, such as an unused pooler
             for attribute, empty in module._parameters.items():
                 if empty is not None and empty.is_meta:
-                    module._parameters[attribute] = nn.Parameter(torch.zeros_like(empty, device=device), requires_grad=False)
+                    module._parameters[attribute] = nn.Parameter(
+                        torch.zeros_like(empty, device=device), requires_grad=False
+                    )
             module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
 
 

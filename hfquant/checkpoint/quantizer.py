@@ -31,13 +31,17 @@ class CheckpointQuantizer(HfQuantizer):
 
     def update_device_map(self, device_map: dict[str, Any] | str | None) -> Any:
         devices = device_map.values() if isinstance(device_map, dict) else [device_map]
-        self.on_gpu = torch.cuda.is_available() and any(str(device) not in ("None", "cpu", "disk") for device in devices)
+        self.on_gpu = torch.cuda.is_available() and any(
+            str(device) not in ("None", "cpu", "disk") for device in devices
+        )
         return device_map
 
     def update_attn_implementation(self, config: Any) -> Any:
         """The one hook that sees the config before `dtype="auto"` is read from it."""
         if self.pre_quantized:
-            config.dtype = getattr(torch, self.quantization_config.manifest.source.dtype) if self.on_gpu else torch.float32
+            config.dtype = (
+                getattr(torch, self.quantization_config.manifest.source.dtype) if self.on_gpu else torch.float32
+            )
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
@@ -78,7 +82,9 @@ class CheckpointQuantizer(HfQuantizer):
         model._weight_conversions = []  # or saving would turn the names back
         return model
 
-    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    def get_state_dict_and_metadata(
+        self, model: Any, *args: Any, **kwargs: Any
+    ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         config = model.config.quantization_config = self.quantization_config
         state, config.manifest = loading.snapshot(model, config.manifest)
         return state, {}

@@ -28,7 +28,10 @@ def model_class(config: Any) -> Any:
         return transformers.AutoModelForImageClassification
     # Classes that have since been renamed, such as T5WithLMHeadModel.
     if name.endswith(("LMHeadModel", "LMHead", "ForCausalLM", "ForConditionalGeneration")):
-        for mapping in (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING):
+        for mapping in (
+            modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
+        ):
             if type(config) in mapping:
                 return mapping[type(config)]
     return transformers.AutoModel

@@ -49,9 +49,15 @@ class Reader:
     def _folder(self, folder: Path) -> list[Sample]:
         files = visible_files(folder)
         if self.modality == "text":
-            data = [f for f in files if f.suffix.lower() in TABLES | TEXTS and f.stem.lower() not in ("readme", "license")]
+            data = [
+                f for f in files if f.suffix.lower() in TABLES | TEXTS and f.stem.lower() not in ("readme", "license")
+            ]
         else:
-            data = [f for f in files if f.suffix.lower() == ".parquet" or (f.stem.lower() == "metadata" and f.suffix in TABLES)]
+            data = [
+                f
+                for f in files
+                if f.suffix.lower() == ".parquet" or (f.stem.lower() == "metadata" and f.suffix in TABLES)
+            ]
             if not data:
                 return media_samples(folder, self.modality)
         return list(islice((sample for file in data for sample in self._file(file)), tables.MAX_ROWS))
@@ -98,7 +104,9 @@ class Reader:
         name = "data given in Python"
         if isinstance(data, Samples):
             return data
-        if isinstance(data, Mapping) or (hasattr(data, "__array__") and hasattr(data, "ndim") and data.ndim > 1 and not hasattr(data, "columns")):
+        if isinstance(data, Mapping) or (
+            hasattr(data, "__array__") and hasattr(data, "ndim") and data.ndim > 1 and not hasattr(data, "columns")
+        ):
             data = [data]  # one batch
         elif hasattr(data, "columns") and hasattr(data, "to_dict"):
             data = data.to_dict("records")
@@ -161,4 +169,6 @@ def _is_torch_dataset(data: Any) -> bool:
 def built_in_text(name: str) -> Samples:
     """Paragraphs written for this project: `probe` to measure on, and `calibration` to calibrate on."""
     lines = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").splitlines()
-    return Samples(f"hfquant's {name} text", [Sample(line.replace("\\n", "\n")) for line in lines if line], built_in=True)
+    return Samples(
+        f"hfquant's {name} text", [Sample(line.replace("\\n", "\n")) for line in lines if line], built_in=True
+    )

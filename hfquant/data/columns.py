@@ -51,7 +51,9 @@ def choose_columns(
 ) -> tuple[list[int], int | None]:
     """The positions of one or two input columns, and of the label's if there is one."""
     positions = {plain_name(name): i for i, name in reversed(list(enumerate(names)))}
-    columns = [[row[i] for row in rows[:500] if row[i] is not None and not _is_blank(row[i])] for i in range(len(names))]
+    columns = [
+        [row[i] for row in rows[:500] if row[i] is not None and not _is_blank(row[i])] for i in range(len(names))
+    ]
 
     def find(name: str) -> int:
         if plain_name(name) in positions:

@@ -35,6 +35,11 @@ class Format(ABC):
 
     name: str
 
+    @property
+    def label(self) -> str:
+        """For people."""
+        return self.name
+
     @abstractmethod
     def layout(self, rows: int, columns: int) -> dict[str, Slot]:
         """The parts, in a fixed order. Every format has `codes`, and at least one float32 part."""

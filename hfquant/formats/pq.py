@@ -27,6 +27,10 @@ class ProductCodes(Format):
     def bits(self) -> int:
         return (self.centroids - 1).bit_length()
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.bits / self.block:.3g}-bit"
+
     def code_slots(self, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Slot]:
         row_bytes = ceil_div(ceil_div(columns, self.block) * self.bits, 8)
         return {

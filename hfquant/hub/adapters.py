@@ -33,7 +33,9 @@ def base_of(adapter: Source) -> Source:
     if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
         raise InputError(f"The adapter_config.json of {adapter.name} names no base model. Set base_model_name_or_path.")
     if adapter.origin.id and Path(name).expanduser().exists():
-        raise InputError(f"{adapter.name} names a folder of this machine as its base. Download it, and check that path.")
+        raise InputError(
+            f"{adapter.name} names a folder of this machine as its base. Download it, and check that path."
+        )
     base = locate(name, None if Path(name).is_dir() else settings.get("revision"))
     base.require_model()
     return base
@@ -53,7 +55,9 @@ def merge_adapter(adapter: Source, scratch: Path, trust_remote_code: bool) -> So
     if getattr(config, "quantization_config", None):
         raise InputError(f"The adapter's base, {base.name}, is already quantized. Point it at the float model.")
     head = HEADS.get(settings.get("task_type"))
-    saved = {name.removeprefix("base_model.model."): stored for name, stored in open_tensors(adapter.fetch(weights)).items()}
+    saved = {
+        name.removeprefix("base_model.model."): stored for name, stored in open_tensors(adapter.fetch(weights)).items()
+    }
     for name in ("classifier.weight", "classifier.out_proj.weight", "score.weight"):
         if name in saved and saved[name].shape[0] != config.num_labels:
             config.num_labels = saved[name].shape[0]
@@ -67,7 +71,9 @@ def merge_adapter(adapter: Source, scratch: Path, trust_remote_code: bool) -> So
     try:
         merged = peft.PeftModel.from_pretrained(model.float(), str(adapter.folder)).merge_and_unload(safe_merge=True)
     except (AttributeError, ValueError, RuntimeError, NotImplementedError) as error:
-        raise InputError(f"The {settings.get('peft_type')} adapter cannot be merged into {base.name}: {error}") from None
+        raise InputError(
+            f"The {settings.get('peft_type')} adapter cannot be merged into {base.name}: {error}"
+        ) from None
     folder = scratch / "merged"
     merged.to(stored_dtype).save_pretrained(folder)
     for source in (base, adapter):

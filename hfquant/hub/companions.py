@@ -73,6 +73,8 @@ def require_hfquant(folder: Path, required: bool = True) -> None:
         return
     settings = read_json(folder / SENTENCE_SETTINGS)
     given = settings.pop("requirements", None)
-    requirements = {name: value for name, value in (given if isinstance(given, dict) else {}).items() if name != "hfquant"}
+    requirements = {
+        name: value for name, value in (given if isinstance(given, dict) else {}).items() if name != "hfquant"
+    }
     requirements |= {"hfquant": f">={__version__}"} if required else {}
     write_json(folder / SENTENCE_SETTINGS, settings | ({"requirements": requirements} if requirements else {}))

@@ -65,9 +65,13 @@ def explained(repo: str, revision: str | None = None) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, errors.RepositoryNotFoundError) or status_of(error) in (401, 403, 404):
             at = f" at revision {revision!r}" if revision else ""
-            raise InputError(f"{repo}{at} is no folder, and the Hub shows no such model. If it is private, {log_in}.") from None
+            raise InputError(
+                f"{repo}{at} is no folder, and the Hub shows no such model. If it is private, {log_in}."
+            ) from None
         if status_of(error) is None and is_unreachable(error):
-            raise InputError(f"Cannot reach the Hub for {repo} ({error}). Check the network, or use a folder.") from None
+            raise InputError(
+                f"Cannot reach the Hub for {repo} ({error}). Check the network, or use a folder."
+            ) from None
         if status_of(error):
             raise HfquantError(f"The Hub answered {status_of(error)} for {repo}. Try again later.") from None
         raise

@@ -18,7 +18,13 @@ from hfquant.hub.network import explained, is_unreachable, retrying, status_of
 from hfquant.progress import log
 
 FOLDER_DEPTH = 3
-OTHER_FORMATS = {".gguf": "GGUF", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".tflite": "TensorFlow Lite"}
+OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    ".onnx": "ONNX",
+    ".h5": "TensorFlow",
+    ".msgpack": "Flax",
+    ".tflite": "TensorFlow Lite",
+}
 
 
 @dataclass
@@ -50,9 +56,13 @@ class Source:
         return []
 
     def require_model(self) -> None:
-        others = sorted({kind for name in self.files for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix)})
+        others = sorted(
+            {kind for name in self.files for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix)}
+        )
         if others and not self.weight_names():
-            raise InputError(f"{self.name} holds only {some(others)} weights. Use the PyTorch model that they came from.")
+            raise InputError(
+                f"{self.name} holds only {some(others)} weights. Use the PyTorch model that they came from."
+            )
         if "config.json" not in self.files:
             inner = [name.removesuffix("/config.json") for name in self.files if name.endswith("/config.json")]
             advice = f" There is one in {some(inner)}: give that folder." if inner else ""
@@ -115,7 +125,9 @@ def locate(source: str | PathLike[str], revision: str | None = None) -> Source:
                 raise
             log.warning("The Hub is out of reach, so the cached copy is used. It counts as private when pushed.")
             folder = Path(cached).parent
-            return Source(repo.rpartition("/")[2], Origin(id=repo, commit=folder.name, private=True), _list_folder(folder), folder)
+            return Source(
+                repo.rpartition("/")[2], Origin(id=repo, commit=folder.name, private=True), _list_folder(folder), folder
+            )
     if "/" not in repo and info.id and info.id != repo:  # an old short name, such as gpt2
         return locate(info.id, revision)
     files = {file.rfilename: file.size for file in info.siblings or () if stays_inside(file.rfilename)}

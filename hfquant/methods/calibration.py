@@ -75,7 +75,8 @@ class _Runner(greenlet):
 @torch.no_grad()
 def encode_calibrated(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Parts]]:
     """Each job, in the order that the model runs. One that no batch reaches is encoded without data."""
-    pending = {use.module: job for job in jobs for use in job.weight.uses if observable(use)}
+    find = calibration.model.get_submodule
+    pending = {find(use.layer): job for job in jobs for use in job.weight.uses if observable(use)}
     remaining = {job.weight.name: job for job in jobs}
     order = {module: i for i, module in enumerate(calibration.model.modules())}
     quantized, exact = ([_Runner(calibration, batch) for batch in calibration.batches] for _ in range(2))
@@ -95,13 +96,15 @@ def encode_calibrated(jobs: list[Job], calibration: Calibration) -> Iterator[tup
         while waiting := [runner.waiting[0] for runner in quantized if runner.waiting]:
             module = min(waiting, key=order.__getitem__)
             job = remaining.pop(pending[module].weight.name)
-            here, beside = ([r for r in runners if r.waiting and pending[r.waiting[0]] is job] for runners in (quantized, exact))
+            here, beside = (
+                [r for r in runners if r.waiting and pending[r.waiting[0]] is job] for runners in (quantized, exact)
+            )
             second, drift = moments.of(here, beside if job.method.corrects_drift else [], job.weight.name)
             parts = job.method.encode(job if drift is None else _corrected(job, second, drift), second)
             yield job, parts
 
             for use in job.weight.uses:
-                pending.pop(use.module, None)
+                pending.pop(find(use.layer), None)
             if not pending:
                 break
             decoded = Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts).decode()

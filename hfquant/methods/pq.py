@@ -45,11 +45,15 @@ class ProductQuantize(Method):
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         if self.plain:
             codebook = self._cluster(job.sample())
-            return job.gather({"codebook": codebook}, (self._pack(self._assign(rows, codebook)) for rows in job.chunks()))
+            return job.gather(
+                {"codebook": codebook}, (self._pack(self._assign(rows, codebook)) for rows in job.chunks())
+            )
 
         sample = job.sample()
         basis = Basis.fit(sample, observed)
-        codebook = self._cluster(_unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(-CENTROID_RANGE, CENTROID_RANGE)
+        codebook = self._cluster(_unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(
+            -CENTROID_RANGE, CENTROID_RANGE
+        )
         gain = LEVEL_LIMIT / float(codebook.abs().max().clamp(min=1))
         codebook = (codebook * gain).round()
         moments = None if observed is None else basis.moments(observed)

@@ -58,7 +58,9 @@ class Bench:
             found.fidelity, vectors = self.fidelity(model)
             found.data = self.describe_data()
             after = {} if self.samples.built_in else self.task.metric(model, self.samples)
-            found.metrics = {name: (self._metrics[name], value) for name, value in after.items() if math.isfinite(value)}
+            found.metrics = {
+                name: (self._metrics[name], value) for name, value in after.items() if math.isfinite(value)
+            }
             said = self.task.examples(model, self.shown)
             found.examples = [(asked, was, now) for (asked, was), (_, now) in zip(self._examples, said, strict=False)]
             found.precisions = neighbours_kept(codec, torch.cat(vectors)) if codec and vectors else []
@@ -93,7 +95,11 @@ class Bench:
     def shown(self) -> Samples:
         """A card is public, so its example texts are never the user's."""
         assert self.samples is not None
-        return built_in_text("probe") if self.task.inputs.modality == "text" and self.task.inputs.processor else self.samples
+        return (
+            built_in_text("probe")
+            if self.task.inputs.modality == "text" and self.task.inputs.processor
+            else self.samples
+        )
 
     @cached_property
     def _examples(self) -> list[tuple[str, str]]:
@@ -107,12 +113,16 @@ class Bench:
     def describe_data(self) -> str:
         assert self.samples is not None
         if self.task.name == "text generation":
-            return f"{sum(batch.arguments['input_ids'].numel() for batch in self.batches):,} tokens of {self.samples.name}"
+            return (
+                f"{sum(batch.arguments['input_ids'].numel() for batch in self.batches):,} tokens of {self.samples.name}"
+            )
         return f"{sum(batch.size for batch in self.batches):,} {self.task.inputs.unit} from {self.samples.name}"
 
     @cached_property
     def _floats(self) -> dict[str, Any]:
-        return {"float32": self.reference} | ({} if self.dtype == "float32" else {self.dtype: self.load_float(self.dtype)})
+        return {"float32": self.reference} | (
+            {} if self.dtype == "float32" else {self.dtype: self.load_float(self.dtype)}
+        )
 
     @torch.no_grad()
     def speed(self, model: Any) -> Speed:
@@ -124,12 +134,25 @@ class Bench:
             baseline = self._baselines[workload.name]
             timings.append(timing.time_against(workload, baseline, self._floats[baseline], model))
         kernel, threads = kernels.describe(model), torch.get_num_threads()
-        return Speed(device=device.type, hardware=timing.hardware(device), threads=threads, kernel=kernel, timings=timings)
+        return Speed(
+            device=device.type, hardware=timing.hardware(device), threads=threads, kernel=kernel, timings=timings
+        )
+
+    @torch.no_grad()
+    def speed_on_gpu(self, model: Any) -> Speed:
+        """Both in half precision, as anyone would run them there."""
+        dtype = "bfloat16" if self.dtype == "float32" else self.dtype
+        reference, model = self.load_float(dtype).cuda(), model.to("cuda", getattr(torch, dtype))
+        on_gpu = Bench(self.task, self.samples, self.load_float, dtype)
+        on_gpu._floats = {dtype: reference}
+        return on_gpu.speed(model)
 
 
 def held_bytes(model: Any, float_size: int | None = None) -> int:
     """Of its tensors, each once. With `float_size`, as if the parameters were of a type that wide."""
-    sizes = [t.numel() * (float_size if float_size and t.is_floating_point() else t.itemsize) for t in model.parameters()]
+    sizes = [
+        t.numel() * (float_size if float_size and t.is_floating_point() else t.itemsize) for t in model.parameters()
+    ]
     return sum(chain(sizes, (buffer.nbytes for buffer in model.buffers())))
 
 

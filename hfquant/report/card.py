@@ -27,12 +27,16 @@ def write_card(report: Report, folder: Path) -> None:
     first = not report.files
     if report.measurements:
         plots.plot_before_and_after(report, folder / PLOTS["before_and_after"])
-    if report.layers:
+    if report.layers and report.layers[0].error is not None:
         plots.plot_layers(report, folder / PLOTS["layers"])
     with replacing(folder / "README.md") as partial:
         partial.write_text(render(report), encoding="utf-8")
     own = {*report.files, *PLOTS.values(), "README.md"}
-    names = [name for name in visible_names(folder) if name != REPORT_FILE and (first or name in own or name.endswith(".safetensors"))]
+    names = [
+        name
+        for name in visible_names(folder)
+        if name != REPORT_FILE and (first or name in own or name.endswith(".safetensors"))
+    ]
     report.files = digests(folder, names)
     report.write(folder)
 
@@ -80,7 +84,9 @@ def _metadata(report: Report) -> ModelCardData:
     if measured and measured.metrics:
         kind, dataset = str(data.get("pipeline_tag", "other")), " ".join(text.printable(measured.data).split())
         slug = re.sub(r"[^\w./-]+", "-", dataset.partition(" from ")[2] or dataset.partition(" of ")[2])
-        results = [EvalResult(kind, slug, dataset, name, round(after, 5)) for name, (_, after) in measured.metrics.items()]
+        results = [
+            EvalResult(kind, slug, dataset, name, round(after, 5)) for name, (_, after) in measured.metrics.items()
+        ]
         data |= {"eval_results": results, "model_name": f"{report.name}-{report.recipe.get('name')}"}
     return ModelCardData(**data)
 

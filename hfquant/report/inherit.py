@@ -33,7 +33,7 @@ def source_metadata(card: Path) -> dict[str, str | list[str]]:
         value = data.get(key)
         if isinstance(value, list):
             words = [_line(item) for item in value if isinstance(item, str) and item]
-            value = [word for word in words if key != "tags" or word not in OTHER_RUNTIMES and ":" not in word]
+            value = [word for word in words if key != "tags" or (word not in OTHER_RUNTIMES and ":" not in word)]
         if value and isinstance(value, str | list) and value not in ("null", "~"):
             found[key] = _line(value) if isinstance(value, str) else value
     return found

@@ -25,4 +25,9 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: Any = None) -> di
     samples = built_in_text("probe") if data is None else Reader(task.inputs.modality).read(data)
     measured = Bench(task, samples, lambda dtype: original, "float32").measure(quantized)
     before, after = held_bytes(original), held_bytes(quantized)
-    return {"megabytes": after / 1e6, "float_megabytes": before / 1e6, "compression": before / after, **measured.figures}
+    return {
+        "megabytes": after / 1e6,
+        "float_megabytes": before / 1e6,
+        "compression": before / after,
+        **measured.figures,
+    }

@@ -51,10 +51,12 @@ def plot_layers(report: Report, path: Path) -> None:
     with _figure(path, 3.1) as figure:
         bits, errors = figure.subplots(2, 1, sharex=True)
         for i, name in enumerate(dict.fromkeys(layer.format for layer in report.layers)):
-            places, layers = zip(*((n, layer) for n, layer in enumerate(report.layers, 1) if layer.format == name), strict=True)
+            places, layers = zip(
+                *((n, layer) for n, layer in enumerate(report.layers, 1) if layer.format == name), strict=True
+            )
             style = {"color": COLOURS[i % len(COLOURS)], "linewidth": max(0.4, min(8, 330 / len(report.layers)))}
             bits.vlines(places, 0, [layer.bits for layer in layers], label=name, **style)
-            errors.vlines(places, 0, [100 * layer.error for layer in layers], **style)
+            errors.vlines(places, 0, [100 * (layer.error or 0) for layer in layers], **style)
         bits.set(ylabel="Bits a weight", ylim=0)
         errors.set(ylabel="Weight error, %", xlabel="Layer, in the model's order", ylim=0)
         errors.xaxis.get_major_locator().set_params(integer=True)
@@ -68,8 +70,18 @@ def plot_comparison(reports: Sequence[Report], figure_name: str, path: Path) -> 
             for i, report in enumerate(reports):
                 if name in report.figures:
                     label = report.recipe.get("name") if name == "speedup" else None
-                    axes.scatter(report.weight_bytes / 1e6, report.figures[name], s=60, color=COLOURS[i % len(COLOURS)], label=label)
-            axes.set(xlabel="Weight files, MB", ylabel="Lowest speed, times the source's" if name == "speedup" else name, xlim=0)
+                    axes.scatter(
+                        report.weight_bytes / 1e6,
+                        report.figures[name],
+                        s=60,
+                        color=COLOURS[i % len(COLOURS)],
+                        label=label,
+                    )
+            axes.set(
+                xlabel="Weight files, MB",
+                ylabel="Lowest speed, times the source's" if name == "speedup" else name,
+                xlim=0,
+            )
             if name == "speedup":
                 axes.axhline(1, color=SOURCE, linestyle="--", linewidth=1)
         figure.legend(loc="outside upper left", ncols=4)

@@ -75,7 +75,7 @@ class Layer(BaseModel):
     format: str
     weights: int
     bytes: int
-    error: float  # the norm of the difference from the source, over the source's
+    error: float | None = None  # the norm of the difference from the source, over the source's
 
     @property
     def bits(self) -> float:

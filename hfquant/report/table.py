@@ -35,7 +35,13 @@ def times(ratio: float, gain: str, loss: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:.0f} ms"
+    return (
+        f"{seconds:,.2f} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds < 0.1
+        else f"{seconds * 1e3:.0f} ms"
+    )
 
 
 def rows(report: Report) -> list[Row]:
@@ -60,7 +66,9 @@ def measured_rows(measured: Measurements) -> list[Row]:
         found.append(Row(label, form.format(perfect), _figure(value, perfect, form)))
     for name, (before, after) in measured.metrics.items():
         label, form = METRICS.get(name, (name, "{:.4g}"))
-        found.append(Row(label, form.format(before), form.format(after), form.replace(":", ":+").format(after - before)))
+        found.append(
+            Row(label, form.format(before), form.format(after), form.replace(":", ":+").format(after - before))
+        )
     return found
 
 
@@ -91,7 +99,11 @@ def verdict(report: Report) -> str:
         low, high = min(t.speedup for t in speed.timings), max(t.speedup for t in speed.timings)
         ends = dict.fromkeys(times(ratio, "faster", "slower") for ratio in sorted((low, high), reverse=high < 1))
         speeds.append(f"{' to '.join(ends)} on a {speed.device.replace('cuda', 'gpu').upper()}")
-    words = {"cosine": "a cosine of {} to its vectors", "kl": "a KL divergence of {} from it", "correlation": "a correlation of {} with its scores"}
+    words = {
+        "cosine": "a cosine of {} to its vectors",
+        "kl": "a KL divergence of {} from it",
+        "correlation": "a correlation of {} with its scores",
+    }
     main = next((name for name in words if name in measured.fidelity), None)
     fidelity = f", with {words[main].format(_figure(measured.fidelity[main], *FIDELITY[main][1:]))}" if main else ""
     absent = [name for name, found in (("speed", speeds), ("fidelity", main)) if not found]

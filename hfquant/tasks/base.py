@@ -134,7 +134,9 @@ class Task:
         for name, count in ({"batch": size, "single": 1} if size > 1 else {"single": 1}).items():
             if (timed := self.timed_batch(samples, count)) is not None:
                 shape = " × ".join(map(str, next(iter(timed.arguments.values())).shape))
-                found.append(Workload(name, f"{count} {unit if count > 1 else unit[:-1]} ({shape})", count, unit, timed.run))
+                found.append(
+                    Workload(name, f"{count} {unit if count > 1 else unit[:-1]} ({shape})", count, unit, timed.run)
+                )
         return found
 
     def timed_batch(self, samples: Samples | None, count: int) -> Batch | None:
@@ -154,11 +156,17 @@ class Task:
             imports, load = ["from transformers import AutoTokenizer"], "tokenizer = AutoTokenizer"
             feed = ['inputs = tokenizer("The ferry leaves at noon.", return_tensors="pt")']
         elif modality == "image":
-            imports, load = ["from PIL import Image", "from transformers import AutoImageProcessor"], "processor = AutoImageProcessor"
+            imports, load = (
+                ["from PIL import Image", "from transformers import AutoImageProcessor"],
+                "processor = AutoImageProcessor",
+            )
             feed = ['image = Image.new("RGB", (640, 480), "teal")  # or Image.open("photo.jpg")']
             feed += ['inputs = processor(image, return_tensors="pt")']
         else:
-            imports, load = ["import numpy as np", "from transformers import AutoFeatureExtractor"], "processor = AutoFeatureExtractor"
+            imports, load = (
+                ["import numpy as np", "from transformers import AutoFeatureExtractor"],
+                "processor = AutoFeatureExtractor",
+            )
             feed = ["audio = np.random.randn(processor.sampling_rate) / 100  # or your own mono waveform"]
             feed += ['inputs = processor(audio, sampling_rate=processor.sampling_rate, return_tensors="pt")']
         return imports, [f"{load}.from_pretrained(model_id)", *feed, *self.usage_result(call)]

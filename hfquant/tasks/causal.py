@@ -21,7 +21,12 @@ PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibon
 
 def generate(model: Any, batch: Batch, tokens: int, exactly: bool = True, **options: Any) -> Any:
     """Greedy, whatever the model's own generation config asks for."""
-    options |= {"max_new_tokens": tokens, "min_new_tokens": tokens if exactly else 0, "max_length": None, "min_length": None}
+    options |= {
+        "max_new_tokens": tokens,
+        "min_new_tokens": tokens if exactly else 0,
+        "max_length": None,
+        "min_length": None,
+    }
     return batch.run(model, generate=True, do_sample=False, num_beams=1, **options)
 
 
@@ -34,7 +39,11 @@ class CausalLanguage(Task):
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:
         generates = hasattr(model, "can_generate") and model.can_generate()
-        return generates and model.main_input_name == "input_ids" and not getattr(model.config, "is_encoder_decoder", False)
+        return (
+            generates
+            and model.main_input_name == "input_ids"
+            and not getattr(model.config, "is_encoder_decoder", False)
+        )
 
     def windows(self, samples: Samples, count: int) -> list[Batch]:
         """Running text, from places spread over the data. Each window starts as the tokenizer starts a text."""
@@ -93,7 +102,10 @@ class CausalLanguage(Task):
         def prompt(ids: Tensor) -> Batch:
             return Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
 
-        read, write = partial(generate, batch=prompt(ids), tokens=1), partial(generate, batch=prompt(ids[:, :4]), tokens=steps)
+        read, write = (
+            partial(generate, batch=prompt(ids), tokens=1),
+            partial(generate, batch=prompt(ids[:, :4]), tokens=steps),
+        )
         return [
             Workload("prefill", f"reading {ids.shape[1]} tokens", ids.shape[1], "tokens", read),
             Workload("decode", f"writing {steps} tokens", steps, "tokens", write),

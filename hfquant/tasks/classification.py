@@ -24,7 +24,9 @@ class Classification(Task):
 
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
-        self.whole = class_name(model).endswith(("SequenceClassification", "ImageClassification", "AudioClassification"))
+        self.whole = class_name(model).endswith(
+            ("SequenceClassification", "ImageClassification", "AudioClassification")
+        )
         if self.inputs.modality == "text" and getattr(self.config, "pad_token_id", None) is None:
             self.inputs.batch_size = 1  # a decoder could not find the end of a padded text
 
@@ -44,7 +46,9 @@ class Classification(Task):
         is_scorer = self.config.num_labels == 1
         gold = [as_number(label) for label in labels] if is_scorer else self._classes(labels)
         if None in gold:
-            log.warning("The label %r is none of this model's, so its own metric is left out.", labels[gold.index(None)])
+            log.warning(
+                "The label %r is none of this model's, so its own metric is left out.", labels[gold.index(None)]
+            )
             return {}
         outputs = [self.outputs(model, batch) for batch in batches]
         if is_scorer:

@@ -45,7 +45,9 @@ class Fidelity:
     def add(self, was: Outputs, now: Outputs) -> None:
         if was.vectors is not None and now.vectors is not None:
             both_zero = ~(was.vectors.any(1) | now.vectors.any(1))
-            self.values["cosine"].append(cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100) + both_zero)
+            self.values["cosine"].append(
+                cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100) + both_zero
+            )
         if was.logits is not None and now.logits is not None:
             self.values["kl"] += map(kl_divergence, was.logits.split(64), now.logits.split(64))
             self.values["agreement"].append(was.logits.argmax(-1) == now.logits.argmax(-1))

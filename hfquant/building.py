@@ -1,0 +1,153 @@
+"""One recipe on one model, from the plan to a finished folder: weights, files, measurements and card."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.codec import EmbeddingCodec, fit_ranges
+from hfquant.errors import InputError, suggest
+from hfquant.hub.companions import copy_companions, module_weights, require_hfquant
+from hfquant.methods.calibration import encode_all
+from hfquant.plan import Plan, make_plan
+from hfquant.progress import log
+from hfquant.recipe import Recipe, load_recipe
+from hfquant.report.bench import free_memory
+from hfquant.report.card import usage_snippet, write_card
+from hfquant.report.inherit import install_line, source_metadata
+from hfquant.report.results import RECIPE_FILE, FloatLayer, Report, weight_bytes
+from hfquant.requirements import FIDELITY_FIGURES, SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS, Requirement
+from hfquant.resources import built_in_recipes
+from hfquant.subject import HEADROOM, Subject
+from hfquant.tasks.embedding import Embedding
+from hfquant.writing import check_written, refuse_nan, write_config, write_weights
+
+
+@dataclass(frozen=True)
+class Build:
+    subject: Subject
+    recipe: Recipe
+    benchmark: bool = True
+    install: str | None = None
+
+    def check(self) -> int:
+        """Raises what can be known without the weights, and returns the size of the result."""
+        subject, task = self.subject, self.subject.task
+        plan = make_plan(subject.outline(), self.recipe)
+        if plan.needs_data:
+            subject.require_calibration(self.recipe.name)
+        elif subject.data.calibration is not None and not self.makes_ranges:
+            log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
+        possible = (*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures)
+        for figure in self.required_figures:
+            if figure not in possible:
+                raise InputError(f"A model for {task.name} has no figure {figure}. {suggest('', possible)}")
+            lacks_data = subject.evaluation_samples is None or (
+                figure in TASK_METRICS and subject.data.evaluation is None
+            )
+            if figure in (*FIDELITY_FIGURES, *TASK_METRICS) and lacks_data:
+                raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
+        return plan.nbytes
+
+    @property
+    def required_figures(self) -> set[str]:
+        return {Requirement.parse(text).figure for text in self.recipe.require}
+
+    @property
+    def makes_ranges(self) -> bool:
+        wanted = self.benchmark or self.subject.data.calibration is not None
+        return wanted and type(self.subject.task) is Embedding and self.subject.calibration_samples is not None
+
+    def run(self, folder: Path) -> Report:
+        subject = self.subject
+        plan = make_plan(subject.original, self.recipe)
+        refuse_nan(plan.original.tensors if plan.needs_data else plan.plain_tensors())
+        manifest = plan.manifest(subject.source.origin)
+        write_weights(plan, encode_all(plan.jobs, lambda: subject.calibration(self.recipe.calibration_tokens)), folder)
+        write_config(subject.raw_config, manifest, folder)
+        copy_companions(subject.source, folder, subject.trust_remote_code)
+        require_hfquant(folder)
+        (folder / RECIPE_FILE).write_text(yaml.safe_dump(self.recipe.resolved(), sort_keys=False), encoding="utf-8")
+
+        report = self.describe(plan, manifest, folder)
+        report.layers = check_written(plan, folder)
+        self.measure(report, manifest, folder)
+        write_card(report, folder)
+        return report
+
+    def measure(self, report: Report, manifest: Manifest, folder: Path) -> None:
+        subject, figures = self.subject, self.required_figures
+        measures = self.benchmark or bool(figures - set(SIZE_FIGURES))
+        report.unmeasured = "" if measures else "the conversion ran with --no-benchmark"
+        if not (measures or self.makes_ranges):
+            return
+        if HEADROOM * report.weight_bytes > free_memory():
+            report.unmeasured = "the quantized model does not fit in the memory of the machine that converted it"
+            log.warning("Nothing is measured, because %s.", report.unmeasured)
+            return
+        log.info("Reloading the checkpoint")
+        model = subject.load(folder)
+        if self.makes_ranges:
+            manifest.embedding_ranges = self.embedding_ranges(model)
+            write_config(subject.raw_config, manifest, folder)
+        if measures:
+            codec = EmbeddingCodec(manifest.embedding_ranges) if manifest.embedding_ranges else None
+            report.measurements = subject.bench.measure(
+                model, self.benchmark or bool(figures & set(SPEED_FIGURES)), codec
+            )
+
+    @torch.no_grad()
+    def embedding_ranges(self, model: Any) -> tuple[list[float], list[float]]:
+        task, samples = self.subject.task, self.subject.require_calibration(self.recipe.name)
+        batches = task.calibration_batches(samples, model, self.recipe.calibration_tokens)
+        vectors = torch.cat([task.outputs(model, batch).vectors for batch in batches])  # type: ignore[misc]
+        return fit_ranges(vectors, self.recipe.embedding_percentile)
+
+    def describe(self, plan: Plan, manifest: Manifest, folder: Path) -> Report:
+        subject, source = self.subject, self.subject.source
+        cards = source.fetch(name for name in ("BASE_README.md", "README.md") if name in source.files)
+        metadata: dict[str, Any] = {"pipeline_tag": subject.task.pipeline_tag} if subject.task.pipeline_tag else {}
+        for card in cards:
+            metadata |= source_metadata(card)
+        modules = sum(weight_bytes(folder / name) for name in module_weights(source))
+        samples = subject.calibration_samples
+        return Report(
+            name=source.name,
+            source=manifest.source,
+            recipe=manifest.recipe,
+            command=self.command(),
+            calibration=samples.name if samples and (plan.needs_data or self.makes_ranges) else None,
+            metadata=metadata,
+            usage=usage_snippet(subject.task, None, subject.trust_remote_code),
+            install=install_line(self.install),
+            source_bytes=subject.original.nbytes + modules,
+            weight_bytes=weight_bytes(folder),
+            float_layers=float_layers(plan),
+            dropped=manifest.dropped,
+            require=self.recipe.require,
+            expect=self.recipe.expect,
+        )
+
+    def command(self) -> list[str]:
+        subject, origin, name = self.subject, self.subject.source.origin, self.recipe.name
+        is_built_in = name in built_in_recipes() and load_recipe(name).resolved() == self.recipe.resolved()
+        words = ["hfquant", "convert", *([origin.id, "--revision", str(origin.commit)] if origin.id else ["SOURCE"])]
+        words += ["--recipe", name if is_built_in else RECIPE_FILE]
+        for flag, given, samples in (
+            ("--calibration", subject.data.calibration, subject.calibration_samples),
+            ("--eval-data", subject.data.evaluation, subject.evaluation_samples),
+        ):
+            words += [flag, samples.name] if given is not None and samples else []
+        for flag, value in (("--column", subject.data.column), ("--label-column", subject.data.label_column)):
+            words += [flag, value] if value else []
+        return [*words, *(["--trust-remote-code"] if subject.trust_remote_code else [])]
+
+
+def float_layers(plan: Plan) -> list[FloatLayer]:
+    tensors = plan.original.tensors
+    return [
+        FloatLayer(name=name, bytes=tensors[name].nbytes, reason=reason) for name, reason in plan.kept_float.items()
+    ]

@@ -1,0 +1,103 @@
+"""What the command line prints. Results go to stdout; progress and errors go to stderr."""
+
+import json
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hfquant.text import printable
+
+if TYPE_CHECKING:
+    from hfquant.report.results import FloatLayer, Layer, Report
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+
+
+def show_progress(level: int = logging.INFO) -> None:
+    log = logging.getLogger("hfquant")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(level)
+
+
+def say(text: object) -> None:
+    print(printable(text))
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, default=str))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(Text(title), overflow="fold") for title in header), box=SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(" ".join(printable(cell).split())) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+
+
+def print_report(report: "Report") -> None:
+    from hfquant.report import table
+
+    print_table(("", "Source", str(report.recipe.get("name", "")), "Change"), table.rows(report))
+    say(f"{report.name}: {table.verdict(report)}")
+    for note in report.measurements.notes if report.measurements else ():
+        say(note)
+
+
+def print_layers(layers: "list[Layer]", float_layers: "list[FloatLayer]", dropped: list[str]) -> None:
+    """Layers that differ only in their numbers share a row."""
+    import re
+
+    from hfquant.report.table import megabytes
+
+    groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for layer in layers:
+        groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", layer.name), layer.format].append(layer)
+    rows = []
+    for (pattern, format), members in groups.items():
+        size, errors = (
+            sum(layer.bytes for layer in members),
+            [layer.error for layer in members if layer.error is not None],
+        )
+        bits = 8 * size / sum(layer.weights for layer in members)
+        name = pattern if members[1:] else members[0].name
+        rows.append(
+            (name, len(members), format, megabytes(size), f"{bits:.2f}", f"{max(errors):.1%}" if errors else "")
+        )
+    print_table(("Quantized", "Count", "Format", "Size", "Bits", "Largest error"), rows)
+    if float_layers:
+        print_table(("Left in float", "Size", "Reason"), ((f.name, megabytes(f.bytes), f.reason) for f in float_layers))
+    if dropped:
+        say(f"Dropped as obsolete: {', '.join(dropped)}")
+
+
+def print_preview(report: "Report", as_json: bool) -> None:
+    from hfquant.report.table import megabytes
+
+    if as_json:
+        details = report.model_dump(mode="json", include={"layers", "float_layers", "dropped"})
+        return print_json(report_json(report) | details)
+    print_layers(report.layers, report.float_layers, report.dropped)
+    say(f"The weights would go from {megabytes(report.source_bytes)} to {megabytes(report.weight_bytes)}.")
+
+
+def report_json(report: "Report") -> dict[str, Any]:
+    checks = [check.model_dump() for check in report.checks]
+    return {
+        "source": report.source.model_dump(),
+        "recipe": report.recipe,
+        "figures": report.figures,
+        "requirements": checks,
+    }
