@@ -41,6 +41,12 @@ class HfquantConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return self.manifest.dump() if self.manifest else {"quant_method": self.quant_method}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HfquantConfig":
+        """Models copy their config as they run. A manifest is replaced and never changed, so it can be shared."""
+        twin = HfquantConfig(self.recipe, self.calibration)
+        twin.manifest = self.manifest
+        return twin
+
     def __iter__(self) -> Any:
         return iter(self.to_dict().items())
 

@@ -117,14 +117,13 @@ def locate(source: str | PathLike[str], revision: str | None = None) -> Source:
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
     with explained(repo, revision):
         validate_repo_id(repo)
-        cached = try_to_load_from_cache(repo, "config.json", revision=revision)
         try:
             info: Any = retrying(lambda: HfApi(token=token).model_info(repo, revision=revision, files_metadata=True), 3)
         except Exception as error:
-            if status_of(error) or not is_unreachable(error) or not isinstance(cached, str):
+            folder = _cached_snapshot(repo, revision, snapshots)
+            if status_of(error) or not is_unreachable(error) or folder is None:
                 raise
             log.warning("The Hub is out of reach, so the cached copy is used. It counts as private when pushed.")
-            folder = Path(cached).parent
             return Source(
                 repo.rpartition("/")[2], Origin(id=repo, commit=folder.name, private=True), _list_folder(folder), folder
             )
@@ -133,6 +132,14 @@ def locate(source: str | PathLike[str], revision: str | None = None) -> Source:
     files = {file.rfilename: file.size for file in info.siblings or () if stays_inside(file.rfilename)}
     origin = Origin(id=repo, commit=info.sha, private=bool(info.private), gated=bool(info.gated))
     return HubSource(repo.rpartition("/")[2], origin, files, snapshots / info.sha, token)
+
+
+def _cached_snapshot(repo: str, revision: str | None, snapshots: Path) -> Path | None:
+    """A download by commit records no branch, so with no revision asked for, the latest one will do."""
+    if isinstance(config := try_to_load_from_cache(repo, "config.json", revision=revision), str):
+        return Path(config).parent
+    fetched = [] if revision else [config.parent for config in snapshots.glob("*/config.json")]
+    return max(fetched, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
 def _list_folder(folder: Path) -> dict[str, int | None]:

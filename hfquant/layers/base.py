@@ -28,8 +28,9 @@ class QuantizedLayer(nn.Module):
         self.__dict__["encodings"][name] = encoding
         names = tuple(part_name(name, part) for part in encoding.layout)
         self._operator_arguments[name] = (dump_format(encoding.format), encoding.rows, encoding.columns, names)
-        for part, full_name in zip(encoding.layout, names, strict=True):
-            self.register_parameter(full_name, parts[part])
+        # Float parts first, since much code takes a model's dtype from its first parameter.
+        for part in sorted(encoding.layout, key=lambda part: encoding.layout[part].dtype != torch.float32):
+            self.register_parameter(part_name(name, part), parts[part])
 
     def release(self, name: str) -> None:
         self._bound = None
@@ -99,6 +100,7 @@ class QuantizedLayer(nn.Module):
         return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._bound = None
         for name in self.encodings:
             if prefix + name in state_dict and state_dict[prefix + name].ndim == 0:  # a checkpoint's guard
                 del state_dict[prefix + name]

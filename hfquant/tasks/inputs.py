@@ -34,7 +34,7 @@ class Inputs:
                 self.processor = self.load(location, trust_remote_code=trust_remote_code)
             except Exception as error:  # a missing file, a missing package, or a class that is gone
                 first_line = str(error).strip().partition("\n")[0].replace(str(location), "the source")
-                self.missing = f"its {self.modality} processor does not load ({first_line[:160]})"
+                self.missing += f" that loads ({first_line[:160]})"
 
     def load(self, location: str | Path, **options: Any) -> Any:
         return None
@@ -91,7 +91,10 @@ class Text(Inputs):
         items = list(samples.items)
         if samples.built_in:
             items += [Sample(part) for s in items if len(parts := SENTENCE_END.split(s.value)) > 1 for part in parts]
-        return sorted(items, key=lambda sample: len(sample.value) + len(sample.second or ""))
+        if self.processor is None or not all(isinstance(sample.value, str) for sample in items):
+            return items
+        tokens = self.processor([f"{s.value} {s.second or ''}" for s in items], truncation=True, max_length=self.limit)
+        return [items[i] for i in sorted(range(len(items)), key=lambda i: len(tokens.input_ids[i]))]
 
     def describe(self, sample: Sample) -> str:
         return " / ".join(filter(None, [sample.value, sample.second]))

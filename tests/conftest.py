@@ -1,0 +1,122 @@
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from functools import cache
+from json import loads
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import tiny
+from hypothesis import settings
+from loopback_hub import WRITE_TOKEN, Hub
+
+import hfquant
+from hfquant import cli
+from hfquant.report import timing
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def brief_timings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "TURN_SECONDS", 0)
+        patch.setattr(timing, "TOTAL_SECONDS", 0)
+        patch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        patch.setattr(
+            huggingface_hub.utils._cache_assets,
+            "HF_ASSETS_CACHE",
+            str(tmp_path_factory.mktemp("assets")),
+            raising=False,
+        )
+        yield
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """The folder of a tiny float model. It is shared, so a test that changes one takes `copy_of` it."""
+    return cache(lambda kind: tiny.save(tiny.build(kind), tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return tiny.save_images(tmp_path_factory.mktemp("photos"), 32)
+
+
+@pytest.fixture(scope="session")
+def converted(source, images, tmp_path_factory):
+    @cache
+    def convert(kind, recipe="int8-dynamic", benchmark=False):
+        data = images if kind in ("resnet", "vit") else None
+        return hfquant.convert(
+            source(kind), recipe, tmp_path_factory.mktemp("out"), benchmark=benchmark, calibration=data
+        ).folder
+
+    return convert
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda folder, name="copy": shutil.copytree(folder, tmp_path / name)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """The command line, in this process and in an empty folder. It must exit with `code`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            cli.main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert stopped.value.code == code, err
+        assert "Traceback" not in err
+        return SimpleNamespace(out=out, err=err, json=loads(out) if "--json" in arguments and out else None)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+    log = logging.getLogger("hfquant")
+    log.handlers, log.propagate, log.level = [], True, logging.NOTSET
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a new process, and returns what it printed."""
+
+    def python(script, *arguments, **environment):
+        command = [sys.executable, "-c", script, *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return python
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points this process and its children at a loopback Hub, logged in with write access."""
+    server, constants = Hub(), huggingface_hub.constants
+    settings = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_XET": "1"}
+    for name, value in (settings | {"HF_TOKEN": WRITE_TOKEN, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", settings["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    huggingface_hub.close_session()
+    yield server
+    server.shutdown()
+    server.server_close()
+    huggingface_hub.close_session()
