@@ -22,7 +22,14 @@ setup(
             "hfquant.kernels.cpu.libhfquant",
             sources=sorted(map(str, KERNELS.glob("*.c"))),
             depends=sorted(map(str, KERNELS.glob("*.h"))),
-            extra_compile_args=["-O3", "-fno-math-errno", "-fno-wrapv", "-fvisibility=hidden", *OPENMP],
+            extra_compile_args=[
+                "-O3",
+                "-fno-math-errno",
+                "-fno-trapping-math",
+                "-fno-wrapv",
+                "-fvisibility=hidden",
+                *OPENMP,
+            ],
             extra_link_args=OPENMP,
             optional=True,
             py_limited_api=True,  # it is loaded by ctypes, so one wheel serves every Python

@@ -9,9 +9,9 @@ import yaml
 
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.codec import EmbeddingCodec, fit_ranges
+from hfquant.encoding import encode
 from hfquant.errors import InputError, suggest
 from hfquant.hub.companions import copy_companions, module_weights, require_hfquant
-from hfquant.methods.calibration import encode_all
 from hfquant.plan import Plan, make_plan
 from hfquant.progress import log
 from hfquant.recipe import Recipe, load_recipe
@@ -65,8 +65,9 @@ class Build:
         subject = self.subject
         plan = make_plan(subject.original, self.recipe)
         refuse_nan(plan.original.tensors if plan.needs_data else plan.plain_tensors())
+        plan, encoded = encode(plan, lambda: subject.calibration(self.recipe.calibration_tokens))
+        write_weights(plan, encoded, folder)
         manifest = plan.manifest(subject.source.origin)
-        write_weights(plan, encode_all(plan.jobs, lambda: subject.calibration(self.recipe.calibration_tokens)), folder)
         write_config(subject.raw_config, manifest, folder)
         copy_companions(subject.source, folder, subject.trust_remote_code)
         require_hfquant(folder)

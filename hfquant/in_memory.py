@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -9,13 +10,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.manifest import Origin
+from hfquant.checkpoint.modules import MANIFEST_ATTRIBUTE
 from hfquant.checkpoint.original import Original
 from hfquant.data import Reader, built_in_text
+from hfquant.encoding import encode
 from hfquant.errors import InputError
+from hfquant.formats import Parts
 from hfquant.integration import mark_quantized
+from hfquant.layers.folding import remove_folded_norms
+from hfquant.layers.fusion import fuse
 from hfquant.layers.swap import install
-from hfquant.methods.calibration import Calibration, encode_all
-from hfquant.plan import make_plan
+from hfquant.methods.base import Job
+from hfquant.methods.calibration import Calibration
+from hfquant.plan import Plan, make_plan
 from hfquant.progress import log
 from hfquant.recipe import DEFAULT_RECIPE, load_recipe
 from hfquant.tasks import Task, task_for
@@ -35,12 +42,24 @@ def quantize(
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
     with evaluating(body):
-        encoded = list(encode_all(plan.jobs, lambda: calibrate(body, calibration, chosen.calibration_tokens)))
-    for job, parts in encoded:
-        install(body, [use.name for use in job.weight.uses], job.encoding, parts)
-    if isinstance(body, PreTrainedModel):
-        mark_quantized(body, plan.manifest(Origin()))
+        plan, encoded = encode(plan, cache(lambda: calibrate(body, calibration, chosen.calibration_tokens)))
+        weights = list(encoded)
+    apply_plan(body, plan, weights)
     return model
+
+
+def apply_plan(model: nn.Module, plan: Plan, weights: list[tuple[Job, Parts]]) -> None:
+    remove_folded_norms(model, plan.original.folded)
+    for job, parts in weights:
+        install(model, [use.name for use in job.weight.uses], job.encoding, parts)
+    state = model.state_dict()
+    for name, stored in plan.plain_tensors().items():  # folding and fine-tuning change some
+        state[name].copy_(stored.load())
+    fuse(model)
+    if isinstance(model, PreTrainedModel):
+        mark_quantized(model, plan.manifest(Origin()))
+    else:
+        vars(model)[MANIFEST_ATTRIBUTE] = plan.manifest(Origin())
 
 
 def transformer_of(model: Any) -> Any:

@@ -1,10 +1,10 @@
 """A recipe applied to a model: what each weight becomes, and so every byte of the checkpoint, before any is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from hfquant.checkpoint.manifest import Manifest, Origin
+from hfquant.checkpoint.manifest import Activation, Manifest, Origin
 from hfquant.checkpoint.original import Original
 from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.writer import GUARD, file_bytes
@@ -21,6 +21,7 @@ class Plan:
     recipe: Recipe
     jobs: list[Job]
     kept_float: dict[str, str]
+    activations: list[Activation] = field(default_factory=list)
 
     @property
     def needs_data(self) -> bool:
@@ -36,6 +37,7 @@ class Plan:
             folded=self.original.folded,
             kept_float=self.kept_float,
             dropped=self.original.dropped,
+            activations=self.activations,
         )
 
     def plain_tensors(self) -> dict[str, Stored]:

@@ -11,6 +11,8 @@ from hfquant.checkpoint.verify import check_values
 from hfquant.checkpoint.writer import GUARD
 from hfquant.errors import CheckpointError
 from hfquant.layers.find import classify, distinct, tied_groups
+from hfquant.layers.folding import remove_folded_norms
+from hfquant.layers.fusion import fuse
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.layers.swap import quantized_weights
 
@@ -51,6 +53,20 @@ def _fits(model: nn.Module, name: str, encoding: Encoding) -> bool:
     return found[0] == "experts" or found[1] == encoding.axes  # experts compute through views, under any axes
 
 
+def fold(model: nn.Module, manifest: Manifest, rename: Callable[[str], str]) -> dict[str, str]:
+    """Removes the folded norms that this model has, and returns them under its own names."""
+    modules, folded = dict(model.named_modules()), {}
+    for convolution, norm in manifest.folded.items():
+        pair = rename(f"{convolution}.weight").rpartition(".")[0], rename(f"{norm}.running_var").rpartition(".")[0]
+        if pair[0] in modules:
+            folded[pair[0]] = pair[1]
+    try:
+        remove_folded_norms(model, folded)
+    except AttributeError as error:
+        raise CheckpointError(f"The checkpoint's folded norms do not fit this model: {error}.") from None
+    return folded
+
+
 def check_plain_types(
     model: nn.Module, manifest: Manifest, tensors: dict[str, Stored], rename: Callable[[str], str]
 ) -> None:
@@ -71,6 +87,7 @@ def finish_loading(model: nn.Module) -> None:
         if id(codes) not in checked and not codes.is_meta:
             checked.add(id(codes))
             check_values(name, matrix)
+    fuse(model)
 
 
 def snapshot(model: nn.Module, manifest: Manifest) -> tuple[dict[str, torch.Tensor], Manifest]:

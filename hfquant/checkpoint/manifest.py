@@ -24,6 +24,16 @@ class Origin(BaseModel):
     gated: bool = False
 
 
+class Activation(BaseModel):
+    """The calibrated largest magnitude of one layer's output, in a convolutional network. Only exports read it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    layer: str
+    kind: str  # the layer's class, or "input" for the network's own
+    peak: FiniteFloat
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -37,6 +47,7 @@ class Manifest(BaseModel):
     folded: dict[str, str] = {}  # a convolution, and the batch norm that is now part of it
     kept_float: dict[str, str] = {}  # a matrix, and the reason
     dropped: list[str] = []
+    activations: list[Activation] = []
     embedding_ranges: tuple[list[FiniteFloat], list[FiniteFloat]] | None = None  # low and high, for each dimension
 
     @classmethod

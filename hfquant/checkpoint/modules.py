@@ -16,16 +16,23 @@ from hfquant.checkpoint.staging import replacing
 from hfquant.checkpoint.verify import check_headers, check_values, stored_matrix
 from hfquant.errors import CheckpointError, InputError, some
 from hfquant.layers.find import distinct, tied_groups
+from hfquant.layers.fusion import fuse
 from hfquant.layers.swap import install, quantized_weights
 
 Model = TypeVar("Model", bound=nn.Module)
+MANIFEST_ATTRIBUTE = "_hfquant_manifest"  # where a model with no config keeps it
+
+
+def manifest_of(model: nn.Module) -> Manifest:
+    if not any(quantized_weights(model)):
+        raise InputError("This model has no quantized layer. Call hfquant.quantize first.")
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    return getattr(config, "manifest", None) or vars(model).get(MANIFEST_ATTRIBUTE) or Manifest(weights={}, tensors=[])
 
 
 def save(model: nn.Module, path: str | PathLike[str]) -> None:
     """Writes one safetensors file, with the manifest in its header."""
-    if not any(quantized_weights(model)):
-        raise InputError("This model has no quantized layer. Call hfquant.quantize first.")
-    state, manifest = loading.snapshot(model, Manifest(weights={}, tensors=[]))
+    state, manifest = loading.snapshot(model, manifest_of(model))
     with replacing(Path(path)) as partial:
         tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         save_file(tensors, partial, {"quantization_config": manifest.model_dump_json()})
@@ -51,15 +58,21 @@ def restore(model: Model, path: str | PathLike[str]) -> Model:
     matrices = {name: stored_matrix(name, encoding, tensors) for name, encoding in manifest.weights.items()}
     for name, matrix in matrices.items():
         check_values(name, matrix)
+    loading.fold(model, manifest, str)
     for names, stored in matches:
         install(model, names, manifest.weights[stored], matrices[stored].parts)
     model.load_state_dict({name: tensors[name].load() for name in manifest.tensors}, strict=False)
+    vars(model)[MANIFEST_ATTRIBUTE] = manifest
+    fuse(model)
     return model
 
 
 def _check_same_model(model: nn.Module, manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> None:
     state = model.state_dict()
     expected = {names[0]: tuple(state[names[0]].shape) for names in distinct(tied_groups(model))}
+    for convolution, norm in manifest.folded.items():
+        expected = {name: shape for name, shape in expected.items() if not name.startswith(f"{norm}.")}
+        expected[f"{convolution}.bias"] = expected.get(f"{convolution}.weight", ())[:1]
     saved = shapes | {name: encoding.shape for name, encoding in manifest.weights.items()}
     if differing := sorted({name for name, _ in expected.items() ^ saved.items()}):
         raise CheckpointError(

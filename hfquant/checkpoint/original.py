@@ -27,14 +27,16 @@ class Original:
     groups: list[list[str]]  # for each tensor that the model knows, all its names
     dropped: list[str] = field(default_factory=list)
     folded: dict[str, str] = field(default_factory=dict)
+    dtype: str = ""  # that most of the source's weights are stored in
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    @property
-    def dtype(self) -> str:
-        """The type that holds the most weights."""
+    def __post_init__(self) -> None:
+        self.dtype = self.dtype or self.commonest_dtype()
+
+    def commonest_dtype(self) -> str:
         counts = dict.fromkeys(("float32", "float16", "bfloat16"), 0)
         for tensor in self.tensors.values():
             if (name := str(tensor.dtype).removeprefix("torch.")) in counts:
@@ -84,6 +86,7 @@ class Original:
                 original.dropped.append(name)
             else:
                 original.tensors[name] = tensor
+        original.dtype = original.commonest_dtype()
         return original
 
     def fill(self, skeleton: nn.Module, device: torch.device) -> None:

@@ -55,6 +55,7 @@ class CheckpointQuantizer(HfQuantizer):
             tensors = open_tensors(_own_files(checkpoint_files, model.config.name_or_path))
             check_headers(manifest, tensors)
             loading.check_plain_types(model, manifest, tensors, rename)
+        self.folded = loading.fold(model, manifest, rename)
         for names, stored in loading.match_weights(model, manifest, rename):
             install(model, names, manifest.weights[stored])
 
@@ -79,6 +80,8 @@ class CheckpointQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loading.finish_loading(model)
+        config = self.quantization_config  # another head class has other names
+        config.manifest = config.manifest.model_copy(update={"folded": self.folded})
         model._weight_conversions = []  # or saving would turn the names back
         return model
 

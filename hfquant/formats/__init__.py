@@ -11,8 +11,9 @@ from hfquant.formats.base import Format, Matrix, Parts, Slot
 from hfquant.formats.int4 import Int4
 from hfquant.formats.int8 import Int8
 from hfquant.formats.pq import PlainPq, Pq
+from hfquant.formats.static import StaticInt8
 
-AnyFormat = Annotated[Int8 | Int4 | Pq | PlainPq, Field(discriminator="name")]
+AnyFormat = Annotated[Int8 | StaticInt8 | Int4 | Pq | PlainPq, Field(discriminator="name")]
 
 __all__ = ["AnyFormat", "Format", "Matrix", "Parts", "Slot", "dump_format", "parse_format"]
 

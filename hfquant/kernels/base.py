@@ -1,29 +1,50 @@
 """Decode, then multiply: the meaning of every kernel, and the last resort on any device."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from hfquant.formats import Matrix, Slot
+from hfquant.kernels.epilogue import Epilogue
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # other subclasses may have no memory behind them
+
+
+class Window(NamedTuple):
+    """A convolution, along one axis."""
+
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+
+    def outputs(self, size: int) -> int:
+        return (size + 2 * self.padding - (self.kernel - 1) * self.dilation - 1) // self.stride + 1
 
 
 class Kernel:
     """A matrix and a bias, bound to the code that multiplies by them. Subclasses replace what they can do faster."""
 
     name = "torch"
+    convolves = False
 
     def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
         self.matrix, self.bias = matrix, bias
         self.holds_copies = False  # if so, it would miss a change to the tensors, and must not be kept
 
-    def linear(self, x: Tensor) -> Tensor:
+    def linear(self, x: Tensor, epilogue: Epilogue | None = None) -> Tensor:
         """[..., columns] to [..., rows]. Decodes a chunk at a time, so no float copy of the matrix exists."""
         if not x.is_floating_point():
             raise TypeError(f"a quantized layer takes floating-point inputs, not {x.dtype}")
         inputs = self.matrix.format.round_inputs(x.float(), self.matrix.parts)
         y = torch.cat([inputs @ chunk.decode().T for chunk in self.matrix.chunks()], -1)
-        return (y if self.bias is None else y + self.bias).to(x.dtype)
+        y = (y if self.bias is None else y + self.bias).to(x.dtype)
+        return epilogue.apply(y) if epilogue else y
+
+    def convolve(self, x: Tensor, down: Window, across: Window, epilogue: Epilogue | None = None) -> Tensor | None:
+        """Of NCHW images, with no patches gathered. None if this kernel cannot."""
+        return None
 
     def lookup(self, ids: Tensor) -> Tensor:
         """[...] to float32 [..., columns]."""

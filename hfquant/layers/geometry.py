@@ -50,6 +50,9 @@ class Encoding(Geometry):
 
     format: AnyFormat
 
+    def __post_init__(self) -> None:
+        self.format.layout(self.rows, self.columns)  # raises for a shape that the format cannot hold
+
     @property
     def layout(self) -> dict[str, Slot]:
         return self.format.layout(self.rows, self.columns)

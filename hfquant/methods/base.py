@@ -53,6 +53,7 @@ class Job:
     weight: Weight
     method: Method
     stored: Stored
+    observed: Any = None  # its input's range, once that is known
 
     @property
     def encoding(self) -> Encoding:

@@ -5,7 +5,7 @@ them waiting there, that layer's inputs are known: it is quantized, and they go 
 So one pass serves the whole model, each layer sees the errors of those before it, and one weight is in memory.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -175,12 +175,3 @@ def _weight_as(module: nn.Module, weight: Tensor | None) -> Iterator[None]:
         yield
     finally:
         module._parameters["weight"] = own
-
-
-def encode_all(jobs: list[Job], calibration: Callable[[], Calibration]) -> Iterator[tuple[Job, Parts]]:
-    """`calibration` is called only if a method needs it."""
-    if calibrated := [job for job in jobs if job.method.observes == "moments"]:
-        yield from encode_calibrated(calibrated, calibration())
-    for job in jobs:
-        if job.method.observes != "moments":
-            yield job, job.method.encode(job, None)

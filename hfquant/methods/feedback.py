@@ -2,15 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
+
+from hfquant.methods.base import Method
 
 LAZY_COLUMNS = 128  # errors reach the columns beyond these in one product
 
 # Given a block's number, its values [rows, width] and its corner U of the factor, returns the rounded values.
 # What a choice costs is |(values - rounded) @ inverse(U)|^2.
 RoundBlock = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class FeedbackMethod(Method):
+    feedback: bool = True
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03
+    correct_drift: bool = True  # it takes a float pass beside the quantized one
+
+    @property
+    def observes(self) -> Literal["moments"] | None:
+        return "moments" if self.feedback else None
+
+    @property
+    def corrects_drift(self) -> bool:
+        return self.correct_drift
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,15 @@
 """int4: grids fitted to the matrix, then rounding, with error feedback unless the recipe turns it off."""
 
-from typing import Annotated, Literal
-
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
 from hfquant.formats.int4 import GRIDS, LEVELS, Int4
 from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
-from hfquant.methods.base import Job, Method, snap_up
+from hfquant.methods.base import Job, snap_up
 from hfquant.methods.basis import Basis
-from hfquant.methods.feedback import Feedback
+from hfquant.methods.feedback import Feedback, FeedbackMethod
 
 ROW_RMS = 14.0  # of a row in integer units, which leaves the levels room for 3.2 sigma
 RUN_RMS = 20.0  # and of its longest run
@@ -21,14 +18,7 @@ FITTED_RUNS, FITTING_STEPS = 8192, 12
 CANDIDATES = 4  # grids tried for each run under feedback
 
 
-class RoundInt4(Method):
-    feedback: bool = True
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03
-
-    @property
-    def observes(self) -> Literal["moments"] | None:
-        return "moments" if self.feedback else None
-
+class RoundInt4(FeedbackMethod):
     def format(self) -> Int4:
         return Int4()
 

@@ -14,19 +14,17 @@ from hfquant.formats.rotated import LEVEL_LIMIT, rotate
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job, Method, snap, snap_up
 from hfquant.methods.basis import Basis
-from hfquant.methods.feedback import Feedback, best_scale
+from hfquant.methods.feedback import Feedback, FeedbackMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
 
 CENTROID_RANGE = 4.0  # times a row's RMS: the most that the integer levels are stretched to cover
 
 
-class ProductQuantize(Method):
+class ProductQuantize(FeedbackMethod):
     block: Block = 4
     centroids: Centroids = 256
     outliers: Outliers = 1
-    feedback: bool = True
     plain: bool = False  # k-means on the weights as they are, and nothing else
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03
     iterations: Annotated[int, Field(ge=1, le=1000)] = 15
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 

@@ -1,13 +1,28 @@
 """The C kernels, and the choice among them."""
 
+from functools import cache
+
 from torch import Tensor
 
 from hfquant.formats import Matrix
 from hfquant.kernels.base import Kernel
-from hfquant.kernels.cpu import library, rotated
+from hfquant.kernels.cpu import library, rotated, self_check
+from hfquant.kernels.cpu.native import NativeKernel
+from hfquant.kernels.cpu.static import StaticKernel
+
+KERNELS: dict[str, type[NativeKernel]] = {
+    **dict.fromkeys(rotated.FORMATS, rotated.RotatedKernel),
+    "int8-static": StaticKernel,
+}
+
+
+@cache
+def backend() -> library.Backend | None:
+    """None means the torch fallback."""
+    return library.choose(lambda candidate: self_check.passes(KERNELS, candidate))
 
 
 def bind(matrix: Matrix, bias: Tensor | None) -> Kernel:
-    if matrix.format.name in rotated.FORMATS and (backend := library.backend()):
-        return rotated.RotatedKernel(matrix, bias, backend)
+    if (kernel := KERNELS.get(matrix.format.name)) and (chosen := backend()):
+        return kernel(matrix, bias, chosen)
     return Kernel(matrix, bias)

@@ -7,6 +7,13 @@
 #define EXPORT __attribute__((visibility("default")))
 #define UNROLL _Pragma("GCC unroll 16")
 
+/* For plain loops that the compiler vectorises. Nothing calls them before hfquant_supports has said yes. */
+#if defined(__x86_64__)
+#define VECTORISED __attribute__((target("avx2,fma")))
+#else
+#define VECTORISED
+#endif
+
 /* Numbered as INSTRUCTION_SETS in library.py. */
 enum { AVX2_SET, AVX_VNNI_SET, AVX512_VNNI_SET, NEON_DOT_SET, INSTRUCTION_SETS };
 
@@ -18,5 +25,8 @@ static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b
 
 /* The address may lie past the end of the array, which a prefetch allows and pointer arithmetic does not. */
 static inline void prefetch(const void *address, int64_t ahead) { __builtin_prefetch((const void *)((uintptr_t)address + ahead)); }
+
+/* To the nearest integer, ties to even, for magnitudes under 2^22. Unlike rintf, it vectorises everywhere. */
+static inline float nearest_integer(float x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 #endif

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import warnings
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -40,21 +41,19 @@ def supported() -> list[str]:
     return [name for number, name in enumerate(INSTRUCTION_SETS) if library.hfquant_supports(number)]
 
 
-@cache
-def backend() -> Backend | None:
+def choose(is_right: Callable[[Backend], bool]) -> Backend | None:
     """The best that this machine has, or what HFQUANT_KERNEL names. None means the torch fallback."""
-    library, choices = load_library(), [FALLBACK, *supported()]
-    name = os.environ.get("HFQUANT_KERNEL") or choices[-1]
-    if name not in choices:
-        raise InputError(f"HFQUANT_KERNEL={name} cannot run on this machine. {suggest(name, choices)}")
-    if name != FALLBACK and not isinstance(library, str):
-        return Backend(library, INSTRUCTION_SETS.index(name))
-    if not os.environ.get("HFQUANT_KERNEL"):
+    library, names = load_library(), supported()
+    if asked := os.environ.get("HFQUANT_KERNEL"):
+        if asked not in (*names, FALLBACK):
+            raise InputError(f"HFQUANT_KERNEL={asked} cannot run on this machine. {suggest(asked, [*names, FALLBACK])}")
+        names = [name for name in names if name == asked]
+    for name in reversed(names):
+        assert not isinstance(library, str)
+        if is_right(candidate := Backend(library, INSTRUCTION_SETS.index(name))):
+            return candidate
+        warnings.warn(f"hfquant's {name} kernel disagrees with its reference here, so a slower one runs.", stacklevel=2)
+    if not (asked or names):
         reason = library if isinstance(library, str) else f"it has no kernel for this {platform.machine()} CPU"
         warnings.warn(f"hfquant is running on its slow path, because {reason}.", stacklevel=2)
     return None
-
-
-def kernel_name() -> str:
-    chosen = backend()
-    return INSTRUCTION_SETS[chosen.instruction_set] if chosen else FALLBACK

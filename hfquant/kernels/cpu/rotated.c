@@ -1,15 +1,22 @@
 /* The entry points for the rotated formats: blocking, threads, and the choice of format and instruction set. */
 #include "rotated.h"
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) || defined(__aarch64__)
 #include <stdlib.h>
 #include <string.h>
+
+#include "elementwise.h"
 
 static Unpack *const FORMATS[] = {unpack_int8, unpack_int4, unpack_pq}; /* numbered as FORMATS in rotated.py */
 
 static MultiplyTile *const TILE_KERNELS[INSTRUCTION_SETS] = {
+#if defined(__x86_64__)
     [AVX2_SET] = multiply_tile_avx2,
+    [AVX_VNNI_SET] = multiply_tile_avx_vnni,
     [AVX512_VNNI_SET] = multiply_tile_avx512_vnni,
+#else
+    [NEON_DOT_SET] = multiply_tile_neon_dot,
+#endif
 };
 
 const int8_t *unpack_row(const Matrix *w, int64_t row, int8_t *buffer) { return FORMATS[w->format](w, row, buffer); }
@@ -60,14 +67,15 @@ static int multiply_many(const Matrix *w, Task task, MultiplyTile *multiply_tile
         place_token(rounded, groups, panels + t / PANEL * groups, t % PANEL);
     }
     for (int64_t slab = task.first_row; slab < task.end_row; slab += SLAB)
-        for (int t = 0; t < task.tokens; t += PANEL)
+        for (int t = 0; t < task.tokens; t += TILES * PANEL)
             for (int64_t row = slab; row < smaller(slab + SLAB, task.end_row); row += STRIP) {
                 StripGroup *strip = strips + (row - slab) / STRIP * groups;
-                int tokens = smaller(PANEL, task.tokens - t);
-                Tile tile;
+                int tokens = smaller(TILES * PANEL, task.tokens - t);
+                Tile tiles[TILES];
                 if (t == 0) pack_strip(w, row, buffer, strip);
-                multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, &tile);
-                store_tile(w, row, &tile, shifts + t, tokens, task.y + t * w->rows);
+                multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, tiles);
+                for (int i = 0; i < tokens; i += PANEL)
+                    store_tile(w, row, tiles + i / PANEL, shifts + t + i, smaller(PANEL, tokens - i), task.y + (t + i) * w->rows);
             }
     free(panels);
     return 0;
@@ -96,7 +104,9 @@ static int64_t block_size(int64_t tokens, int64_t columns, int threads) {
 
 /* y[tokens, rows] = x[tokens, columns] times the matrix, transposed. Every size is positive.
  * Returns nonzero if memory ran out. */
-EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set, int threads) {
+EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set, int threads,
+                                  int activation, const float *residual, const float *factor) {
+    const Epilogue epilogue = {y, residual, factor, activation};
     if (tokens * w->rows * w->columns < WORK_PER_THREAD) threads = 1;
     int64_t block = block_size(tokens, w->columns, threads), blocks = ceil_div(tokens, block);
     int64_t threads_per_block = ceil_div(threads, blocks);
@@ -109,6 +119,7 @@ EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int
         Task task = {x + token * w->columns, y + token * w->rows, smaller(block, tokens - token), row, smaller(row + share, w->rows)};
         failed |= tokens <= FEW_TOKENS ? multiply_few(w, task) : multiply_many(w, task, TILE_KERNELS[instruction_set]);
         add_outliers(w, task);
+        for (int64_t t = 0; t < task.tokens; t++) apply_epilogue(&epilogue, task.y + t * w->rows + row, task.end_row - row);
     }
     return failed;
 }

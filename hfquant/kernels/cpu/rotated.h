@@ -19,6 +19,7 @@ enum {
     GROUP = 64,      /* columns rotated and rounded together: two runs of 32 */
     QUADS = 16,      /* a group as 4-byte words, each two codes of the first run and two of the second */
     PANEL = 16,      /* tokens in a tile */
+    TILES = 2,       /* computed by one call */
     STRIP = 8,       /* weight rows in a tile */
     CODE_LIMIT = 63,
     NORM_LIMIT = 125 /* rounding 32 values adds at most sqrt(32) / 2, which stays under 128 */
@@ -69,9 +70,9 @@ typedef struct {
     _Alignas(64) float sums[STRIP][PANEL];
 } Tile;
 
-/* Multiplies the first `tokens` lanes of a panel by a strip: the loop that an instruction set adds. */
+/* Multiplies up to TILES consecutive panels, of `tokens` in all, by a strip: the loop that an instruction set adds. */
 typedef void MultiplyTile(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile);
-MultiplyTile multiply_tile_avx2, multiply_tile_avx512_vnni;
+MultiplyTile multiply_tile_avx2, multiply_tile_avx_vnni, multiply_tile_avx512_vnni, multiply_tile_neon_dot;
 
 /* Rotates and rounds one token. Returns its dot product with the matrix's offset row, its "shift". */
 float round_token(const Matrix *w, const float *x, TokenGroup *token);

@@ -175,10 +175,11 @@ INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int6
 }
 
 AVX2 void multiply_tile_avx2(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile) {
-    for (int first = 0; first < STRIP; first += 4) {
-        if (tokens > 8) multiply_rows(panel, strip, groups, first, 2, tile);
-        else multiply_rows(panel, strip, groups, first, 1, tile);
-    }
+    for (; tokens > 0; tokens -= PANEL, panel += groups, tile++)
+        for (int first = 0; first < STRIP; first += 4) {
+            if (tokens > 8) multiply_rows(panel, strip, groups, first, 2, tile);
+            else multiply_rows(panel, strip, groups, first, 1, tile);
+        }
 }
 
 /* Scales and stores one token's sums for the strip at `row`. */

@@ -1,0 +1,19 @@
+/* Work that rides along with a product, while its output is still in the cache. */
+#ifndef HFQUANT_ELEMENTWISE_H
+#define HFQUANT_ELEMENTWISE_H
+
+#include "common.h"
+
+enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU }; /* numbered as ACTIVATIONS in kernels/epilogue.py */
+
+/* y = activation(y + residual) * factor. Both arrays are laid out as y, and either may be NULL. */
+typedef struct {
+    float *y;
+    const float *residual, *factor;
+    int activation;
+} Epilogue;
+
+/* On `count` consecutive values of y, from `values`. */
+void apply_epilogue(const Epilogue *epilogue, float *values, int64_t count);
+
+#endif

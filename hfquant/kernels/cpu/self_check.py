@@ -1,0 +1,39 @@
+"""A millisecond's proof that the kernels, as compiled, are right on this CPU."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from hfquant.formats import Matrix
+from hfquant.formats.int8 import Int8
+from hfquant.formats.rotated import rotate
+from hfquant.formats.static import StaticInt8
+from hfquant.kernels.cpu.library import Backend
+from hfquant.kernels.cpu.native import NativeKernel
+
+ROWS, COLUMNS, TOKENS = 11, 128, 37
+
+
+def passes(kernels: Mapping[str, type[NativeKernel]], backend: Backend) -> bool:
+    """In a thread of its own, which none of the caller's modes reach: autocast, tracing, a default device."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_passes, kernels, backend).result()
+
+
+def _passes(kernels: Mapping[str, type[NativeKernel]], backend: Backend) -> bool:
+    """Inputs are chosen to round to themselves, so the products must be exact, at the extreme codes too."""
+    codes = (torch.arange(ROWS * COLUMNS).view(ROWS, COLUMNS) * 7 % 41 - 20).to(torch.int8)
+    codes[:, 0:4] = torch.tensor([127, -127, -127, 1])
+    integers = (torch.arange(TOKENS * COLUMNS).view(TOKENS, COLUMNS) * 5 % 31 - 15).to(torch.float32)
+    integers[:, ::64] = 63
+    ones, shared = integers.new_ones(COLUMNS), {"codes": codes, "scale": integers.new_ones(ROWS)}
+    dynamic = Matrix(Int8(), ROWS, COLUMNS, shared | {"column_scale": ones, "offset": 0 * ones})
+    ranges = {"input_gain": ones, "input_zero": torch.tensor([192], dtype=torch.uint8)}
+    static = Matrix(StaticInt8(), ROWS, COLUMNS, shared | ranges | {"code_sums": codes.sum(1).int()})
+    expected = integers @ codes.float().T
+    return all(
+        torch.equal(kernels[matrix.format.name](matrix, None, backend).linear(x[:count]), expected[:count])
+        for matrix, x in ((dynamic, rotate(integers)), (static, integers))
+        for count in (1, TOKENS)
+    )

@@ -1,0 +1,81 @@
+"""From what a tensor's values were like to the range that its 256 levels should cover."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Clipping = Literal["none", "avg", "n_std", "gauss", "laplace", "percentile", "histogram"]
+Range = tuple[float, float]
+
+# ACIQ's multiples of the spread at 8 bits (Banner et al.), for signed values and for non-negative ones.
+GAUSS, LAPLACE = (3.92, 4.2), (9.89, 11.16)
+SHRINK_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Distribution:
+    low: float
+    high: float
+    mean: float
+    std: float
+    deviation: float  # the mean of |x - mean|
+    mean_low: float  # the mean of each sample's least value
+    mean_high: float
+    counts: list[int]  # of equal bins from low to high
+
+    @property
+    def histogram(self) -> tuple[Tensor, Tensor]:
+        """The bins' centres, and their shares."""
+        counts = torch.tensor(self.counts, dtype=torch.float64)
+        centres = self.low + (torch.arange(len(counts), dtype=torch.float64) + 0.5) * (self.high - self.low) / len(
+            counts
+        )
+        return centres, counts / counts.sum().clamp(min=1)
+
+    def squared_error(self, low: Tensor, high: Tensor) -> Tensor:
+        """Of rounding to each range: what is cut off, and a twelfth of a squared step for the rest."""
+        centres, shares = self.histogram
+        beyond = (low[..., None] - centres).clamp(min=0) + (centres - high[..., None]).clamp(min=0)
+        return torch.where(beyond > 0, beyond.square(), ((high - low)[..., None] / 255).square() / 12) @ shares
+
+
+def _aciq(values: Distribution, spread: float, multiples: Range) -> Range:
+    if values.low >= 0:
+        return 0, max(multiples[1] * spread, values.mean + spread)  # values far from zero keep their mean
+    return values.mean - multiples[0] * spread, values.mean + multiples[0] * spread
+
+
+def _percentile(values: Distribution, percentile: float) -> Range:
+    centres, shares = values.histogram
+    magnitudes, order = centres.abs().sort()
+    reached = int(torch.searchsorted(shares[order].cumsum(0), percentile / 100 - 1e-12).clamp(max=len(order) - 1))
+    bound = float(magnitudes[reached]) + (values.high - values.low) / len(order) / 2
+    return -bound, bound
+
+
+def _least_error(values: Distribution) -> Range:
+    shrinks = torch.logspace(0, -2, SHRINK_STEPS, dtype=torch.float64)
+    low, high = torch.tensor([min(values.low, 0), max(values.high, 0)], dtype=torch.float64)
+    lows, highs = low * shrinks, high * shrinks
+    for _ in range(2):  # each end in turn
+        high = highs[values.squared_error(low.expand_as(highs), highs).argmin()]
+        low = lows[values.squared_error(lows, high.expand_as(lows)).argmin()]
+    return float(low), float(high)
+
+
+def clip(values: Distribution, strategy: Clipping, stds: float, percentile: float) -> Range:
+    """Within the values seen, and widened to hold zero, which padding and ReLU need exactly."""
+    strategies: dict[Clipping, Callable[[], Range]] = {
+        "none": lambda: (values.low, values.high),
+        "avg": lambda: (values.mean_low, values.mean_high),
+        "n_std": lambda: (values.mean - stds * values.std, values.mean + stds * values.std),
+        "gauss": lambda: _aciq(values, values.std, GAUSS),
+        "laplace": lambda: _aciq(values, values.deviation, LAPLACE),
+        "percentile": lambda: _percentile(values, percentile),
+        "histogram": lambda: _least_error(values),
+    }
+    low, high = strategies[strategy]()
+    return min(max(low, values.low), 0), max(min(high, values.high), 0)

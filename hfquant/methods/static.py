@@ -1,0 +1,91 @@
+"""int8 with fixed input ranges."""
+
+from math import prod
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field, PrivateAttr
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.static import MAX_COLUMNS, PAIR_LIMIT, StaticInt8
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job, Method, snap, snap_up
+from hfquant.methods.calibration import observable
+from hfquant.methods.clipping import Clipping, Distribution, Range, clip
+from hfquant.methods.int8 import RoundInt8
+from hfquant.methods.statistics import Observation, Smoother
+
+QUIET = 0.03  # of the mean; a channel that calibration found quieter may not stay so
+
+
+class RoundStatic(Method):
+    clipping: Clipping = "histogram"
+    stds: Annotated[float, Field(gt=0)] = 6.0  # for n_std
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
+    per_channel: bool = True
+    smoothing: Annotated[float, Field(ge=0, le=1)] = 0.5
+    fold_batch_norm: bool = True
+    dynamic_above: Annotated[float, Field(ge=0)] = 0.03  # a linear layer with more error from its range stays dynamic
+
+    worst_error: ClassVar[float] = 1.0
+    _taps: int = PrivateAttr(1)
+
+    @property
+    def observes(self) -> Literal["ranges"]:
+        return "ranges"
+
+    def format(self) -> StaticInt8:
+        return StaticInt8(taps=self._taps)
+
+    def for_weight(self, weight: Weight) -> Method:
+        """Tables, experts, grouped convolutions and tied weights have no one input to take a range of."""
+        geometry = weight.geometry
+        if len(weight.uses) > 1 or not observable(weight.uses[0]) or geometry.columns > MAX_COLUMNS:
+            return RoundInt8()
+        method = self.model_copy()
+        method._taps = prod(geometry.shape[2:]) if geometry.axes == "conv" else 1
+        return method
+
+    def range(self, values: Distribution) -> Range:
+        return clip(values, self.clipping, self.stds, self.percentile)
+
+    def smoother(self, job: Job) -> Smoother:
+        """SmoothQuant (Xiao et al.): a channel's inputs are divided, and its weights multiplied, until both are alike."""
+
+        def factors(peaks: Tensor) -> Tensor:
+            if not self.smoothing:
+                return torch.ones_like(peaks)
+            relative = (rows.abs() / rows.abs().amax(1, keepdim=True).clamp(min=1e-30) for rows in job.chunks())
+            weights = torch.stack([rows.reshape(-1, len(peaks)).amax(0) for rows in relative]).amax(0)
+            inputs, weights = (x.clamp(min=QUIET * float(x.mean()) + 1e-20) for x in (peaks, weights))
+            return inputs**self.smoothing / weights ** (1 - self.smoothing)
+
+        return factors
+
+    def predicted_error(self, job: Job, observed: Observation) -> float:
+        """The output's noise from rounding the input, over its size for a typical input, which outliers do not sway."""
+        columns = sum(rows.square().reshape(-1, len(observed.smoothing)).sum(0).double() for rows in job.chunks())
+        noise = observed.values.squared_error(*torch.tensor(self.range(observed.values), dtype=torch.float64))
+        noise = noise * (columns * torch.tensor(observed.smoothing).square()).sum()
+        return float(noise / (columns * torch.tensor(observed.magnitudes).square()).sum().clamp(min=1e-300)) ** 0.5
+
+    def encode(self, job: Job, observed: Observation) -> Parts:
+        low, high = self.range(observed.values)
+        step = (high - low) / 255 or 1.0
+        gain = snap((1 / (step * torch.tensor(observed.smoothing, dtype=torch.float64))).clamp(1e-30, 1e30))
+        format, gains = self.format(), gain.repeat(self._taps)
+
+        def scales(rows: Tensor) -> Tensor:  # rounding can add one to a pair
+            return snap_up(torch.maximum(rows.abs().amax(1) / 127, format.pair_sums(rows) / (PAIR_LIMIT - 1)))
+
+        shared = None if self.per_channel else max(float(scales(rows / gains).max()) for rows in job.chunks())
+
+        def encode_rows(rows: Tensor) -> Parts:
+            rows = rows / gains
+            scale = scales(rows) if shared is None else rows.new_full((len(rows),), shared)
+            codes = (rows / scale[:, None]).round_()
+            return {"codes": codes, "scale": scale, "code_sums": codes.sum(1)}
+
+        ranges = {"input_gain": gain, "input_zero": torch.tensor([round(-low / step)])}
+        return job.gather(ranges, map(encode_rows, job.chunks()))
