@@ -13,9 +13,12 @@ if TYPE_CHECKING:
     from hfquant.checkpoint.modules import restore, save
     from hfquant.codec import EmbeddingCodec
     from hfquant.conversion import convert
+    from hfquant.exporting import export
     from hfquant.in_memory import quantize
     from hfquant.integration import HfquantConfig, from_pretrained
+    from hfquant.iterative import IterativePQ
     from hfquant.report.modules import benchmark
+    from hfquant.training.noise import QuantNoise
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,9 +27,12 @@ __all__ = [
     "HfquantConfig",
     "HfquantError",
     "InputError",
+    "IterativePQ",
+    "QuantNoise",
     "RequirementError",
     "benchmark",
     "convert",
+    "export",
     "from_pretrained",
     "quantize",
     "restore",
@@ -36,6 +42,9 @@ __all__ = [
 _HOMES = {
     "EmbeddingCodec": "codec",
     "HfquantConfig": "integration",
+    "IterativePQ": "iterative",
+    "QuantNoise": "training.noise",
+    "export": "exporting",
     "benchmark": "report.modules",
     "convert": "conversion",
     "from_pretrained": "integration",

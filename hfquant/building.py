@@ -9,7 +9,7 @@ import yaml
 
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.codec import EmbeddingCodec, fit_ranges
-from hfquant.encoding import encode
+from hfquant.encoding import Encoded, encode
 from hfquant.errors import InputError, suggest
 from hfquant.hub.companions import copy_companions, module_weights, require_hfquant
 from hfquant.plan import Plan, make_plan
@@ -18,6 +18,7 @@ from hfquant.recipe import Recipe, load_recipe
 from hfquant.report.bench import free_memory
 from hfquant.report.card import usage_snippet, write_card
 from hfquant.report.inherit import install_line, source_metadata
+from hfquant.report.inspection import read_manifest
 from hfquant.report.results import RECIPE_FILE, FloatLayer, Report, weight_bytes
 from hfquant.requirements import FIDELITY_FIGURES, SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS, Requirement
 from hfquant.resources import built_in_recipes
@@ -36,7 +37,7 @@ class Build:
     def check(self) -> int:
         """Raises what can be known without the weights, and returns the size of the result."""
         subject, task = self.subject, self.subject.task
-        plan = make_plan(subject.outline(), self.recipe)
+        plan = make_plan(subject.outline(), self.recipe, subject.data.calibration is not None)
         if plan.needs_data:
             subject.require_calibration(self.recipe.name)
         elif subject.data.calibration is not None and not self.makes_ranges:
@@ -62,10 +63,16 @@ class Build:
         return wanted and type(self.subject.task) is Embedding and self.subject.calibration_samples is not None
 
     def run(self, folder: Path) -> Report:
+        return self.finish(self.write(folder), folder)
+
+    def encode(self) -> tuple[Plan, Encoded]:
         subject = self.subject
-        plan = make_plan(subject.original, self.recipe)
+        plan = make_plan(subject.original, self.recipe, subject.data.calibration is not None)
         refuse_nan(plan.original.tensors if plan.needs_data else plan.plain_tensors())
-        plan, encoded = encode(plan, lambda: subject.calibration(self.recipe.calibration_tokens))
+        return encode(plan, subject.calibration, lambda: subject.load(subject.source.folder))
+
+    def write(self, folder: Path) -> Report:
+        subject, (plan, encoded) = self.subject, self.encode()
         write_weights(plan, encoded, folder)
         manifest = plan.manifest(subject.source.origin)
         write_config(subject.raw_config, manifest, folder)
@@ -75,7 +82,10 @@ class Build:
 
         report = self.describe(plan, manifest, folder)
         report.layers = check_written(plan, folder)
-        self.measure(report, manifest, folder)
+        return report
+
+    def finish(self, report: Report, folder: Path) -> Report:
+        self.measure(report, read_manifest(folder), folder)
         write_card(report, folder)
         return report
 

@@ -1,8 +1,9 @@
 """Quantizes a model that is already loaded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from copy import deepcopy
+from functools import cache, partial
+from itertools import islice
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from hfquant.checkpoint.manifest import Origin
 from hfquant.checkpoint.modules import MANIFEST_ATTRIBUTE
 from hfquant.checkpoint.original import Original
-from hfquant.data import Reader, built_in_text
+from hfquant.data import MAX_OBJECTS, Reader, built_in_text
 from hfquant.encoding import encode
 from hfquant.errors import InputError
 from hfquant.formats import Parts
@@ -21,7 +22,7 @@ from hfquant.layers.folding import remove_folded_norms
 from hfquant.layers.fusion import fuse
 from hfquant.layers.swap import install
 from hfquant.methods.base import Job
-from hfquant.methods.calibration import Calibration
+from hfquant.methods.calibration import Calibration, evaluating
 from hfquant.plan import Plan, make_plan
 from hfquant.progress import log
 from hfquant.recipe import DEFAULT_RECIPE, load_recipe
@@ -38,11 +39,12 @@ def quantize(
     `calibration` is a path, a URL, a dataset's id, or an iterable of texts, images or batches.
     """
     chosen, body = load_recipe(recipe), transformer_of(model)
-    plan = make_plan(Original.in_memory(body), chosen)
+    plan = make_plan(Original.in_memory(body), chosen, calibration is not None)
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
+    calibration = list(islice(calibration, MAX_OBJECTS)) if isinstance(calibration, Iterator) else calibration
     with evaluating(body):
-        plan, encoded = encode(plan, cache(lambda: calibrate(body, calibration, chosen.calibration_tokens)))
+        plan, encoded = encode(plan, cache(partial(calibrate, body, calibration)), lambda: deepcopy(body))
         weights = list(encoded)
     apply_plan(body, plan, weights)
     return model
@@ -83,14 +85,3 @@ def calibrate(model: Any, data: Any, tokens: int) -> Calibration:
     else:
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")
     return Calibration(model, task, task.calibration_batches(samples, model, tokens))
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -12,7 +12,7 @@ from hfquant.errors import InputError, suggest
 from hfquant.formats import Slot
 from hfquant.layers.find import Weight, find_weights
 from hfquant.methods.base import Job
-from hfquant.recipe import Recipe
+from hfquant.recipe import Recipe, Traits
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
-        return any(job.method.observes for job in self.jobs)
+        return self.recipe.finetune is not None or any(job.method.observes for job in self.jobs)
 
     def manifest(self, origin: Origin) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}
@@ -54,7 +54,7 @@ class Plan:
         return file_bytes(self.slots())
 
 
-def make_plan(original: Original, recipe: Recipe) -> Plan:
+def make_plan(original: Original, recipe: Recipe, has_data: bool = False) -> Plan:
     weights, kept_float = find_weights(original.model, original.groups)
     known = {names[0] for names in original.groups}
     for name, tensor in original.tensors.items():
@@ -65,17 +65,24 @@ def make_plan(original: Original, recipe: Recipe) -> Plan:
 
     jobs = []
     for weight, trait in zip(weights, traits, strict=True):
-        stored, method = original.tensors[weight.name], recipe.method_for(*trait)
+        stored, method = original.tensors[weight.name], recipe.method_for(trait)
         if not stored.dtype.is_floating_point or stored.dtype.itemsize == 1:
             raise InputError(
                 f"{weight.name} is {stored.dtype}: this model is already quantized. Start from its float source."
             )
         if method is None:
             kept_float[weight.name] = "skipped by the recipe"
-        elif (job := Job(weight, method.for_weight(weight), stored)).encoding.nbytes >= stored.nbytes:
+            continue
+        method = method.for_weight(weight)
+        job = Job(weight, method.with_data(weight) if has_data else method, stored)
+        if job.encoding.nbytes >= stored.nbytes:
             kept_float[weight.name] = "too small to gain"
+        elif recipe.finetune and not recipe.finetune.covers(weight):
+            kept_float[weight.name] = "in none of the recipe's stages"
         else:
             jobs.append(job)
+    if recipe.finetune:
+        recipe.finetune.divide(jobs)  # raises for a stage that matches nothing
     if not jobs:
         raise InputError(
             f"Recipe {recipe.name} would quantize nothing: every layer is skipped, too small or of no known kind."
@@ -83,19 +90,18 @@ def make_plan(original: Original, recipe: Recipe) -> Plan:
     return Plan(original, recipe, jobs, kept_float)
 
 
-def _traits(model: Any, weight: Weight) -> tuple[list[str], set[str], int]:
-    """What a rule can ask about: names, kinds and size."""
+def _traits(model: Any, weight: Weight) -> Traits:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     kinds: set[str] = {*weight.kinds, *("head" for use in weight.uses if use.module is head)}
-    return [use.name for use in weight.uses], kinds, prod(weight.geometry.shape)
+    return Traits([use.name for use in weight.uses], kinds, prod(weight.geometry.shape), vars(weight.uses[0].module))
 
 
-def _check_rules(recipe: Recipe, traits: list[tuple[list[str], set[str], int]]) -> None:
+def _check_rules(recipe: Recipe, traits: list[Traits]) -> None:
     for number, rule in enumerate(recipe.rules, 1):
         for one in [rule.model_copy(update={"name": [name]}) for name in rule.name] or [rule]:
-            if not rule.optional and not any(one.matches(*trait) for trait in traits):
-                layers = [name.removesuffix(".weight") for names, _, _ in traits for name in names]
+            if not rule.optional and not any(one.matches(trait) for trait in traits):
+                layers = [name.removesuffix(".weight") for trait in traits for name in trait.names]
                 pieces = dict.fromkeys([*layers, *(name.rpartition(".")[2] for name in layers)])
                 advice = suggest(one.name[0], pieces) if one.name else "Remove it, or give it optional: true."
-                wanted = ", ".join([*one.name, *one.kind]) or f"smaller than {one.smaller_than}"
+                wanted = ", ".join([*one.name, *one.kind, *one.where]) or f"smaller than {one.smaller_than}"
                 raise InputError(f"Rule {number} of recipe {recipe.name} ({wanted}) matches no layer. {advice}")

@@ -10,17 +10,14 @@ from huggingface_hub import cached_assets_path
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
-from hfquant import __version__
 from hfquant.checkpoint.manifest import Activation
 from hfquant.checkpoint.original import Original
 from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.staging import replacing
-from hfquant.data.samples import digest
 from hfquant.methods.base import Job
 from hfquant.methods.batch_norm import find_folds, scale_and_shift
-from hfquant.methods.calibration import Calibration
-from hfquant.methods.int8 import RoundInt8
-from hfquant.methods.static import RoundStatic
+from hfquant.methods.calibration import Calibration, fingerprint
+from hfquant.methods.smoothing import SmoothingMethod
 from hfquant.methods.statistics import Observation, Place, Smoother, observe
 from hfquant.plan import Plan
 from hfquant.progress import log
@@ -34,48 +31,41 @@ class Statistics(BaseModel):
 
 
 def settle_ranges(plan: Plan, calibration: Calibration) -> Plan:
-    static = {job.weight.uses[0].layer: job.method for job in plan.jobs if isinstance(job.method, RoundStatic)}
-    convolutions = [name for name in static if isinstance(calibration.model.get_submodule(name), nn.Conv1d | nn.Conv2d)]
-    path = _statistics_path(plan, calibration, static)
+    model = calibration.model
+    methods: dict[str, Any] = {job.weight.layer: job.method for job in plan.jobs if job.method.observes == "ranges"}
+    convolutions = [name for name in methods if isinstance(model.get_submodule(name), nn.Conv1d | nn.Conv2d)]
+    foldable = [name for name in convolutions if methods[name].fold_batch_norm]
+    path = _statistics_path(plan, calibration, (foldable, {name: method.smoothing for name, method in methods.items()}))
     statistics = _read(path)
-    foldable = [name for name in convolutions if static[name].fold_batch_norm]
     folds = statistics.folds if statistics else find_folds(calibration, foldable)
-    original = _folded(plan.original, calibration.model, folds)
+    original = _folded(plan.original, model, folds)
     jobs = [replace(job, stored=original.tensors[job.weight.name]) for job in plan.jobs]
-    outputs = _output_places(calibration.model, folds) if convolutions else {}
+    outputs = _output_places(model, folds) if convolutions else {}
 
     if statistics is None:
         places: dict[Place, Smoother | None] = dict.fromkeys(outputs.values())
-        smoothers = {
-            (job.weight.uses[0].layer, "input"): job.method.smoother(job)
-            for job in jobs
-            if isinstance(job.method, RoundStatic)
-        }
-        statistics = Statistics(folds=folds, observations=list(observe(calibration, places | smoothers).items()))  # type: ignore[operator]
+        for job in jobs:
+            if job.method.observes == "ranges":
+                places[job.weight.layer, "input"] = methods[job.weight.layer].smoother(job)
+        statistics = Statistics(folds=folds, observations=list(observe(calibration, places).items()))
         _write(statistics, path)
     observed = dict(statistics.observations)
-    method = next(iter(static.values()))
-    activations = [
-        Activation(
-            layer=name, kind=_kind(calibration.model, name), peak=max(map(abs, method.range(observed[place].values)))
-        )
-        for name, place in outputs.items()
-        if place in observed
-    ]
+    activations = []
     if convolutions and (first := observed.get((convolutions[0], "input"))):
-        activations.insert(0, Activation(layer="", kind="input", peak=first.peak))
+        activations.append(Activation(layer="", kind="input", peak=first.peak))
+        for name, place in outputs.items():
+            if place in observed:
+                low, high = methods[convolutions[0]].range(observed[place].values)
+                activations.append(Activation(layer=name, kind=_kind(model.get_submodule(name)), peak=max(-low, high)))
     return replace(plan, original=original, jobs=[_settled(job, observed) for job in jobs], activations=activations)
 
 
 def _settled(job: Job, observed: dict[Place, Observation]) -> Job:
-    if not isinstance(job.method, RoundStatic):
+    if not isinstance(job.method, SmoothingMethod):
         return job
-    seen = observed.get((job.weight.uses[0].layer, "input"))
-    if seen is None or (
-        "linear" in job.weight.kinds and job.method.predicted_error(job, seen) > job.method.dynamic_above
-    ):
-        return replace(job, method=RoundInt8())
-    return replace(job, observed=seen)
+    seen = observed.get((job.weight.layer, "input"))
+    method = job.method.settle(job, seen)
+    return replace(job, method=method, observed=seen if method.observes else None)
 
 
 def _folded(original: Original, model: nn.Module, folds: dict[str, str]) -> Original:
@@ -100,24 +90,14 @@ def _output_places(model: nn.Module, folds: dict[str, str]) -> dict[str, Place]:
     return {name: (folds.get(name, name), "output") for name in leaves if name not in folds.values()}
 
 
-def _kind(model: nn.Module, name: str) -> str:
-    module = model.get_submodule(name)
-    return next(
-        (cls for cls in type(module).__mro__[:-2] if cls.__module__.startswith("torch.nn") and cls.__name__[0] != "_"),
-        type(module),
-    ).__name__
+def _kind(module: nn.Module) -> str:
+    """torch's own name for it, if it only derives from one of torch's layers."""
+    known = (cls for cls in type(module).__mro__[:-2] if getattr(nn, cls.__name__, None) is cls)
+    return next(known, type(module)).__name__
 
 
-def _statistics_path(plan: Plan, calibration: Calibration, static: dict[str, RoundStatic]) -> Path:
-    weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in plan.original.tensors.items()}
-    batches = [digest((batch.positional, batch.arguments)) for batch in calibration.batches]
-    settings = {name: (method.smoothing, method.fold_batch_norm) for name, method in static.items()}
-    config: Any = getattr(calibration.model, "config", None)
-    structure = repr(calibration.model), config.to_json_string() if hasattr(config, "to_json_string") else ""
-    return (
-        cached_assets_path("hfquant", "statistics")
-        / f"{digest((__version__, structure, weights, batches, settings))}.json"
-    )
+def _statistics_path(plan: Plan, calibration: Calibration, settings: Any) -> Path:
+    return cached_assets_path("hfquant", "statistics") / f"{fingerprint(plan.original, calibration, settings)}.json"
 
 
 def _read(path: Path) -> Statistics | None:

@@ -1,10 +1,11 @@
 """Recipes: from YAML to validated objects, and from a weight to the method that it gets."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
@@ -12,6 +13,8 @@ from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.methods import METHODS, Method
 from hfquant.requirements import Requirement
 from hfquant.resources import built_in_recipes
+from hfquant.training import fairseq
+from hfquant.training.settings import Finetune
 from hfquant.yaml_file import Settings, read_yaml
 
 DEFAULT_RECIPE = "int8-dynamic"
@@ -29,12 +32,22 @@ Requirements = Annotated[list[Annotated[str, AfterValidator(lambda text: str(Req
 RuleKind = Literal["linear", "embedding", "conv", "experts", "recurrent", "head"]
 
 
+class Traits(NamedTuple):
+    """What a rule can ask about a weight."""
+
+    names: Collection[str]
+    kinds: Collection[str]
+    size: int
+    attributes: Mapping[str, Any]  # of its layer
+
+
 class Rule(Settings):
     """Which weights, and what to do with them. A weight must meet every condition that is given."""
 
     name: Annotated[list[Annotated[str, Field(min_length=1, max_length=300)]], OneOrMany] = []
     kind: Annotated[list[RuleKind], OneOrMany] = []
     smaller_than: int | None = None
+    where: dict[str, int | str | list[int]] = {}  # the layer's attributes, such as in_features
     optional: bool = False
 
     skip: bool = False
@@ -43,18 +56,25 @@ class Rule(Settings):
 
     @model_validator(mode="after")
     def _complete(self) -> "Rule":
-        if not (self.name or self.kind or self.smaller_than):
-            raise ValueError("a rule needs a name, a kind or smaller_than, to say which layers it is for")
+        if not (self.name or self.kind or self.smaller_than or self.where):
+            raise ValueError("a rule needs a name, a kind, smaller_than or where, to say which layers it is for")
         if self.skip == bool(self.method or self.options):
             raise ValueError("a rule needs either skip: true, or a method or options")
         return self
 
-    def matches(self, names: Collection[str], kinds: Collection[str], size: int) -> bool:
+    def matches(self, weight: Traits) -> bool:
+        names, kinds, size, attributes = weight
         return (
             (not self.name or any(name_matches(name, pattern) for pattern in self.name for name in names))
             and (not self.kind or any(kind in kinds for kind in self.kind))
             and (not self.smaller_than or size < self.smaller_than)
+            and all(_words(attributes.get(key)) == _words(value) for key, value in self.where.items())
         )
+
+
+def _words(value: object) -> list[str]:
+    """So that (3, 3), "(3,3)" and [3, 3] are one."""
+    return re.findall(r"\w+", str(value))
 
 
 def name_matches(name: str, pattern: str) -> bool:
@@ -69,6 +89,7 @@ class Recipe(Settings):
     method: MethodName
     options: dict[str, Any] = {}
     rules: list[Rule] = []
+    finetune: Finetune | None = None
     calibration_tokens: Annotated[int, Field(ge=1)] = 32768
     embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
@@ -85,11 +106,11 @@ class Recipe(Settings):
             build_method(rule.method or self.method, rule.options)
         return self
 
-    def method_for(self, names: Collection[str], kinds: Collection[str], size: int) -> Method | None:
+    def method_for(self, weight: Traits) -> Method | None:
         """Rules apply in order. Options add to those before, unless the method changes. None is to stay float."""
         method, options, skip = self.method, self.options, False
         for rule in self.rules:
-            if rule.matches(names, kinds, size):
+            if rule.matches(weight):
                 skip = rule.skip
                 if not skip and (wanted := rule.method or self.method) != method:
                     method, options = wanted, self.options if wanted == self.method else {}
@@ -100,7 +121,9 @@ class Recipe(Settings):
         """What decides the weights, with every default written out. It is itself a recipe."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         options = build_method(self.method, self.options).model_dump(mode="json")
-        settings = self.model_dump(mode="json", include={"calibration_tokens", "embedding_percentile"})
+        settings = self.model_dump(
+            mode="json", include={"finetune", "calibration_tokens", "embedding_percentile"}, exclude_none=True
+        )
         return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
 
@@ -130,7 +153,7 @@ def load_recipe(recipe: "str | PathLike[str] | dict[str, Any] | Recipe") -> Reci
 
 def _validate(data: dict[str, Any], label: str) -> Recipe:
     try:
-        return Recipe.model_validate(_extended(data, label))
+        return Recipe.model_validate(_extended(fairseq.as_recipe(data) if fairseq.is_config(data) else data, label))
     except ValidationError as error:
         raise InputError(f"{label}: {describe_invalid(error)}") from None
 
@@ -148,6 +171,11 @@ def _extended(data: dict[str, Any], label: str) -> dict[str, Any]:
         base.pop("options", None)
     if isinstance(own.get("options"), dict):
         own["options"] = base.get("options", {}) | own["options"]
+    if isinstance(finetune := own.get("finetune"), dict):
+        budget = {"epochs", "updates"} if finetune.keys() & {"epochs", "updates"} else set()
+        own["finetune"] = {
+            key: value for key, value in base.get("finetune", {}).items() if key not in budget
+        } | finetune
     if isinstance(own.get("rules"), list):
         own["rules"] = base.get("rules", []) + own["rules"]
     return {**base, "description": "", **own}

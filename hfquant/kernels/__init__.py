@@ -2,17 +2,21 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hfquant.formats import Matrix
-from hfquant.kernels import cpu
+from hfquant.kernels import cpu, cuda
 from hfquant.kernels.base import Kernel
 
 
 def bind(matrix: Matrix, bias: Tensor | None = None) -> Kernel:
     """The fastest kernel for the matrix on the device that holds it."""
-    if matrix.parts["codes"].is_cpu:
+    device = matrix.parts["codes"].device
+    if device.type == "cpu":
         return cpu.bind(matrix, bias)
+    if device.type == "cuda" and torch.version.hip is None:
+        return cuda.bind(matrix, bias, cuda.describe(device))
     return Kernel(matrix, bias)
 
 

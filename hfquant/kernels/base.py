@@ -52,7 +52,7 @@ class Kernel:
         rows = torch.arange(self.matrix.rows, device=ids.device).index_select(0, ids.flatten())
         return self.matrix.take(rows).decode().view(*ids.shape, self.matrix.columns)
 
-    def plain_tensors(self) -> dict[str, Tensor]:
+    def plain_tensors(self, widen: bool = True) -> dict[str, Tensor]:
         """The parts and the bias, as native code may assume them: contiguous, and of the layout's shapes and types."""
         layout = self.matrix.format.layout(self.matrix.rows, self.matrix.columns)
         tensors = dict(self.matrix.parts)
@@ -66,6 +66,6 @@ class Kernel:
                     f"a quantized layer's {name} is {given.dtype} {list(given.shape)} on {given.device}, "
                     f"but must be {slot.dtype} {list(slot.shape)} on the device of its codes"
                 )
-            tensors[name] = given.detach().to(slot.dtype).contiguous()
+            tensors[name] = given.detach().to(slot.dtype if widen else given.dtype).contiguous()
             self.holds_copies |= tensors[name].data_ptr() != given.data_ptr()
         return tensors

@@ -39,6 +39,10 @@ class Weight:
         return self.uses[0].name
 
     @property
+    def layer(self) -> str:
+        return self.uses[0].layer
+
+    @property
     def kinds(self) -> set[Kind]:
         return {use.kind for use in self.uses}
 

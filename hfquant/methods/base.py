@@ -45,6 +45,10 @@ class Method(Settings):
         """Itself, or a stand-in for a weight that it cannot serve."""
         return self
 
+    def with_data(self, weight: Weight) -> "Method":
+        """What it becomes if the user gives calibration data that it could do without."""
+        return self
+
 
 @dataclass(frozen=True)
 class Job:

@@ -5,7 +5,7 @@ them waiting there, that layer's inputs are known: it is quantized, and they go 
 So one pass serves the whole model, each layer sees the errors of those before it, and one weight is in memory.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,10 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from hfquant import __version__
+from hfquant.checkpoint.original import Original
 from hfquant.checkpoint.reader import Stored
+from hfquant.data.samples import digest
 from hfquant.errors import InputError
 from hfquant.formats import Matrix, Parts
 from hfquant.layers.convolution import patches
@@ -33,6 +36,17 @@ class Calibration:
 
     def run(self, batch: Batch) -> Any:
         return self.task.outputs(self.model, batch)
+
+
+def fingerprint(original: Original, calibration: Calibration, settings: Any) -> str:
+    """Names work that may be saved and reused: it changes with the model, the data, the settings or hfquant."""
+    weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in original.tensors.items()}
+    batches = [
+        digest((batch.positional, batch.arguments, [s.label for s in batch.samples])) for batch in calibration.batches
+    ]
+    config: Any = getattr(calibration.model, "config", None)
+    structure = repr(calibration.model), config.to_json_string() if hasattr(config, "to_json_string") else ""
+    return digest((__version__, structure, weights, batches, settings))
 
 
 def work_device() -> torch.device:
@@ -72,8 +86,16 @@ class _Runner(greenlet):
         self.waiting = self.switch()
 
 
+def encode_jobs(jobs: list[Job], calibration: Callable[[], Calibration]) -> Iterator[tuple[Job, Parts]]:
+    if in_turn := [job for job in jobs if job.method.observes == "moments"]:
+        yield from _encode_in_turn(in_turn, calibration())
+    for job in jobs:
+        if job.method.observes != "moments":
+            yield job, job.method.encode(job, job.observed)
+
+
 @torch.no_grad()
-def encode_calibrated(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Parts]]:
+def _encode_in_turn(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Parts]]:
     """Each job, in the order that the model runs. One that no batch reaches is encoded without data."""
     find = calibration.model.get_submodule
     pending = {find(use.layer): job for job in jobs for use in job.weight.uses if observable(use)}
@@ -175,3 +197,14 @@ def _weight_as(module: nn.Module, weight: Tensor | None) -> Iterator[None]:
         yield
     finally:
         module._parameters["weight"] = own
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -35,11 +35,11 @@ class Distribution:
         )
         return centres, counts / counts.sum().clamp(min=1)
 
-    def squared_error(self, low: Tensor, high: Tensor) -> Tensor:
+    def squared_error(self, low: Tensor, high: Tensor, steps: int = 255) -> Tensor:
         """Of rounding to each range: what is cut off, and a twelfth of a squared step for the rest."""
         centres, shares = self.histogram
         beyond = (low[..., None] - centres).clamp(min=0) + (centres - high[..., None]).clamp(min=0)
-        return torch.where(beyond > 0, beyond.square(), ((high - low)[..., None] / 255).square() / 12) @ shares
+        return torch.where(beyond > 0, beyond.square(), ((high - low)[..., None] / steps).square() / 12) @ shares
 
 
 def _aciq(values: Distribution, spread: float, multiples: Range) -> Range:
@@ -56,13 +56,13 @@ def _percentile(values: Distribution, percentile: float) -> Range:
     return -bound, bound
 
 
-def _least_error(values: Distribution) -> Range:
+def least_error(values: Distribution, steps: int = 255) -> Range:
     shrinks = torch.logspace(0, -2, SHRINK_STEPS, dtype=torch.float64)
     low, high = torch.tensor([min(values.low, 0), max(values.high, 0)], dtype=torch.float64)
     lows, highs = low * shrinks, high * shrinks
     for _ in range(2):  # each end in turn
-        high = highs[values.squared_error(low.expand_as(highs), highs).argmin()]
-        low = lows[values.squared_error(lows, high.expand_as(lows)).argmin()]
+        high = highs[values.squared_error(low.expand_as(highs), highs, steps).argmin()]
+        low = lows[values.squared_error(lows, high.expand_as(lows), steps).argmin()]
     return float(low), float(high)
 
 
@@ -75,7 +75,7 @@ def clip(values: Distribution, strategy: Clipping, stds: float, percentile: floa
         "gauss": lambda: _aciq(values, values.std, GAUSS),
         "laplace": lambda: _aciq(values, values.deviation, LAPLACE),
         "percentile": lambda: _percentile(values, percentile),
-        "histogram": lambda: _least_error(values),
+        "histogram": lambda: least_error(values),
     }
     low, high = strategies[strategy]()
     return min(max(low, values.low), 0), max(min(high, values.high), 0)

@@ -14,17 +14,15 @@ from hfquant.methods.base import Job, Method, snap, snap_up
 from hfquant.methods.calibration import observable
 from hfquant.methods.clipping import Clipping, Distribution, Range, clip
 from hfquant.methods.int8 import RoundInt8
-from hfquant.methods.statistics import Observation, Smoother
+from hfquant.methods.smoothing import SmoothingMethod
+from hfquant.methods.statistics import Observation
 
-QUIET = 0.03  # of the mean; a channel that calibration found quieter may not stay so
 
-
-class RoundStatic(Method):
+class RoundStatic(SmoothingMethod):
     clipping: Clipping = "histogram"
     stds: Annotated[float, Field(gt=0)] = 6.0  # for n_std
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
     per_channel: bool = True
-    smoothing: Annotated[float, Field(ge=0, le=1)] = 0.5
     fold_batch_norm: bool = True
     dynamic_above: Annotated[float, Field(ge=0)] = 0.03  # a linear layer with more error from its range stays dynamic
 
@@ -50,18 +48,12 @@ class RoundStatic(Method):
     def range(self, values: Distribution) -> Range:
         return clip(values, self.clipping, self.stds, self.percentile)
 
-    def smoother(self, job: Job) -> Smoother:
-        """SmoothQuant (Xiao et al.): a channel's inputs are divided, and its weights multiplied, until both are alike."""
-
-        def factors(peaks: Tensor) -> Tensor:
-            if not self.smoothing:
-                return torch.ones_like(peaks)
-            relative = (rows.abs() / rows.abs().amax(1, keepdim=True).clamp(min=1e-30) for rows in job.chunks())
-            weights = torch.stack([rows.reshape(-1, len(peaks)).amax(0) for rows in relative]).amax(0)
-            inputs, weights = (x.clamp(min=QUIET * float(x.mean()) + 1e-20) for x in (peaks, weights))
-            return inputs**self.smoothing / weights ** (1 - self.smoothing)
-
-        return factors
+    def settle(self, job: Job, observed: Observation | None) -> Method:
+        if observed is None or (
+            "linear" in job.weight.kinds and self.predicted_error(job, observed) > self.dynamic_above
+        ):
+            return RoundInt8()
+        return self
 
     def predicted_error(self, job: Job, observed: Observation) -> float:
         """The output's noise from rounding the input, over its size for a typical input, which outliers do not sway."""

@@ -105,6 +105,7 @@ class Report(BaseModel):
     recipe: dict[str, Any]
     asked: dict[str, Any] = {}  # the recipe that the user gave, where a search chose another
     exported: str | None = None
+    caveats: list[str] = []
     command: list[str] = []
     calibration: str | None = None
     metadata: dict[str, str | list[str]] = {}  # inherited from the source's card

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
+from hfquant.errors import InputError
 from hfquant.tasks.inputs import Inputs, Text
-from hfquant.tasks.outputs import Outputs
+from hfquant.tasks.outputs import Outputs, token_losses
 
 EVALUATED = {"text": 1000, "image": 256, "audio": 32, "tensor": 64}  # at most
 TOKENS_PER_SAMPLE = {"image": 256, "audio": 1024}  # what one counts as, against a recipe's calibration_tokens
@@ -121,6 +123,30 @@ class Task:
         """The task's own score, if the samples have the labels for one."""
         return {}
 
+    def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """To train on the data's own answers: the next tokens, or the numbers of classes."""
+        labels = [sample.label for sample in batch.samples]
+        predictions = outputs.vectors if type(self) is Task else outputs.logits
+        if outputs.targets is not None and predictions is not None:
+            return token_losses(predictions, outputs.targets).mean()
+        classes = self.classes(labels) if labels else [None]
+        if predictions is None or None in classes or len(classes) != len(predictions):
+            raise InputError("`loss: task` needs a language model, or a classifier and labelled data.")
+        return token_losses(predictions, torch.tensor(classes)).mean()
+
+    def classes(self, labels: list[Any]) -> list[Any]:
+        """Each label's class, or None. A label is a class's name, one of its synonyms, or its number."""
+        names = getattr(self.config, "id2label", None) or {}
+        known = {word.strip().casefold(): i for i, name in names.items() for word in str(name).split(",")}
+        known |= {str(name).casefold(): i for i, name in names.items()}
+
+        def find(label: Any) -> Any:
+            text, number = str(label).casefold(), as_number(label)
+            numbered = int(number) if number is not None and (number in names or not names) else None
+            return known.get(text, known.get(text.replace("_", " "), numbered))
+
+        return [find(label) for label in flat_labels(labels)]
+
     def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
         """A few inputs, and what the model makes of them."""
         return []
@@ -179,6 +205,11 @@ def is_ready(samples: Samples) -> bool:
     """Whether they are batches of tensors, as a DataLoader gives."""
     value = samples.items[0].value
     return isinstance(value, Tensor) or (isinstance(value, Mapping) and "array" not in value)
+
+
+def flat_labels(labels: list[Any]) -> list[Any]:
+    """A ready batch has a tensor of them."""
+    return [one for label in labels for one in (label.flatten().tolist() if torch.is_tensor(label) else [label])]
 
 
 def class_name(model: Any) -> str:

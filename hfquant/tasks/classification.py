@@ -9,7 +9,7 @@ import transformers
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Samples
 from hfquant.progress import log
-from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
+from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, flat_labels, is_ready, spread
 from hfquant.tasks.metrics import spearman, word_error_rate
 from hfquant.tasks.outputs import Outputs
 
@@ -42,9 +42,9 @@ class Classification(Task):
         given = [sample.label for batch in batches for sample in batch.samples]
         if not self.whole or any(label is None for label in given):
             return {}
-        labels = [one for label in given for one in (label.flatten().tolist() if torch.is_tensor(label) else [label])]
+        labels = flat_labels(given)
         is_scorer = self.config.num_labels == 1
-        gold = [as_number(label) for label in labels] if is_scorer else self._classes(labels)
+        gold = [as_number(label) for label in labels] if is_scorer else self.classes(labels)
         if None in gold:
             log.warning(
                 "The label %r is none of this model's, so its own metric is left out.", labels[gold.index(None)]
@@ -55,18 +55,6 @@ class Classification(Task):
             return {"spearman": spearman(torch.cat([said.scores for said in outputs]), torch.tensor(gold))}  # type: ignore[misc]
         chosen = torch.cat([said.logits.argmax(1).cpu() for said in outputs])  # type: ignore[union-attr]
         return {"accuracy": float((chosen == torch.tensor(gold)).double().mean())}
-
-    def _classes(self, labels: list[Any]) -> list[Any]:
-        """A label is a class's name, one of its synonyms, or its number."""
-        names = self.config.id2label
-        known = {word.strip().casefold(): i for i, name in names.items() for word in str(name).split(",")}
-        known |= {str(name).casefold(): i for i, name in names.items()}
-
-        def find(label: Any) -> Any:
-            text, number = str(label).casefold(), as_number(label)
-            return known.get(text, known.get(text.replace("_", " "), number if number in names else None))
-
-        return [find(label) for label in labels]
 
     def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
         found = []

@@ -1,0 +1,74 @@
+"""int8 and fp8 for tensor cores: plain rounding, smoothed first if there is data."""
+
+from abc import abstractmethod
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import PrivateAttr
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.rowwise import Fp8, RowInt8, Rowwise
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job, Method, snap, snap_up
+from hfquant.methods.calibration import observable
+from hfquant.methods.smoothing import SmoothingMethod
+from hfquant.methods.statistics import Observation
+
+
+class RoundRowwise(SmoothingMethod):
+    worst_error: ClassVar[float] = 1.0
+    _smoothed: bool = PrivateAttr(False)
+
+    @property
+    def observes(self) -> Literal["ranges"] | None:
+        return "ranges" if self._smoothed else None
+
+    @abstractmethod
+    def format(self) -> Rowwise: ...
+
+    @abstractmethod
+    def to_codes(self, rows: Tensor) -> Tensor: ...
+
+    def with_data(self, weight: Weight) -> Method:
+        method = self.model_copy()
+        method._smoothed = self.smoothing > 0 and weight.kinds == {"linear"} and all(map(observable, weight.uses))
+        return method
+
+    def encode(self, job: Job, observed: Observation | None) -> Parts:
+        gain = torch.ones(job.weight.geometry.columns)
+        if observed is not None:
+            factors = torch.tensor(observed.smoothing)
+            gain = snap(factors.median() / factors)
+        shared = {"input_gain": gain} if self._smoothed else {}
+        return job.gather(shared, (self.round(rows / gain) for rows in job.chunks()))
+
+    def round(self, rows: Tensor) -> Parts:
+        scale = snap_up(rows.abs().amax(1) / self.format().limit)
+        return {"codes": self.to_codes(rows / scale[:, None]), "scale": scale}
+
+
+class RoundRowInt8(RoundRowwise):
+    weight_only: bool = False
+
+    def format(self) -> RowInt8:
+        return RowInt8(smoothed=self._smoothed, weight_only=self.weight_only)
+
+    def to_codes(self, rows: Tensor) -> Tensor:
+        return rows.round().to(torch.int8)
+
+    def with_data(self, weight: Weight) -> Method:
+        return self if self.weight_only else super().with_data(weight)
+
+
+class RoundFp8(RoundRowwise):
+    kind: Literal["e4m3", "e5m2"] = "e4m3"
+
+    def format(self) -> Fp8:
+        return Fp8(kind=self.kind)
+
+    def to_codes(self, rows: Tensor) -> Tensor:
+        return rows.to(self.format().dtype).view(torch.uint8)
+
+    def with_data(self, weight: Weight) -> Method:
+        return self  # a float keeps its precision beside an outlier, so smoothing gains nothing

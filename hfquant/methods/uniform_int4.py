@@ -1,0 +1,61 @@
+"""Uniform int4: a small search for each group's scale, then rounding, with error feedback unless it is turned off."""
+
+import torch
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.base import split_columns
+from hfquant.formats.bits import pack_bits
+from hfquant.formats.uniform_int4 import Group, UniformInt4
+from hfquant.methods.base import Job, snap_up
+from hfquant.methods.feedback import Feedback, FeedbackMethod
+
+SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)
+
+
+class RoundUniformInt4(FeedbackMethod):
+    group: Group = 64
+
+    def format(self) -> UniformInt4:
+        return UniformInt4(group=self.group)
+
+    def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        feedback = None if observed is None else Feedback.prepare(observed, 1, self.damping)
+        importance = torch.ones(job.weight.geometry.columns) if observed is None else observed.diagonal().cpu()
+
+        def encode_rows(rows: Tensor) -> Parts:
+            scale = _best_scales(
+                split_columns(rows, self.group),
+                split_columns(importance / importance.max().clamp(min=1e-30), self.group),
+            )
+            steps = scale.repeat_interleave(self.group, 1)[:, : rows.shape[1]]
+            levels = _levels(rows / steps) if feedback is None else _with_feedback(feedback, rows, steps)
+            return {"codes": pack_bits(levels + 8, 4), "scale": scale}
+
+        return job.gather({}, map(encode_rows, job.chunks()))
+
+
+def _levels(values: Tensor) -> Tensor:
+    return values.round().clamp_(-8, 7)
+
+
+def _best_scales(groups: Tensor, importance: Tensor) -> Tensor:
+    full = torch.maximum(groups.amax(2) / 7, groups.amin(2) / -8)
+    tried = torch.stack([snap_up(full * shrink) for shrink in SHRINKS])
+    scaled = (groups / scale[..., None] for scale in tried)
+    errors = (
+        torch.stack([((x - _levels(x)).square() * importance).sum(2) for x in scaled]) * (tried / tried[0]).square()
+    )
+    return tried.gather(0, errors.argmin(0, keepdim=True))[0]
+
+
+def _with_feedback(feedback: Feedback, rows: Tensor, steps: Tensor) -> Tensor:
+    steps = steps.to(feedback.factor)
+    levels = torch.empty_like(steps)
+
+    def round_column(column: int, values: Tensor, corner: Tensor) -> Tensor:
+        levels[:, column] = _levels(values[:, 0] / steps[:, column])
+        return (levels[:, column] * steps[:, column])[:, None]
+
+    feedback.round(rows, round_column)
+    return levels.cpu()

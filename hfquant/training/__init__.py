@@ -1,0 +1,1 @@
+"""Fine-tuning around quantization: iterative PQ and Quant-Noise."""

@@ -1,0 +1,74 @@
+"""A product-quantized weight that trains: its codes stay fixed, and its centroids and scales move."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hfquant.formats import Matrix, Parts
+from hfquant.formats.pq import PlainPq, ProductCodes
+from hfquant.formats.rotated import LEVEL_LIMIT, rotate
+from hfquant.layers.geometry import Encoding
+from hfquant.methods.base import snap
+
+# Every parameter is a change from the clustered value, in units such that one learning rate suits these and
+# ordinary weights alike. Weight decay then pulls towards the clustered value, and not towards zero.
+RELATIVE_RATE = 10.0
+RATES = {"codebook": 20 * RELATIVE_RATE, "offset": 1.0, "outlier_values": 1.0}
+SCALES = ("scale", "column_scale")
+
+
+class TrainableWeight(nn.Module):
+    """All its tensors exist from the start, so an optimizer, DDP or a checkpoint never sees the model change shape."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        super().__init__()
+        self.encoding, self.changes = encoding, nn.ParameterDict()
+        self.register_buffer("is_set", torch.tensor(False))
+        for name, slot in encoding.layout.items():
+            self.register_buffer(name, torch.zeros(slot.shape, dtype=slot.dtype))
+            if isinstance(encoding.format, ProductCodes) and name in (*RATES, *SCALES):
+                self.changes[name] = nn.Parameter(torch.zeros(slot.shape))
+
+    @torch.no_grad()
+    def set(self, parts: Parts) -> None:
+        self.get_buffer("is_set").fill_(True)
+        for name, part in parts.items():
+            self.get_buffer(name).copy_(part)
+
+    def current(self) -> Parts:
+        parts = {name: self.get_buffer(name) for name in self.encoding.layout}
+        for name, change in self.changes.items():
+            if name in SCALES:
+                parts[name] = parts[name] * (RELATIVE_RATE * change).exp()
+            else:
+                parts[name] = parts[name] + (1.0 if isinstance(self.encoding.format, PlainPq) else RATES[name]) * change
+        return parts
+
+    def forward(self, rows: Tensor | None = None) -> Tensor:
+        """The matrix, or some rows of it."""
+        format: Any = self.encoding.format
+        matrix = Matrix(format, self.encoding.rows, self.encoding.columns, self.current())
+        parts = (matrix if rows is None else matrix.take(rows)).parts
+        if not isinstance(format, ProductCodes):
+            return format.decode(parts, matrix.columns)
+        # The format's own decode, but by gather, whose gradient is many times quicker than an embedding's.
+        indices = format.indices(parts, matrix.columns).long()
+        blocks = parts["codebook"].T.gather(1, indices.view(1, -1).expand(format.block, -1))
+        weight = blocks.T.reshape(len(indices), -1)[:, : matrix.columns]
+        if isinstance(format, PlainPq):
+            return weight
+        weight = torch.addcmul(parts["offset"], rotate(weight) * parts["scale"][:, None], parts["column_scale"])
+        if "outlier_values" in parts:
+            weight = weight.scatter_add(1, parts["outlier_columns"].long(), parts["outlier_values"])
+        return weight
+
+    @torch.no_grad()
+    def final(self) -> Parts:
+        """Back in the format's own types and limits."""
+        parts = self.current()
+        if self.changes and not isinstance(self.encoding.format, PlainPq):
+            shrink = LEVEL_LIMIT / parts["codebook"].abs().max().clamp(min=LEVEL_LIMIT)
+            parts |= {"codebook": (parts["codebook"] * shrink).round(), "scale": parts["scale"] / shrink}
+            parts |= {name: snap(parts[name]) for name in SCALES}
+        return {name: parts[name].to("cpu", slot.dtype) for name, slot in self.encoding.layout.items()}
