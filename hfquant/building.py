@@ -11,7 +11,7 @@ from hfquant.checkpoint.manifest import Manifest
 from hfquant.codec import EmbeddingCodec, fit_ranges
 from hfquant.encoding import Encoded, encode
 from hfquant.errors import InputError, suggest
-from hfquant.hub.companions import copy_companions, module_weights, require_hfquant
+from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.plan import Plan, make_plan
 from hfquant.progress import log
 from hfquant.recipe import Recipe, load_recipe
@@ -40,7 +40,7 @@ class Build:
         plan = make_plan(subject.outline(), self.recipe, subject.data.calibration is not None)
         if plan.needs_data:
             subject.require_calibration(self.recipe.name)
-        elif subject.data.calibration is not None and not self.makes_ranges:
+        elif subject.data.calibration is not None and not (self.makes_ranges or self.recipe.search):
             log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
         possible = (*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures)
         for figure in self.required_figures:
@@ -123,7 +123,6 @@ class Build:
         metadata: dict[str, Any] = {"pipeline_tag": subject.task.pipeline_tag} if subject.task.pipeline_tag else {}
         for card in cards:
             metadata |= source_metadata(card)
-        modules = sum(weight_bytes(folder / name) for name in module_weights(source))
         samples = subject.calibration_samples
         return Report(
             name=source.name,
@@ -134,7 +133,7 @@ class Build:
             metadata=metadata,
             usage=usage_snippet(subject.task, None, subject.trust_remote_code),
             install=install_line(self.install),
-            source_bytes=subject.original.nbytes + modules,
+            source_bytes=subject.original.nbytes + subject.module_bytes,
             weight_bytes=weight_bytes(folder),
             float_layers=float_layers(plan),
             dropped=manifest.dropped,

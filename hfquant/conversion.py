@@ -1,5 +1,7 @@
 """The pipeline: find the source, check all that can be checked, build the folder, gate it, and push it."""
 
+import os
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
@@ -18,7 +20,8 @@ from hfquant.progress import log
 from hfquant.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from hfquant.report.inspection import describe_manifest
 from hfquant.report.results import Report
-from hfquant.requirements import Requirement
+from hfquant.requirements import Requirement, size_limit
+from hfquant.searching import Search
 from hfquant.subject import Data, Subject
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes, generously
@@ -43,15 +46,22 @@ def convert(
     calibration: Any = None,
     eval_data: Any = None,
     column: str | None = None,
+    label_column: str | None = None,
     require: str | Iterable[str] = (),
+    max_size: str | int | None = None,
     benchmark: bool = True,
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Result:
     """Does what `hfquant convert` does. On a RequirementError the folder is kept, and nothing is pushed."""
-    chosen = with_requirements(load_recipe(recipe), [require] if isinstance(require, str) else require)
-    conversion = Conversion(chosen, Data(calibration, eval_data, column), benchmark, overwrite, trust_remote_code)
+    chosen = with_requirements(load_recipe(recipe), [require] if isinstance(require, str) else require, max_size)
+    conversion = Conversion(
+        chosen, Data(calibration, eval_data, column, label_column), benchmark, overwrite, trust_remote_code
+    )
     found, repo = conversion.locate(source, revision), push or chosen.destination
+    if chosen.finetune and is_helper_rank():
+        conversion.assist(found)
+        return Result(conversion.place(found, output), {})
     destination = Destination(repo, private).check(found.origin) if repo else None
     folder, report = conversion.run(found, output)
     enforce(report, folder)
@@ -73,19 +83,40 @@ class Conversion:
         is_own_source = not source or str(source) == self.recipe.source
         return locate(source or str(self.recipe.source), revision or (self.recipe.revision if is_own_source else None))
 
-    def preview(self, source: Source) -> Report:
-        """What a run would write. An adapter's plan is its base model's."""
-        subject = Subject(base_of(source) if is_adapter(source) else source, self.trust_remote_code)
-        plan = make_plan(subject.outline(), self.recipe)
-        return describe_manifest(source.name, plan.manifest(source.origin), plan.original.tensors, plan.nbytes)
+    def place(self, source: Source, output: str | PathLike[str] | None) -> Path:
+        return Path(output or f"{source.name}-{self.recipe.name}").expanduser().resolve()
 
     def run(self, source: Source, output: str | PathLike[str] | None) -> tuple[Path, Report]:
-        place = Path(output or f"{source.name}-{self.recipe.name}").expanduser().resolve()
+        place = self.place(source, output)
         with staged(place, lambda: check_output(place, self.overwrite, source.folder)) as folder:
             subject = open_subject(source, folder.parent, self.data, self.trust_remote_code)
-            build = Build(subject, self.recipe, self.benchmark, self.install)
+            build = builder(subject, self.recipe, self.benchmark, self.install)
             require_space(folder, build.check() + FILES_BESIDE_WEIGHTS, "the result")
             return place, build.run(folder)
+
+    def assist(self, source: Source) -> None:
+        """On a rank other than the first: shares the training, and writes nothing."""
+        if self.recipe.finetune:
+            with tempfile.TemporaryDirectory() as scratch:
+                build = Build(open_subject(source, Path(scratch), self.data, self.trust_remote_code), self.recipe)
+                build.check()
+                build.encode()
+
+    def preview(self, source: Source) -> Report:
+        """What a run would write. An adapter's plan is its base model's."""
+        if self.recipe.search:
+            raise InputError(f"Recipe {self.recipe.name} makes its plan from the weights, so it has no dry run.")
+        subject = Subject(base_of(source) if is_adapter(source) else source, self.trust_remote_code)
+        plan = make_plan(subject.outline(), self.recipe, self.data.calibration is not None)
+        report = describe_manifest(source.name, plan.manifest(source.origin), plan.original.tensors, plan.nbytes)
+        report.source_bytes = plan.original.nbytes + subject.module_bytes
+        report.weight_bytes += subject.module_bytes
+        return report
+
+
+def builder(subject: Subject, recipe: Recipe, benchmark: bool = True, install: str | None = None) -> Build | Search:
+    build = Build(subject, recipe, benchmark, install)
+    return Search(build) if recipe.search else build
 
 
 def open_subject(source: Source, scratch: Path, data: Data, trust_remote_code: bool) -> Subject:
@@ -97,8 +128,14 @@ def open_subject(source: Source, scratch: Path, data: Data, trust_remote_code: b
     return subject
 
 
-def with_requirements(recipe: Recipe, require: Iterable[str]) -> Recipe:
-    return recipe.model_copy(update={"require": [*recipe.require, *(str(Requirement.parse(text)) for text in require)]})
+def is_helper_rank() -> bool:
+    """By what torchrun and the MPI launchers set."""
+    return any(os.environ.get(name, "0") != "0" for name in ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"))
+
+
+def with_requirements(recipe: Recipe, require: Iterable[str], max_size: str | int | None = None) -> Recipe:
+    added = [*map(Requirement.parse, require), *([] if max_size is None else [size_limit(max_size)])]
+    return recipe.model_copy(update={"require": [*recipe.require, *map(str, added)]})
 
 
 def enforce(report: Report, folder: Path) -> None:
@@ -106,4 +143,4 @@ def enforce(report: Report, folder: Path) -> None:
         if not miss.explicit:
             log.warning("The model may be ruined: it misses the recipe's default requirement %s.", miss)
     if missed := [miss for miss in report.misses if miss.explicit]:
-        raise RequirementError(f"The model misses {some(missed)}. It is kept in {folder}. Try a gentler recipe.")
+        raise RequirementError(f"The model misses {some(missed)}. It is kept in {folder}. Try another recipe.")

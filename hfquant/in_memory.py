@@ -39,6 +39,8 @@ def quantize(
     `calibration` is a path, a URL, a dataset's id, or an iterable of texts, images or batches.
     """
     chosen, body = load_recipe(recipe), transformer_of(model)
+    if chosen.search:
+        raise InputError(f"Recipe {chosen.name} confirms its choice on saved checkpoints. Use hfquant.convert.")
     plan = make_plan(Original.in_memory(body), chosen, calibration is not None)
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)

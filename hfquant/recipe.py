@@ -89,6 +89,7 @@ class Recipe(Settings):
     method: MethodName
     options: dict[str, Any] = {}
     rules: list[Rule] = []
+    search: bool = False  # for the formats that best meet `require`
     finetune: Finetune | None = None
     calibration_tokens: Annotated[int, Field(ge=1)] = 32768
     embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
@@ -102,6 +103,8 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _valid_options(self) -> "Recipe":
         build_method(self.method, self.options)
+        if self.search and (self.finetune or not all(rule.skip for rule in self.rules)):
+            raise ValueError("a recipe that searches cannot fine-tune, and its rules can only skip")
         for rule in self.rules:
             build_method(rule.method or self.method, rule.options)
         return self
@@ -124,6 +127,7 @@ class Recipe(Settings):
         settings = self.model_dump(
             mode="json", include={"finetune", "calibration_tokens", "embedding_percentile"}, exclude_none=True
         )
+        settings |= {"search": True} if self.search else {}
         return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
 

@@ -58,6 +58,13 @@ class Subject:
         self.source.fetch(name for names in module_weights(self.source).values() for name in names)
         return task_for(self.skeleton, self.source.folder, self.trust_remote_code)
 
+    @cached_property
+    def module_bytes(self) -> int:
+        """Of the sentence-transformers modules' weights, which stay float."""
+        return sum(
+            path.stat().st_size for names in module_weights(self.source).values() for path in self.source.fetch(names)
+        )
+
     def read_data(self, data: Data) -> None:
         inputs = self.task.inputs
         reader = Reader(inputs.modality, data.column, data.label_column)

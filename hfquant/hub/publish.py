@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from hfquant.checkpoint.manifest import Origin
 from hfquant.checkpoint.reader import read_json
 from hfquant.errors import HfquantError, InputError, RequirementError, some
-from hfquant.hub.network import is_unreachable, retrying, status_of
+from hfquant.hub.network import explained, is_unreachable, retrying, status_of
 from hfquant.progress import log
 from hfquant.report.card import for_repo, render
 from hfquant.report.inspection import describe_folder
@@ -43,6 +43,7 @@ class Destination:
     create_pr: bool = False
     force: bool = False  # past missed requirements
     overwrite_repo: bool = False  # onto the source, or onto content that hfquant did not make
+    only_measured: bool = False
 
     api: HfApi = field(default_factory=HfApi, repr=False)
     head: Any = field(default=None, repr=False)  # of the branch, or of main if it is new; None for a new repo
@@ -77,7 +78,12 @@ class Destination:
             self._check_namespace()
             self.private = origin.private or origin.gated if self.private is None else self.private
             return
-        retrying(lambda: self.api.auth_check(self.repo, write=True) if not self.create_pr else self._signed_in(), 3)
+        try:
+            retrying(lambda: self.api.auth_check(self.repo, write=True), 3)
+        except errors.HfHubHTTPError:
+            if not self.create_pr:
+                raise
+            retrying(self.api.whoami, 3)  # anyone may open a pull request
         if not self.head.private and self.private:
             raise InputError(f"{self.repo} is public, and --private does not change that. Make it private on the Hub.")
         if not (self.head.private or self.head.gated) and self.private is None and (origin.private or origin.gated):
@@ -93,9 +99,6 @@ class Destination:
                 f"{self.repo} holds {some(sorted(others))}, which hfquant did not make. "
                 "Push to another repo, or pass --overwrite-repo."
             )
-
-    def _signed_in(self) -> None:
-        self.api.whoami()  # anyone may open a pull request
 
     def _check_namespace(self) -> None:
         me, owner = retrying(self.api.whoami, 3), self.repo.partition("/")[0].casefold()
@@ -116,10 +119,17 @@ class Destination:
     def _remote_files(self, info: Any = None) -> dict[str, Any]:
         return {file.rfilename: file for file in getattr(info or self.head, "siblings", None) or ()}
 
-    def remote_json(self, name: str) -> dict[str, Any]:
-        if name not in self._remote_files():
+    def states(self) -> list[Any]:
+        """The branch, if it exists, and then the pull requests that wait, if this is to open one."""
+        with explained(self.repo):
+            head = self._info(self.branch)
+            waiting = retrying(self._open_pull_requests) if head and self.create_pr else []
+            return list(filter(None, [head, *(self._info(request.git_reference) for request in waiting)]))
+
+    def remote_json(self, name: str, state: Any = None) -> dict[str, Any]:
+        if name not in self._remote_files(state):
             return {}
-        path = retrying(lambda: self.api.hf_hub_download(self.repo, name, revision=self.head.sha))
+        path = retrying(lambda: self.api.hf_hub_download(self.repo, name, revision=(state or self.head).sha))
         try:
             return read_json(Path(str(path)))
         except InputError:
@@ -136,6 +146,10 @@ class Destination:
         if report.misses and not self.force:
             raise RequirementError(
                 f"The model misses {some(report.misses)}, so it was not pushed. --force pushes it anyway."
+            )
+        if self.only_measured and not report.is_measured:
+            raise RequirementError(
+                "The model's fidelity was not measured, so it was not pushed. Give it evaluation data."
             )
         if not self.checked:
             self.check(report.source)
@@ -209,11 +223,11 @@ class Destination:
             retrying(lambda: self.api.create_tag(self.repo, tag=str(self.tag), revision=pushed.commit, exist_ok=True))
         return pushed
 
-    def open_pull_requests(self) -> list[Any]:
+    def _open_pull_requests(self) -> list[Any]:
         return list(self.api.get_repo_discussions(self.repo, discussion_type="pull_request", discussion_status="open"))
 
     def _open_pull_request(self, holds_them: Any, title: str, is_new: bool) -> Pushed | None:
-        for request in self.open_pull_requests():
+        for request in self._open_pull_requests():
             if request.title == title and holds_them(info := self._info(request.git_reference)):
                 return Pushed(self.repo, info.sha, is_new, request.url)
         return None

@@ -84,6 +84,12 @@ class Bench:
             raise HfquantError("The outputs of the quantized model or of its source are not finite, so it is broken.")
         return {name: value for name, value in figures.items() if math.isfinite(value)}, vectors
 
+    @torch.no_grad()
+    def quality(self, model: Any) -> dict[str, float]:
+        """Fidelity, and the task's own metric."""
+        assert self.samples is not None
+        return self.fidelity(model)[0] | ({} if self.samples.built_in else self.task.metric(model, self.samples))
+
     def _float_outputs(self, number: int) -> Outputs:
         outputs = self._outputs.get(number) or self.task.outputs(self.reference, self.batches[number])
         size = sum(tensor.nbytes for tensor in vars(outputs).values() if tensor is not None)

@@ -97,8 +97,11 @@ def verdict(report: Report) -> str:
     speeds = []
     for speed in measured.speeds:
         low, high = min(t.speedup for t in speed.timings), max(t.speedup for t in speed.timings)
-        ends = dict.fromkeys(times(ratio, "faster", "slower") for ratio in sorted((low, high), reverse=high < 1))
-        speeds.append(f"{' to '.join(ends)} on a {speed.device.replace('cuda', 'gpu').upper()}")
+        *first, last = dict.fromkeys(
+            times(ratio, "faster", "slower") for ratio in sorted((low, high), reverse=high < 1)
+        )
+        start = "".join(f"{end.removesuffix(last[-7:])} to " for end in first)  # "2× to 3× faster"
+        speeds.append(f"{start}{last} on a {speed.device.replace('cuda', 'gpu').upper()}")
     words = {
         "cosine": "a cosine of {} to its vectors",
         "kl": "a KL divergence of {} from it",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hfquant.text import printable
 
 if TYPE_CHECKING:
-    from hfquant.report.results import FloatLayer, Layer, Report
+    from hfquant.report.results import Report
 
 
 class _Progress(logging.Handler):
@@ -21,10 +22,10 @@ class _Progress(logging.Handler):
         tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
 
 
-def show_progress(level: int = logging.INFO) -> None:
+def show_progress(quiet: bool = False) -> None:
     log = logging.getLogger("hfquant")
     log.handlers, log.propagate = [_Progress()], False
-    log.setLevel(level)
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
 
 
 def say(text: object) -> None:
@@ -56,12 +57,11 @@ def print_report(report: "Report") -> None:
         say(note)
 
 
-def print_layers(layers: "list[Layer]", float_layers: "list[FloatLayer]", dropped: list[str]) -> None:
+def print_layers(report: "Report") -> None:
     """Layers that differ only in their numbers share a row."""
-    import re
-
     from hfquant.report.table import megabytes
 
+    layers, float_layers, dropped = report.layers, report.float_layers, report.dropped
     groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for layer in layers:
         groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", layer.name), layer.format].append(layer)
@@ -76,7 +76,8 @@ def print_layers(layers: "list[Layer]", float_layers: "list[FloatLayer]", droppe
         rows.append(
             (name, len(members), format, megabytes(size), f"{bits:.2f}", f"{max(errors):.1%}" if errors else "")
         )
-    print_table(("Quantized", "Count", "Format", "Size", "Bits", "Largest error"), rows)
+    if rows:
+        print_table(("Quantized", "Count", "Format", "Size", "Bits", "Largest error"), rows)
     if float_layers:
         print_table(("Left in float", "Size", "Reason"), ((f.name, megabytes(f.bytes), f.reason) for f in float_layers))
     if dropped:
@@ -87,17 +88,21 @@ def print_preview(report: "Report", as_json: bool) -> None:
     from hfquant.report.table import megabytes
 
     if as_json:
-        details = report.model_dump(mode="json", include={"layers", "float_layers", "dropped"})
-        return print_json(report_json(report) | details)
-    print_layers(report.layers, report.float_layers, report.dropped)
+        return print_json(report_json(report, layers=True))
+    print_layers(report)
     say(f"The weights would go from {megabytes(report.source_bytes)} to {megabytes(report.weight_bytes)}.")
 
 
-def report_json(report: "Report") -> dict[str, Any]:
-    checks = [check.model_dump() for check in report.checks]
-    return {
-        "source": report.source.model_dump(),
-        "recipe": report.recipe,
-        "figures": report.figures,
-        "requirements": checks,
-    }
+def print_comparison(reports: "list[Report]") -> None:
+    left_out = ("memory_megabytes", "speedup")
+    names = [name for name in reports[0].figures if name not in left_out and not name.startswith("float_")]
+    perfect = {"megabytes": reports[0].source_bytes / 1e6, "kl": 0}
+    rows = [("source", *(reports[0].figures.get(f"float_{name}", perfect.get(name, 1)) for name in names))]
+    rows += [(report.recipe["name"], *(report.figures.get(name, float("nan")) for name in names)) for report in reports]
+    print_table(("recipe", *names), ((label, *(f"{value:.4g}" for value in values)) for label, *values in rows))
+
+
+def report_json(report: "Report", layers: bool = False) -> dict[str, Any]:
+    details = {"layers", "float_layers", "dropped", "measurements"} if layers else set()
+    found = report.model_dump(mode="json", include={"source", "recipe", *details})
+    return found | {"figures": report.figures, "requirements": [check.model_dump() for check in report.checks]}
