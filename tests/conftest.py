@@ -11,12 +11,16 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import tiny
+import torch
 from hypothesis import settings
 from loopback_hub import WRITE_TOKEN, Hub
 
 import hfquant
 from hfquant import cli
 from hfquant.report import timing
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -91,6 +92,7 @@ class Original:
 
     def fill(self, skeleton: nn.Module, device: torch.device) -> None:
         """Makes a skeleton of this model runnable. Matrices stay on disk, and are read for as long as an operation takes."""
+        read = lru_cache(maxsize=3)(Stored.load)  # every batch starts with the same few tables
         for names in self.groups:
             stored, value = self.tensors[names[0]], None
             for name in names:
@@ -100,7 +102,7 @@ class Original:
                     module._buffers[attribute] = stored.load().to(getattr(module, attribute).dtype)
                 elif (empty := module._parameters.get(attribute)) is not None and empty.is_meta:
                     if value is None and len(stored.shape) > 1:
-                        value = LazyTensor(stored.shape, empty.dtype, device, stored.load)
+                        value = LazyTensor(stored.shape, empty.dtype, device, partial(read, stored))
                     elif value is None:
                         value = nn.Parameter(stored.load().to(device, empty.dtype), requires_grad=False)
                     module._parameters[attribute] = value

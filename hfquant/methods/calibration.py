@@ -25,6 +25,7 @@ from hfquant.layers.find import Use
 from hfquant.methods.base import Job
 from hfquant.tasks import Batch, Task
 
+BAND = 256
 PATCHES_PER_BATCH = 4096  # neighbouring patches say much the same
 
 
@@ -160,13 +161,13 @@ class _Moments:
         count, device = 0, work_device()
         for runner in here:
             rows = input_rows(*runner.waiting, runner.batch).to(device, torch.float32)
-            second, count = _add_product(second, rows, rows), count + len(rows)
+            second, count = _add_upper_product(second, rows), count + len(rows)
             twin = beside.get(id(runner.batch))
             if twin is not None and twin.waiting[1].shape == runner.waiting[1].shape and not _is_routed(runner):
                 drift = _add_product(drift, input_rows(*twin.waiting, twin.batch).to(rows) - rows, rows)
         if second is None or not count:
             return None, None
-        return second / count, None if drift is None else drift / count
+        return (second.triu() + second.triu(1).T) / count, None if drift is None else drift / count
 
 
 def _is_routed(runner: Any) -> bool:
@@ -177,6 +178,14 @@ def _is_routed(runner: Any) -> bool:
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return a.T @ b if total is None else total.addmm_(a.T, b)
+
+
+def _add_upper_product(total: Tensor | None, rows: Tensor) -> Tensor:
+    """rows^T rows is symmetric, so the bands below its diagonal are left out."""
+    total = rows.new_zeros(rows.shape[1], rows.shape[1]) if total is None else total
+    for start in range(0, len(total), BAND):
+        total[start : start + BAND, start:].addmm_(rows[:, start : start + BAND].T, rows[:, start:])
+    return total
 
 
 def _corrected(job: Job, second: Tensor, drift: Tensor) -> Job:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-POINTS_PER_CENTROID = 256  # more add time and no accuracy
+POINTS_PER_CENTROID = 128  # more add time and no accuracy
 DISTANCES_AT_ONCE = 1 << 18  # they stay in the cache
 
 

@@ -25,7 +25,7 @@ class ProductQuantize(FeedbackMethod):
     centroids: Centroids = 256
     outliers: Outliers = 1
     plain: bool = False  # k-means on the weights as they are, and nothing else
-    iterations: Annotated[int, Field(ge=1, le=1000)] = 15
+    iterations: Annotated[int, Field(ge=1, le=1000)] = 10
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
     @property

@@ -1,0 +1,135 @@
+/* Every kernel against plain integer loops, on seeded random shapes. Each array is allocated to its exact size, so
+ * AddressSanitizer sees any stray access. It needs no Python, so it also runs under qemu. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "rotated.h"
+#include "static.h"
+
+int hfquant_supports(int);
+int hfquant_rotated_linear(const Matrix *, const float *, float *, int64_t, int, int, int, const float *, const float *);
+int hfquant_rotated_lookup(const Matrix *, const int64_t *, float *, int64_t, int);
+int hfquant_static_product(const StaticMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *, const Window *);
+void hfquant_rms_norm(const float *, const float *, float *, int64_t, int64_t, float, int);
+
+static void *arrays[32];
+static int array_count;
+
+static int between(int low, int high) { return low + rand() % (high - low + 1); }
+
+#define ARRAY(type, name, count, value)                                   \
+    type *name = arrays[array_count++] = malloc((count) * sizeof(type)); \
+    for (int64_t i = 0; i < (count); i++) name[i] = (value)
+
+#define EXPECT(condition) \
+    if (!(condition)) printf("line %d fails on instruction set %d\n", __LINE__, set), exit(1)
+
+static float rotated(const int8_t *row, int64_t k, int64_t columns) {
+    if (k >= columns / 64 * 64) return row[k];
+    int sum = 0;
+    for (int j = 0; j < 64; j++) sum += __builtin_parity(j & k % 64) ? -row[k / 64 * 64 + j] : row[k / 64 * 64 + j];
+    return sum / 8.f;
+}
+
+static void check_rotated(int set) {
+    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}};
+    int64_t rows = between(1, 45), columns = between(1, 270), tokens = between(1, rand() % 2 ? 4 : 75), groups = ceil_div(columns, 64);
+    int format = between(0, 2), which = between(0, 7), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
+    int bits = 32 - __builtin_clz(centroids - 1), outliers = format == 2 ? between(0, 2) : 0;
+    int64_t row_bytes = format == 0 ? columns : format == 1 ? groups * 32 : ceil_div(ceil_div(columns, block) * bits, 8);
+    ARRAY(uint8_t, codes, rows * row_bytes, format == 0 ? (i % columns % 16 ? between(-30, 30) : rand() % 2 ? 127 : -127) : rand());
+    ARRAY(uint8_t, choices, rows * groups, rand());
+    ARRAY(int8_t, grids, 256, between(-45, 45));
+    ARRAY(int8_t, codebook, centroids * block, between(-45, 45));
+    ARRAY(int32_t, outlier_columns, rows * outliers, between(0, columns - 1));
+    ARRAY(float, outlier_values, rows * outliers, between(-9, 9));
+    ARRAY(float, scale, rows, i % 2 + 1);
+    ARRAY(float, bias, rows, between(-9, 9));
+    ARRAY(float, ones, columns, 1);
+    ARRAY(float, offset, columns, between(-2, 2));
+    Matrix w = {format, rows, columns, codes, scale, ones, offset, bias, choices, grids, codebook, outlier_columns, outlier_values, block, centroids, outliers};
+
+    ARRAY(int8_t, weights, rows * columns, 0);
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t k = 0; k < columns; k++) {
+            const uint8_t *row = codes + r * row_bytes;
+            int shift = k / 32 % 2 * 4, index = 0;
+            for (int b = 0, at = k / block * bits; format == 2 && b < bits; b++, at++) index |= (row[at / 8] >> at % 8 & 1) << b;
+            if (format == 0) weights[r * columns + k] = row[k];
+            if (format == 1) weights[r * columns + k] = grids[(choices[r * groups + k / 64] >> shift & 15) * 16 + (row[k / 64 * 32 + k % 32] >> shift & 15)];
+            if (format == 2) weights[r * columns + k] = codebook[smaller(index, centroids - 1) * block + k % block];
+        }
+    /* Inputs that round to themselves: each group reaches 63, and each run stays within its norm. */
+    ARRAY(int8_t, inputs, tokens * columns, i % columns % 64 ? between(-19, 19) : rand() % 2 ? 63 : -63);
+    ARRAY(float, x, tokens * columns, rotated(inputs + i / columns * columns, i % columns, columns));
+    ARRAY(float, residual, tokens * rows, between(-9, 9));
+    ARRAY(float, y, tokens * rows, NAN);
+    EXPECT(!hfquant_rotated_linear(&w, x, y, tokens, set, between(1, 5), 0, residual, NULL));
+    for (int64_t t = 0; t < tokens; t++)
+        for (int64_t r = 0; r < rows; r++) {
+            double sum = bias[r] + residual[t * rows + r];
+            for (int64_t k = 0; k < columns; k++) sum += scale[r] * inputs[t * columns + k] * weights[r * columns + k] + x[t * columns + k] * offset[k];
+            for (int64_t j = r * outliers; j < (r + 1) * outliers; j++) sum += x[t * columns + outlier_columns[j]] * outlier_values[j];
+            EXPECT(y[t * rows + r] == sum);
+        }
+
+    ARRAY(float, found, columns, NAN);
+    int64_t last = rows - 1;
+    EXPECT(hfquant_rotated_lookup(&w, &rows, found, 1, 1) && !hfquant_rotated_lookup(&w, &last, found, 1, 1));
+    for (int64_t j = last * outliers; j < rows * outliers; j++) found[outlier_columns[j]] -= outlier_values[j];
+    for (int64_t k = 0; k < columns; k++) EXPECT(found[k] == rotated(weights + last * columns, k, columns) * scale[last] + offset[k]);
+    hfquant_rms_norm(ones, offset, found, 1, columns, 0, 1);
+    for (int64_t k = 0; k < columns; k++) EXPECT(found[k] == offset[k]);
+}
+
+static Window random_window(void) {
+    Window axis = {0, between(1, 3), between(1, 2), between(1, 2), between(0, 2), 0};
+    axis.size = between(1, 22) + (axis.kernel - 1) * axis.dilation;
+    axis.output = (axis.size + 2 * axis.padding - (axis.kernel - 1) * axis.dilation - 1) / axis.stride + 1;
+    return axis;
+}
+
+static void check_static(int set) {
+    int linear = rand() % 3 == 0;
+    Window single = {1, 1, 1, 1, 0, 1}, axes[2] = {linear ? single : random_window(), linear ? single : random_window()}, down = axes[0], across = axes[1];
+    int64_t rows = between(1, 20), channels = between(1, linear ? 90 : 13), count = between(1, linear && rand() % 2 ? 70 : 3);
+    int64_t taps = down.kernel * across.kernel, plane = down.output * across.output;
+    ARRAY(int8_t, codes, rows * taps * channels, rand() % 2 ? between(-127, 127) : rand() % 2 ? 127 : -127);
+    ARRAY(int32_t, sums, rows, 0);
+    for (int64_t i = 0; i < rows * taps * channels; i++) {
+        if (i % channels % 2 && abs(codes[i - 1] + codes[i]) > 128) codes[i] = (codes[i] > 0 ? 128 : -128) - codes[i - 1];
+        sums[i / (taps * channels)] += codes[i];
+    }
+    ARRAY(float, scale, rows, 1);
+    ARRAY(float, gain, channels, i % 2 + 1);
+    ARRAY(uint8_t, zero, 1, rand() % 2 ? 0 : rand());
+    ARRAY(float, x, count * channels * down.size * across.size, between(-300, 300));
+    ARRAY(float, y, count * rows * plane, NAN);
+    StaticMatrix w = {rows, channels, taps, codes, scale, sums, gain, zero, NULL};
+    EXPECT(!hfquant_static_product(&w, x, y, count, set, between(1, 5), 0, NULL, NULL, linear ? NULL : axes));
+    for (int64_t i = 0; i < count * rows * plane; i++) {
+        int64_t image = i / plane / rows, r = i / plane % rows, sum = 0;
+        for (int64_t tap = 0; tap < taps; tap++) {
+            int64_t top = i % plane / across.output * down.stride + tap / across.kernel * down.dilation - down.padding;
+            int64_t left = i % across.output * across.stride + tap % across.kernel * across.dilation - across.padding;
+            for (int64_t c = 0; top >= 0 && top < down.size && left >= 0 && left < across.size && c < channels; c++) {
+                int value = x[((image * channels + c) * down.size + top) * across.size + left] * gain[c] + *zero;
+                sum += ((value < 0 ? 0 : value > 255 ? 255 : value) - *zero) * codes[(r * taps + tap) * channels + c];
+            }
+        }
+        EXPECT(y[i] == sum);
+    }
+}
+
+int main(void) {
+    for (int set = 0; set < INSTRUCTION_SETS; set++) {
+        if (!hfquant_supports(set)) continue;
+        srand(1);
+        for (int i = 0; i < 400; i++) {
+            (i % 2 ? check_static : check_rotated)(set);
+            while (array_count) free(arrays[--array_count]);
+        }
+        printf("%d ", set);
+    }
+}

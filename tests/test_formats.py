@@ -1,0 +1,169 @@
+"""Every format, crossed with every property and with the kernel that serves it."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matrices import ERRORS, RECIPES, encode, normal
+from scipy.linalg import hadamard
+from tiny import error
+
+from hfquant import kernels
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.errors import CheckpointError
+from hfquant.formats.bits import pack_bits, unpack_bits
+from hfquant.formats.rotated import rotate
+from hfquant.kernels.base import Kernel
+from hfquant.kernels.epilogue import ACTIVATIONS, Epilogue
+from hfquant.methods.kmeans import kmeans, nearest
+
+every_format = pytest.mark.parametrize("name", RECIPES)
+
+
+@every_format
+def test_decodes_close_to_the_weights(name):
+    weight = normal(96, 192)
+    matrix = encode(name, weight)
+    assert matrix.format.name == name
+    assert ERRORS[name] / 3 < error(matrix.decode(), weight) < ERRORS[name]
+
+
+@every_format
+@settings(max_examples=12)
+@given(rows=st.integers(1, 40), columns=st.integers(1, 200), tokens=st.integers(0, 40))
+def test_any_shape_keeps_its_layout_and_its_kernel_follows_the_reference(name, rows, columns, tokens):
+    matrix, bias, x = encode(name, normal(rows, columns)), normal(rows), normal(tokens, columns, seed=1)
+    assert {key: (part.shape, part.dtype) for key, part in matrix.parts.items()} == {
+        key: (slot.shape, slot.dtype) for key, slot in matrix.format.layout(rows, columns).items()
+    }
+    assert matrix.fault() is None
+    kernel, reference, ids = kernels.bind(matrix, bias), Kernel(matrix, bias), torch.tensor([[rows - 1, 0]])
+    assert torch.allclose(kernel.lookup(ids), matrix.decode()[ids], atol=1e-5)
+    assert torch.allclose(kernel.linear(x), reference.linear(x), atol=0.12 * columns**0.5)
+
+
+@every_format
+@pytest.mark.parametrize(
+    "weight", [torch.zeros(9, 70), torch.full((9, 70), 0.3), normal(9, 70) * 1e25, normal(9, 70) * 1e-20]
+)
+def test_zeros_constants_and_extremes_stay_finite(name, weight):
+    matrix = encode(name, weight)
+    assert matrix.fault() is None
+    assert (matrix.decode().double() - weight).norm() <= 0.3 * weight.double().norm() + 1e-20
+
+
+@every_format
+@pytest.mark.parametrize("tokens", [2, 3, 40])
+def test_a_row_depends_on_no_other(name, tokens):
+    kernel, x = kernels.bind(encode(name, normal(20, 130))), normal(tokens, 130)
+    clean = kernel.linear(x)
+    for value in (torch.nan, 1e30, 0.0):
+        changed = x.clone()
+        changed[1, 5 if value else slice(None)] = value
+        y = kernel.linear(changed)
+        assert torch.equal(y[0], clean[0]) and torch.equal(y[2:], clean[2:])
+        assert y[1].isnan().all() if value != value else y[1].isfinite().all()
+    assert not y[1].any()
+
+
+@pytest.mark.parametrize("name", ["int4", "pq", "int4-uniform"])
+def test_error_feedback_beats_plain_rounding_on_correlated_inputs(name):
+    weight, mixing = normal(64, 128), normal(128, 128, seed=1) * torch.logspace(0, -2, 128)[:, None]
+    seen, unseen = (normal(1000, 128, seed=seed) @ mixing for seed in (2, 3))
+    plain, fed = (error(unseen @ encode(name, weight, x).decode().T, unseen @ weight.T) for x in (None, seen))
+    assert fed < 0.7 * plain
+
+
+def test_activation_outliers_cost_little():
+    weight, x = normal(64, 512), normal(40, 512)
+    x[:, 7], weight[:, 7] = 100, 0
+    naive = (x / (100 / 127)).round() * (100 / 127)
+    assert (
+        error(kernels.bind(encode("int8", weight)).linear(x), x @ weight.T) < error(naive @ weight.T, x @ weight.T) / 3
+    )
+
+
+@pytest.mark.parametrize("name", ["int8", "int8-static"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_epilogue_equals_the_same_steps_in_torch(name, activation):
+    kernel, x = kernels.bind(encode(name, normal(37, 64))), normal(50, 64)
+    residual = normal(50, 37) * torch.logspace(-1, 3, 37)
+    for epilogue in (Epilogue(activation, residual, normal(50, 37)), Epilogue(activation, residual[:1])):
+        assert torch.allclose(
+            kernel.linear(x, epilogue), epilogue.apply(kernel.linear(x).double()).float(), rtol=2e-6, atol=5e-6
+        )
+
+
+def test_wrong_inputs_never_reach_c():
+    matrix = encode("int8", normal(8, 64))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        kernels.bind(matrix).linear(normal(2, 63))
+    for bad in (-1, 8):
+        with pytest.raises(IndexError):
+            kernels.bind(matrix).lookup(torch.tensor([bad]))
+    matrix.parts["scale"] = matrix.parts["scale"][:4]
+    with pytest.raises(RuntimeError, match="scale"):
+        kernels.bind(matrix)
+
+
+def test_codes_out_of_range_are_faults():
+    matrix = encode("pq", normal(8, 64), centroids=40)
+    matrix.parts["outlier_columns"][0] = 64
+    assert "outside its row" in matrix.fault()
+    matrix.parts["outlier_columns"][0], matrix.parts["codes"][0] = 0, 255
+    assert "beyond its 40 centroids" in matrix.fault()
+
+
+def test_the_rotation_is_sylvesters():
+    x = normal(3, 70)
+    assert torch.allclose(rotate(x), torch.cat([x[:, :64] @ torch.tensor(hadamard(64) / 8).float(), x[:, 64:]], 1))
+
+
+@given(bits=st.integers(1, 16), data=st.data())
+def test_bits_are_packed_low_first(bits, data):
+    values = data.draw(st.lists(st.integers(0, 2**bits - 1), min_size=1, max_size=20))
+    packed = pack_bits(torch.tensor([values]), bits)
+    assert int.from_bytes(bytes(packed[0].tolist()), "little") == sum(v << i * bits for i, v in enumerate(values))
+    assert unpack_bits(packed, bits, len(values)).tolist() == [values]
+
+
+@given(points=st.integers(1, 60), distinct=st.integers(1, 8), count=st.integers(8, 40))
+def test_kmeans_with_more_centroids_than_distinct_points_is_exact(points, distinct, count):
+    x = normal(distinct, 3)[torch.arange(points) % distinct]
+    centroids = kmeans(x, count, 10, seed=0)
+    assert centroids.shape == (count, 3) and torch.allclose(centroids[nearest(x, centroids)], x)
+
+
+def test_kmeans_reaches_the_known_optimum_for_a_normal_distribution():
+    x = normal(20_000, 1)
+    centroids = kmeans(x, 8, 100, seed=0)
+    assert float((centroids[nearest(x, centroids)] - x).square().mean()) == pytest.approx(
+        0.03454, rel=0.12
+    )  # Max, 1960
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@given(
+    name=st.sampled_from(list(RECIPES)),
+    key=st.sampled_from(["shape", "axes", "block", "centroids", "taps", "group"]),
+    value=JSON,
+)
+@settings(max_examples=300)
+def test_a_manifest_either_raises_or_has_a_sound_layout(name, key, value):
+    entry = {"shape": [8, 64], "axes": "out_in", "format": {"name": name}}
+    (entry if key in entry else entry["format"])[key] = value
+    try:
+        manifest = Manifest.parse(
+            {"quant_method": "hfquant", "format_version": 1, "weights": {"w": entry}, "tensors": []}
+        )
+    except CheckpointError as refusal:
+        assert "weights.w" in str(refusal)
+    else:
+        assert all(slot.nbytes > 0 for slot in manifest.slots().values())
+        assert Manifest.parse(manifest.dump()) == manifest
