@@ -1,25 +1,40 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON ?= python3
+WORKFLOWS := $(wildcard .github/workflows/*.yml examples/workflows/*.yml)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow gpu lint lint-workflows
 
 demo: $(VENV)/installed
 	$(BIN)/hfquant convert sentence-transformers/all-MiniLM-L6-v2 -o out --overwrite
 
-test: $(VENV)/installed
-	$(BIN)/pytest
+# A worker to each core, and a thread to each worker.
+test: $(VENV)/developing
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
 
-test-slow: $(VENV)/installed
+test-slow: $(VENV)/developing
 	$(BIN)/pytest -m slow
 
-lint: $(VENV)/installed
+gpu: $(VENV)/developing
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/gpu.py
+
+lint: $(VENV)/developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+lint-workflows: $(VENV)/developing
+	actionlint $(WORKFLOWS)
+	$(BIN)/zizmor --offline --quiet --config .github/zizmor.yml action.yml $(WORKFLOWS)
 
 $(VENV)/installed: pyproject.toml setup.py $(wildcard hfquant/kernels/cpu/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/developing: $(VENV)/installed
+	$(BIN)/pip install --quiet 'hfquant[dev]'
 	touch $@

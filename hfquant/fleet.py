@@ -79,7 +79,7 @@ class Member:
         destination = self.destination()
         reasons = [
             self._differs(source, lambda name: destination.remote_json(name, state)) for state in destination.states()
-        ]  # noqa: B023
+        ]
         return None if None in reasons else reasons[0] if reasons else "it is new"
 
     def _differs(self, source: Source, read: Callable[[str], dict[str, Any]]) -> str | None:

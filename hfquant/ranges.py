@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from huggingface_hub import cached_assets_path
 from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hfquant.checkpoint.manifest import Activation
@@ -97,21 +99,35 @@ def _kind(module: nn.Module) -> str:
 
 
 def _statistics_path(plan: Plan, calibration: Calibration, settings: Any) -> Path:
-    return cached_assets_path("hfquant", "statistics") / f"{fingerprint(plan.original, calibration, settings)}.json"
+    return (
+        cached_assets_path("hfquant", "statistics") / f"{fingerprint(plan.original, calibration, settings)}.safetensors"
+    )
 
 
 def _read(path: Path) -> Statistics | None:
     try:
-        statistics = Statistics.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
+        with safe_open(path, "pt") as file:
+            found, names = Statistics.model_validate_json(file.metadata()["statistics"]), set(file.keys())
+            for i, (place, seen) in enumerate(found.observations):
+                found.observations[i] = (
+                    place,
+                    replace(seen, moments=file.get_tensor(str(i)) if str(i) in names else None),
+                )
+    except (OSError, SafetensorError, ValidationError):
         return None
     log.info("Reusing the statistics of this model on this data")
-    return statistics
+    return found
 
 
 def _write(statistics: Statistics, path: Path) -> None:
+    moments = {str(i): seen.moments for i, (_, seen) in enumerate(statistics.observations) if seen.moments is not None}
+    rest = [(place, replace(seen, moments=None)) for place, seen in statistics.observations]
     try:
         with replacing(path) as partial:
-            partial.write_text(statistics.model_dump_json())
-    except OSError as error:
-        log.warning("The statistics could not be saved for reuse: %s.", error.strerror)
+            save_file(
+                moments,
+                partial,
+                {"statistics": Statistics(folds=statistics.folds, observations=rest).model_dump_json()},
+            )
+    except (OSError, SafetensorError) as error:
+        log.warning("The statistics could not be saved for reuse: %s", error)

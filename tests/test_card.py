@@ -57,10 +57,10 @@ def test_figures_equal_an_independent_calculation(source, tmp_path):
     )
     kl = (was.softmax(1) * (was.log_softmax(1) - now.log_softmax(1))).sum(1).mean()
     accuracy = (now.argmax(1) == torch.tensor([y for _, y in rows])).double().mean()
-    assert (result.figures["kl"], result.figures["accuracy"]) == pytest.approx((kl, accuracy), rel=0.02)
+    assert (result.figures["kl"], result.figures["accuracy"]) == pytest.approx((kl.item(), accuracy.item()), rel=0.02)
     card = ModelCard.load(result.folder / "README.md")
     assert [(found.metric_type, found.metric_value) for found in card.data.eval_results] == [
-        ("accuracy", pytest.approx(accuracy))
+        ("accuracy", pytest.approx(accuracy.item()))
     ]
     assert rows[0][0] not in card.text
 

@@ -60,7 +60,7 @@ def test_every_format_and_shape_follows_the_reference(name, options, triton, dty
         matrix = encode(name, normal(rows, columns), normal(99, columns) * normal(columns).exp(), **options)
         kernel = cuda.bind(moved(matrix, DEVICE, dtype), bias.to(DEVICE), cuda.Gpu(HERE, triton))
         y = kernel.linear(x[None].to(DEVICE))[0].cpu()
-        tolerance = 0.03 if name == "fp8" or dtype != torch.float32 else 1e-3
+        tolerance = 1e-3 if dtype == torch.float32 else 0.03
         assert y.dtype == dtype and error(y, Kernel(matrix, bias.float()).linear(x.float())) < tolerance
 
 

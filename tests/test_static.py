@@ -112,7 +112,7 @@ def test_a_plain_network_is_folded_saved_and_tabled(tmp_path):
     }
     assert list(table) == list(ends)
     assert [float(step) for step in table.values()] == pytest.approx(
-        [original[:end](x).abs().max() / 127 for end in ends.values()], rel=1e-4
+        [float(original[:end](x).abs().max()) / 127 for end in ends.values()], rel=1e-4
     )
 
 
@@ -178,7 +178,7 @@ def test_a_checkpoint_with_folded_norms(source, images, run, tmp_path):
     assert Report.read(tmp_path / "out").measurements.data.startswith("4 images")  # held out from the 32
     model, original = hfquant.from_pretrained(tmp_path / "out"), tiny.build("resnet")
     assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-    assert error(tiny.output(model), tiny.output(original)) < 0.1
+    assert error(tiny.output(model), tiny.output(original)) < 0.05
 
     transformers.AutoModel.from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "bare")
     assert torch.equal(tiny.output(hfquant.from_pretrained(tmp_path / "bare")), tiny.output(model.resnet))

@@ -20,7 +20,7 @@ MODELS = {
     "bert": lambda: tf.BertModel(tf.BertConfig(**TEXT)),
     "masked": lambda: tf.BertForMaskedLM(tf.BertConfig(**TEXT)),
     "classifier": lambda: tf.BertForSequenceClassification(tf.BertConfig(**TEXT, id2label={0: "bad", 1: "good"})),
-    "reranker": lambda: tf.BertForSequenceClassification(tf.BertConfig(**TEXT, num_labels=1, initializer_range=0.1)),
+    "reranker": lambda: tf.BertForSequenceClassification(tf.BertConfig(**TEXT, num_labels=1, initializer_range=0.2)),
     "answers": lambda: tf.BertForQuestionAnswering(tf.BertConfig(**TEXT)),
     "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER, tie_word_embeddings=True)),
     "mixtral": lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**DECODER, num_local_experts=4)),
@@ -87,7 +87,11 @@ def save_images(folder, count, seed=0):
 def inputs(model):
     generator = torch.Generator().manual_seed(1)
     if model.main_input_name == "pixel_values":
-        return {"pixel_values": torch.randn(3, 3, 32, 32, generator=generator).clamp(-1, 1)}
+        return {
+            "pixel_values": torch.nn.functional.interpolate(
+                torch.rand(3, 3, 4, 4, generator=generator) * 2 - 1, 32, mode="bilinear"
+            )
+        }
     ids = torch.randint(5, VOCABULARY, (3, 11), generator=generator)
     return {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
 

@@ -13,9 +13,12 @@ from hfquant.layers.find import Weight
 from hfquant.methods.base import Job, Method, snap, snap_up
 from hfquant.methods.calibration import observable
 from hfquant.methods.clipping import Clipping, Distribution, Range, clip
+from hfquant.methods.feedback import Feedback
 from hfquant.methods.int8 import RoundInt8
 from hfquant.methods.smoothing import SmoothingMethod
 from hfquant.methods.statistics import Observation
+
+DAMPING = 0.001
 
 
 class RoundStatic(SmoothingMethod):
@@ -23,6 +26,7 @@ class RoundStatic(SmoothingMethod):
     stds: Annotated[float, Field(gt=0)] = 6.0  # for n_std
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
     per_channel: bool = True
+    feedback: bool = True  # for the first, small convolutions, whose inputs are much alike
     fold_batch_norm: bool = True
     dynamic_above: Annotated[float, Field(ge=0)] = 0.03  # a linear layer with more error from its range stays dynamic
 
@@ -68,6 +72,10 @@ class RoundStatic(SmoothingMethod):
         gain = snap((1 / (step * torch.tensor(observed.smoothing, dtype=torch.float64))).clamp(1e-30, 1e30))
         format, gains = self.format(), gain.repeat(self._taps)
 
+        feedback = None
+        if self.feedback and observed.moments is not None:
+            feedback = Feedback.prepare(observed.moments * gains * gains[:, None], 1, DAMPING)
+
         def scales(rows: Tensor) -> Tensor:  # rounding can add one to a pair
             return snap_up(torch.maximum(rows.abs().amax(1) / 127, format.pair_sums(rows) / (PAIR_LIMIT - 1)))
 
@@ -76,8 +84,23 @@ class RoundStatic(SmoothingMethod):
         def encode_rows(rows: Tensor) -> Parts:
             rows = rows / gains
             scale = scales(rows) if shared is None else rows.new_full((len(rows),), shared)
-            codes = (rows / scale[:, None]).round_()
+            rows = rows / scale[:, None]
+            codes = rows.round_() if feedback is None else _round_with(feedback, rows, len(gain))
             return {"codes": codes, "scale": scale, "code_sums": codes.sum(1)}
 
         ranges = {"input_gain": gain, "input_zero": torch.tensor([round(-low / step)])}
         return job.gather(ranges, map(encode_rows, job.chunks()))
+
+
+def _round_with(feedback: Feedback, rows: Tensor, channels: int) -> Tensor:
+    """Feedback moves the weights, so the second of each pair is held to what the first has left it."""
+    codes = torch.zeros(rows.shape)
+
+    def round_column(column: int, values: Tensor, corner: Tensor) -> Tensor:
+        other = column % channels ^ 1
+        partner = codes[:, column - column % channels + other] if other < channels else torch.zeros(())
+        codes[:, column] = values[:, 0].round().clamp_(-127, 127).clamp_(-PAIR_LIMIT - partner, PAIR_LIMIT - partner)
+        return codes[:, column, None]
+
+    feedback.round(rows, round_column)
+    return codes

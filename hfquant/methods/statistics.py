@@ -8,18 +8,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from hfquant.errors import InputError
+from hfquant.layers.convolution import patches
 from hfquant.methods.calibration import Calibration
 from hfquant.methods.clipping import Distribution
 from hfquant.progress import track
 from hfquant.tasks import Batch
 
 BINS = 2048
+MOMENT_COLUMNS = 1152  # wider layers are deep ones, which gain little from error feedback
+PATCHES_PER_SAMPLE = 256
 
 Place = tuple[str, Literal["input", "output"]]  # of a module, by its name
 Smoother = Callable[[Tensor], Tensor]  # from each channel's largest magnitude to what it is divided by
@@ -31,6 +35,7 @@ class Observation:
     smoothing: list[float]  # for each channel
     magnitudes: list[float]  # each channel's mean |x|, before smoothing
     values: Distribution  # after smoothing
+    moments: Any = None  # E[x^T x] of a small convolution's patches
 
 
 class _Observer:
@@ -40,6 +45,7 @@ class _Observer:
         self.low: Any = None
         self.high: Any = None
         self.sums: Any = 0
+        self.products: Any = None
         self.positions = self.samples = 0
         self.totals, self.counts = torch.zeros(4, dtype=torch.float64), torch.zeros(BINS, dtype=torch.int64)
 
@@ -49,6 +55,11 @@ class _Observer:
         self.sums = self.sums + torch.stack([x.sum(1), x.abs().sum(1)]).double()
         self.positions, self.samples = self.positions + x.shape[1], self.samples + 1
 
+    def add_patches(self, module: nn.Conv1d | nn.Conv2d, x: Tensor) -> None:
+        rows = patches(module, x[None]).flatten(0, -2)
+        rows = rows[:: len(rows) // PATCHES_PER_SAMPLE | 1]
+        self.products = (rows.T @ rows).double().add_(0 if self.products is None else self.products)
+
     def between(self, smoother: Smoother | None) -> None:
         peaks = torch.maximum(-self.low, self.high)
         self.smoothing = smoother(peaks.cpu()).to(peaks) if smoother else torch.ones_like(peaks)
@@ -56,8 +67,9 @@ class _Observer:
         self.mean = float((self.sums[0] / self.smoothing).mean()) / self.positions
 
     def second(self, x: Tensor) -> None:
-        x = x / self.smoothing[:, None]
-        self.counts += x.clamp_(*self.range).histc(BINS, *self.range).long().cpu()
+        x, (low, high) = x / self.smoothing[:, None], self.range
+        bins = (x - low).mul_(BINS / (high - low or 1)).clamp_(0, BINS - 1).to(torch.int16)
+        self.counts += bins.reshape(-1).bincount(minlength=BINS).cpu()  # several times quicker than histc
         extremes, distances = x.aminmax(), x.sub_(self.mean).abs_()
         self.totals += torch.stack([*extremes, distances.sum(), distances.square_().sum()]).cpu()
 
@@ -66,7 +78,8 @@ class _Observer:
         spreads, extremes = ((square / count) ** 0.5, distance / count), (lows / self.samples, highs / self.samples)
         values = Distribution(*self.range, self.mean, *spreads, *extremes, self.counts.tolist())
         peak = float(torch.maximum(-self.low, self.high).max())
-        return Observation(peak, self.smoothing.tolist(), (self.sums[1] / self.positions).tolist(), values)
+        moments = None if self.products is None else (self.products / self.samples).float().cpu()
+        return Observation(peak, self.smoothing.tolist(), (self.sums[1] / self.positions).tolist(), values, moments)
 
 
 def _samples(module: nn.Module, x: Tensor, batch: Batch, by_channel: bool) -> Iterator[Tensor]:
@@ -91,6 +104,13 @@ def observe(calibration: Calibration, places: Mapping[Place, Smoother | None]) -
             for sample in _samples(module, x.float().contiguous(), batch, places[place] is not None):
                 if sample.numel() and place in observers:
                     getattr(observers[place], stage)(sample)
+            if stage == "first" and places[place] and isinstance(module, nn.Conv1d | nn.Conv2d):
+                for image in (
+                    x.float().reshape(-1, *x.shape[-len(module.kernel_size) - 1 :])
+                    if prod(module.weight.shape[1:]) <= MOMENT_COLUMNS
+                    else ()
+                ):
+                    observers[place].add_patches(module, image)
 
     with ExitStack() as cleanup:
         for place in places:

@@ -49,7 +49,8 @@ class Fidelity:
                 cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100) + both_zero
             )
         if was.logits is not None and now.logits is not None:
-            self.values["kl"] += map(kl_divergence, was.logits.split(64), now.logits.split(64))
+            pieces = zip(was.logits.split(64), now.logits.split(64), strict=True)
+            self.values["kl"] += (kl_divergence(before.double(), after.double()) for before, after in pieces)
             self.values["agreement"].append(was.logits.argmax(-1) == now.logits.argmax(-1))
             if was.targets is not None:
                 before, after = (token_losses(logits, was.targets) for logits in (was.logits, now.logits))

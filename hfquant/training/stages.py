@@ -20,6 +20,12 @@ from hfquant.training.settings import Finetune
 ATTRIBUTE = "hfquant_stages"
 
 
+class _Holder(nn.ModuleList):
+    def forward(self, x: Any) -> Any:
+        """A model that is an nn.Sequential calls every submodule."""
+        return x
+
+
 class Stages:
     """Adds one submodule to the model, which holds all that it trains, and takes it away at `finish`."""
 
@@ -31,7 +37,7 @@ class Stages:
         self.model, self.settings, self.calibration, self.jobs = model, settings, calibration, jobs
         self.stages, self.elapsed = settings.divide(jobs), 0
         self.weights = {job.weight.name: TrainableWeight(job.encoding) for job in jobs}
-        model.add_module(ATTRIBUTE, nn.ModuleList(self.weights.values()).to(next(model.parameters()).device))
+        model.add_module(ATTRIBUTE, _Holder(self.weights.values()).to(next(model.parameters()).device))
         self.handles = [handle for job in jobs for handle in self._attach(job)]
 
     def _attach(self, job: Job) -> list[Any]:

@@ -8,6 +8,11 @@
 #ifdef HFQUANT_EMULATE /* the tests run this file through SIMDe on CPUs that lack the instructions */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias four arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_cvtepi32_ps(v) ((simde__m512) __builtin_convertvector((Words)(v), Floats)) /* and lacks this */
+typedef int32_t Words __attribute__((vector_size(64)));
+typedef float Floats __attribute__((vector_size(64)));
 #define VNNI
 #else
 #include <immintrin.h>

@@ -34,8 +34,12 @@ def round_kernel(
     # The maximum may skip a NaN. The sum of zeros does not, and hands it to the step.
     step = tl.maximum(tl.max(tl.abs(values)), 1e-30) / LIMIT + tl.sum(values * 0.0)
     scaled = tl.minimum(tl.maximum(values / step, -LIMIT), LIMIT)
-    if LIMIT == 127:
-        scaled = scaled + 12582912.0 - 12582912.0  # to the nearest integer, since the cast truncates
+    # Adding 1.5 * 2^23 units pushes all that is finer than a unit out of a float32. So the cast is exact, and does
+    # not depend on how it would round. e4m3's unit is an eighth of the value's power of two, and at least 2^-9.
+    unit = 1.0
+    if LIMIT != 127:
+        unit = tl.maximum((scaled.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 8, 2.0**-9)
+    scaled = scaled + unit * 12582912.0 - unit * 12582912.0
     tl.store(codes + token * columns + k, scaled.to(codes.dtype.element_ty), k < columns)
     tl.store(steps + token, step)
 

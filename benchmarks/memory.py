@@ -1,0 +1,61 @@
+"""Peak resident memory and time of converting and loading random Llama models: memory.py [LAYERS...]"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MAKE = """import pathlib, sys, torch, transformers
+from hfquant.checkpoint.skeleton import build_skeleton
+from hfquant.checkpoint.writer import ShardWriter, Slot
+config = transformers.LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=int(sys.argv[2]), vocab_size=8000)
+config.architectures = ["LlamaForCausalLM"]
+config.save_pretrained(sys.argv[1])
+slots = {name: Slot(tuple(t.shape), torch.bfloat16) for name, t in build_skeleton(config, False).state_dict().items()}
+writer, noise = ShardWriter(pathlib.Path(sys.argv[1]), slots), (0.02 * torch.randn(20_000_000)).bfloat16()
+for name, slot in slots.items():
+    writer.write(name, noise[: slot.nbytes // 2].view(slot.shape))
+"""
+IMPORTS = "import sys, torch, hfquant.integration; from transformers import LlamaForCausalLM"
+LOAD = f"{IMPORTS}; hfquant.from_pretrained(sys.argv[1]).generate(torch.tensor([[1]]), max_new_tokens=2)"
+
+
+def measure(*arguments: object) -> tuple[float, float]:
+    """Seconds, and the peak in MB, which counts mapped files."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, arguments
+    return round(time.perf_counter() - start, 1), round(usage.ru_maxrss * 1024 / 1e6)
+
+
+def megabytes(folder: Path) -> int:
+    return round(sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6)
+
+
+if __name__ == "__main__":
+    print(json.dumps({"imports": measure("-c", IMPORTS)}))
+    for layers in sys.argv[1:] or (2, 24):
+        with tempfile.TemporaryDirectory() as folder:
+            source, output = Path(folder, "source"), Path(folder, "out")
+            measure("-c", MAKE, source, layers)
+            convert, load = (
+                measure("-m", "hfquant", "convert", source, "-o", output, "--no-benchmark"),
+                measure("-c", LOAD, output),
+            )
+            print(
+                json.dumps(
+                    {
+                        "layers": layers,
+                        "source": megabytes(source),
+                        "result": megabytes(output),
+                        "convert": convert,
+                        "load": load,
+                    }
+                )
+            )

@@ -1,0 +1,168 @@
+"""hfquant beside the other ways to run a model on a CPU: size, fidelity and speed, in one run.
+
+python benchmarks/peers.py MODEL [--recipe NAME] [--calibration DATA] [--eval-data DATA]
+"""
+
+import argparse
+import copy
+import io
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from kernel_limits import print_limits
+
+import hfquant
+from hfquant.hub.source import locate
+from hfquant.report import timing
+from hfquant.subject import Data, Subject
+
+
+def torch_ao(subject: Subject) -> Any:
+    return torch.ao.quantization.quantize_dynamic(subject.bench.reference, {torch.nn.Linear}, dtype=torch.qint8)
+
+
+def torchao(subject: Subject) -> Any:
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(model := copy.deepcopy(subject.bench.reference), Int8WeightOnlyConfig())
+    return model
+
+
+def bitsandbytes(subject: Subject) -> Any:
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return type(subject.skeleton).from_pretrained(
+        subject.source.folder, dtype=torch.float32, quantization_config=settings
+    )
+
+
+class OnnxRuntime(torch.nn.Module):
+    """int8 by channel: dynamic for a text encoder, and static for an image classifier."""
+
+    def __init__(self, subject: Subject) -> None:
+        import onnxruntime
+        from onnxruntime import quantization
+
+        super().__init__()
+        model, images = subject.bench.reference, subject.task.inputs.modality == "image"
+        if model.can_generate():
+            raise NotImplementedError("generation needs an export with a cache")
+        self.config, self.names = model.config, ["pixel_values"] if images else ["input_ids", "attention_mask"]
+        self.stand_in = torch.nn.Parameter(torch.zeros(1))
+        wrapper = torch.nn.Sequential(model).eval()
+        wrapper.forward = lambda *values: model(**dict(zip(self.names, values, strict=True)))[0]
+        example = tuple(subject.bench.batches[0].arguments[name] for name in self.names)
+        with tempfile.TemporaryDirectory() as folder:
+            plain, small, options = (
+                f"{folder}/float.onnx",
+                f"{folder}/int8.onnx",
+                {"per_channel": True, "reduce_range": True},
+            )
+            axes = {name: [0] if images else [0, 1] for name in self.names}
+            torch.onnx.export(wrapper, example, plain, input_names=self.names, dynamic_axes=axes, dynamo=False)
+            if images:
+                feeds = (self.feed(batch.arguments) for batch in subject.calibration(32768).batches)
+                reader = argparse.Namespace(get_next=lambda: next(feeds, None))
+                quantization.quantize_static(
+                    plain, small, reader, activation_type=quantization.QuantType.QUInt8, **options
+                )
+            else:
+                quantization.quantize_dynamic(plain, small, **options)
+            settings = onnxruntime.SessionOptions()
+            settings.intra_op_num_threads = torch.get_num_threads()
+            self.size, self.runtime = Path(small).stat().st_size, onnxruntime.InferenceSession(small, settings)
+
+    @property
+    def base_model(self) -> "OnnxRuntime":
+        return self
+
+    def feed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: arguments[name].numpy() for name in self.names}
+
+    def forward(self, **arguments: Any) -> Any:
+        result = torch.from_numpy(self.runtime.run(None, self.feed(arguments))[0])
+        return transformers.modeling_outputs.SequenceClassifierOutput(logits=result)
+
+
+PEERS: dict[str, Callable[[Subject], Any]] = {
+    "bfloat16": lambda subject: subject.load(subject.source.folder, "bfloat16"),
+    "torch.ao": torch_ao,
+    "torchao": torchao,
+    "bitsandbytes": bitsandbytes,
+    "onnxruntime": OnnxRuntime,
+}
+
+
+def size_of(model: Any) -> int:
+    torch.save(model.state_dict(), saved := io.BytesIO())
+    return getattr(model, "size", saved.tell())
+
+
+def timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return action(), time.perf_counter() - start
+
+
+def print_row(name: str, subject: Subject, model: Any, size: int, times: str) -> None:
+    bench = subject.bench
+    fidelity = bench.fidelity(model)[0]
+    figure = next(figure for figure in ("cosine", "kl") if figure in fidelity)
+    speeds = [
+        timing.time_against(work, "float32", bench.reference, model) for work in subject.task.workloads(bench.samples)
+    ]
+    cells = [f"{speed.speedup:.2f}" if name != "float32" else f"{speed.seconds * 1e3:.0f} ms" for speed in speeds]
+    print(
+        f"| {name} | {size / 1e6:.0f} | {figure} {fidelity[figure]:.4f} | {' | '.join(cells)} | {times} |", flush=True
+    )
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--recipe", default="int8-dynamic")
+    parser.add_argument("--calibration")
+    parser.add_argument("--eval-data")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--no-limits", action="store_true", help="leave out the kernels' share of the machine's peak")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    subject = Subject(locate(args.model))
+    subject.read_data(Data(args.calibration, args.eval_data))
+    source, loading = timed(lambda: subject.bench.reference)
+    names = " | ".join(work.name for work in subject.task.workloads(subject.bench.samples))
+    print(f"| {args.model} | MB | Fidelity | {names} | Convert | Load |\n|---|--:|---|--:|--:|--:|--:|")
+    print_row("float32", subject, source, size_of(source), f" | {loading:.1f} s")
+    with tempfile.TemporaryDirectory() as folder:
+        data = {"calibration": args.calibration, "eval_data": args.eval_data}
+        result, converting = timed(
+            lambda: hfquant.convert(args.model, args.recipe, f"{folder}/out", benchmark=False, **data)
+        )
+        model, loading = timed(lambda: subject.load(result.folder))
+        print_row(
+            f"hfquant {args.recipe}",
+            subject,
+            model,
+            int(result.figures["megabytes"] * 1e6),
+            f"{converting:.1f} s | {loading:.1f} s",
+        )
+    for name in args.peers:
+        try:
+            model, converting = timed(lambda: PEERS[name](subject))  # noqa: B023
+            print_row(name, subject, model, size_of(model), f"{converting:.1f} s | ")
+        except (ImportError, NotImplementedError) as error:
+            print(f"| {name} | | not run: {error} | | | | |")
+    if not args.no_limits:
+        print_limits()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Installed copies work away from the checkout: recipes, template, texts and kernels included."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_an_installed_copy_runs_the_main_job(way, source, python, tmp_path):
+    if way == "wheel":  # built from the sdist, as a release's is
+        checkout = shutil.copytree(
+            ROOT,
+            tmp_path / "checkout",
+            ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "out", "tests", "build"),
+        )
+        subprocess.run(
+            [sys.executable, "-m", "build", "--no-isolation", checkout, "-o", tmp_path / "dist"],
+            check=True,
+            capture_output=True,
+        )
+    package = next((tmp_path / "dist").glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", package], check=True
+    )
+    script = "import hfquant.cli, sys; assert '/site/' in hfquant.__file__; hfquant.cli.main(['convert', sys.argv[1], '-o', 'out', '--json'])"
+    assert json.loads(python(script, source("bert"), PYTHONPATH=str(tmp_path / "site")))["figures"]["cosine"] > 0.99
+    assert "kernel `torch`" not in (tmp_path / "out" / "README.md").read_text()
