@@ -11,8 +11,8 @@ from pathlib import Path
 MAKE = """import pathlib, sys, torch, transformers
 from hfquant.checkpoint.skeleton import build_skeleton
 from hfquant.checkpoint.writer import ShardWriter, Slot
-config = transformers.LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=int(sys.argv[2]), vocab_size=8000)
-config.architectures = ["LlamaForCausalLM"]
+config = transformers.LlamaConfig(hidden_size=2048, intermediate_size=5632, vocab_size=8000)
+config.architectures, config.num_hidden_layers = ["LlamaForCausalLM"], int(sys.argv[2])
 config.save_pretrained(sys.argv[1])
 slots = {name: Slot(tuple(t.shape), torch.bfloat16) for name, t in build_skeleton(config, False).state_dict().items()}
 writer, noise = ShardWriter(pathlib.Path(sys.argv[1]), slots), (0.02 * torch.randn(20_000_000)).bfloat16()

@@ -4,6 +4,7 @@ import string
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -78,7 +79,7 @@ class Member:
         """Why it needs converting. A pull request that is waiting counts as done."""
         destination = self.destination()
         reasons = [
-            self._differs(source, lambda name: destination.remote_json(name, state)) for state in destination.states()
+            self._differs(source, partial(destination.remote_json, state=state)) for state in destination.states()
         ]
         return None if None in reasons else reasons[0] if reasons else "it is new"
 

@@ -15,24 +15,45 @@ import hfquant
 from hfquant.report.results import Report
 
 FAMILIES = {
-    "AutoModelForCausalLM": """bloom codegen cohere deepseek_v3 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neox
-        gpt_oss gptj granite granitemoe llama mamba mistral mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3
-        qwen3_moe rwkv stablelm starcoder2 xglm""",
-    "AutoModelForMaskedLM": """albert bert convbert deberta deberta-v2 distilbert electra esm fnet longformer mobilebert
-        modernbert mpnet roberta roformer squeezebert xlm-roberta""",
-    "AutoModelForSeq2SeqLM": "bart blenderbot longt5 m2m_100 marian mbart mt5 pegasus switch_transformers t5",
-    "AutoModelForImageClassification": "beit bit convnext convnextv2 deit dinov2 mobilenet_v2 poolformer regnet resnet segformer swin vit",
-    "AutoModel": "clip_vision_model hubert siglip_vision_model wav2vec2 wav2vec2-conformer wavlm whisper",
+    "AutoModelForCausalLM": """
+        bloom codegen cohere deepseek_v3 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neox gpt_oss gptj
+        granite granitemoe llama mamba mistral mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe
+        rwkv stablelm starcoder2 xglm
+    """,
+    "AutoModelForMaskedLM": """
+        albert bert convbert deberta deberta-v2 distilbert electra esm fnet longformer mobilebert modernbert mpnet
+        roberta roformer squeezebert xlm-roberta
+    """,
+    "AutoModelForSeq2SeqLM": """
+        bart blenderbot longt5 m2m_100 marian mbart mt5 pegasus switch_transformers t5
+    """,
+    "AutoModelForImageClassification": """
+        beit bit convnext convnextv2 deit dinov2 mobilenet_v2 poolformer regnet resnet segformer swin vit
+    """,
+    "AutoModel": """
+        clip_vision_model hubert siglip_vision_model wav2vec2 wav2vec2-conformer wavlm whisper
+    """,
 }
 ARCHITECTURES = {name: auto for auto, names in FAMILIES.items() for name in names.split()}
 SMALL = {
-    64: "hidden_size d_model n_embd dim embedding_size embed_dim word_embed_proj_dim attention_hidden_size pooler_hidden_size intra_bottleneck_size",
-    104: "intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size",
-    2: """num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers num_attention_heads num_key_value_heads
-        num_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok num_kv_heads""",
+    64: """
+        hidden_size d_model n_embd dim embedding_size embed_dim word_embed_proj_dim attention_hidden_size
+        pooler_hidden_size intra_bottleneck_size
+    """,
+    104: """
+        intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size
+        shared_expert_intermediate_size
+    """,
+    2: """
+        num_hidden_layers num_layers num_decoder_layers encoder_layers decoder_layers num_attention_heads
+        num_key_value_heads num_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok
+        num_kv_heads
+    """,
     32: "head_dim d_kv kv_lora_rank q_lora_rank v_head_dim qk_rope_head_dim qk_nope_head_dim",
     4: "num_local_experts num_experts n_routed_experts",
-    1: "n_group topk_group first_k_dense_replace num_sparse_encoder_layers num_sparse_decoder_layers pad_token_id",
+    1: """
+        n_group topk_group first_k_dense_replace num_sparse_encoder_layers num_sparse_decoder_layers pad_token_id
+    """,
     16: "rotary_dim",
     300: "vocab_size decoder_vocab_size",
 }

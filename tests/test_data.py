@@ -36,7 +36,8 @@ FILES = {
     "titled.csv": ("Reviews, May\nExported today\n\n" + CLEAN.replace("text,label", " Text , LABEL")).encode(),
     "headless.csv": CLEAN.removeprefix("text,label\n").encode(),
     "unknown names.csv": CLEAN.replace("text,label", "body,label").encode(),
-    "semicolons.csv": b'sep=;\ntext;label\nIt was cold, wet and long.;0\n"She said ""never"" again; twice.";1\nUn caf\xe9 tr\xe8s noir.;1',
+    "semicolons.csv": b"sep=;\ntext;label\nIt was cold, wet and long.;0\n"
+    b'"She said ""never"" again; twice.";1\nUn caf\xe9 tr\xe8s noir.;1',
     "unquoted.tsv": "".join(
         f"{label}\t{text}\n" for label, text in zip(("label", 0, 1, 1), ("sentence", *TEXTS), strict=True)
     ).encode(),

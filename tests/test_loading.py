@@ -28,7 +28,8 @@ def test_a_new_process_gives_identical_outputs_in_either_import_order(converted,
     script = f"""{imports}, sys, torch
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 print(model(torch.tensor([[5, 6, 7]])).logits[0, -1].tolist())
-print([name for name in sys.modules if name.startswith(("hfquant.methods", "hfquant.tasks", "hfquant.hub", "hfquant.re"))])
+above = ("hfquant.methods", "hfquant.tasks", "hfquant.hub", "hfquant.re")
+print([name for name in sys.modules if name.startswith(above)])
 """
     logits, modules = python(script, converted("gpt2")).splitlines()
     assert (

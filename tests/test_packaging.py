@@ -28,6 +28,8 @@ def test_an_installed_copy_runs_the_main_job(way, source, python, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", package], check=True
     )
-    script = "import hfquant.cli, sys; assert '/site/' in hfquant.__file__; hfquant.cli.main(['convert', sys.argv[1], '-o', 'out', '--json'])"
+    script = """import hfquant.cli, sys
+assert "/site/" in hfquant.__file__
+hfquant.cli.main(["convert", sys.argv[1], "-o", "out", "--json"])"""
     assert json.loads(python(script, source("bert"), PYTHONPATH=str(tmp_path / "site")))["figures"]["cosine"] > 0.99
     assert "kernel `torch`" not in (tmp_path / "out" / "README.md").read_text()

@@ -23,7 +23,8 @@ from hfquant.recipe import load_recipe
 
 FIXTURES = Path(__file__).with_name("fixtures")
 PARAMETERS = {
-    "convert": "source recipe output revision push private calibration eval_data column label_column require max_size benchmark overwrite trust_remote_code",
+    "convert": "source recipe output revision push private calibration eval_data column label_column "
+    "require max_size benchmark overwrite trust_remote_code",
     "quantize": "model recipe calibration",
     "from_pretrained": "pretrained_model_name_or_path kwargs",
     "save": "model path",

@@ -23,13 +23,16 @@ for place in (source, folder):
     elif model.main_input_name == "pixel_values":
         image = Image.linear_gradient("L").convert("RGB")
         ImageDraw.Draw(image).ellipse((60, 60, 200, 200), "orange", "black")
-        inputs = {"pixel_values": torch.tensor(numpy.array(image.resize((224, 224)))).permute(2, 0, 1)[None] / 127.5 - 1}
+        pixels = torch.tensor(numpy.array(image.resize((224, 224))))
+        inputs = {"pixel_values": pixels.permute(2, 0, 1)[None] / 127.5 - 1}
     else:
         tone = torch.arange(32000).mul(0.1).sin().numpy()
-        inputs = dict(transformers.AutoFeatureExtractor.from_pretrained(place)(tone, sampling_rate=16000, return_tensors="pt"))
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(place)
+        inputs = dict(extractor(tone, sampling_rate=16000, return_tensors="pt"))
     if model.can_generate() and model.config.is_encoder_decoder:
         if not results:
-            answer = model.generate(**inputs, max_new_tokens=12, min_length=0, num_beams=1, return_dict_in_generate=True).sequences
+            options = {"max_new_tokens": 12, "min_length": 0, "num_beams": 1}
+            answer = model.generate(**inputs, **options, return_dict_in_generate=True).sequences
         inputs["decoder_input_ids"] = answer
     results.append(model(**inputs).logits.detach().flatten(0, -2))
 torch.save(results, "results.pt")

@@ -91,7 +91,7 @@ class Original:
         return original
 
     def fill(self, skeleton: nn.Module, device: torch.device) -> None:
-        """Makes a skeleton of this model runnable. Matrices stay on disk, and are read for as long as an operation takes."""
+        """Makes a skeleton runnable. Matrices stay on disk, and are read when an operation needs them."""
         read = lru_cache(maxsize=3)(Stored.load)  # every batch starts with the same few tables
         for names in self.groups:
             stored, value = self.tensors[names[0]], None

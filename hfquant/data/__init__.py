@@ -41,9 +41,9 @@ class Reader:
             return Samples(path.resolve().name, self._folder(path))
         if path.exists():
             return Samples(path.name, self._file(path))
-        if isinstance(data, str) and DATASET_ID.fullmatch(data) and path.suffix.lower() not in TABLES | TEXTS:
-            if not path.parent.is_dir():
-                return Samples(data, self._table(remote.read_dataset(data, self.modality, splits), data, None))
+        looks_local = path.suffix.lower() in TABLES | TEXTS or path.parent.is_dir()
+        if isinstance(data, str) and DATASET_ID.fullmatch(data) and not looks_local:
+            return Samples(data, self._table(remote.read_dataset(data, self.modality, splits), data, None))
         raise InputError(f"{data} does not exist. Give a file, a folder, an https URL or a Hub dataset's id.")
 
     def _folder(self, folder: Path) -> list[Sample]:

@@ -59,7 +59,7 @@ def as_recipe(data: dict[str, Any]) -> dict[str, Any]:
 def _rules(kind: str, option: str, choice: Choice) -> list[dict[str, Any]]:
     """There the first entry wins, and here the last rule."""
     rules = []
-    for entry, value in sorted(reversed(choice.value.items()), key=lambda item: item[0] != "*"):
+    for entry, value in sorted(choice.value.items(), key=lambda item: item[0] == "*")[::-1]:
         rule: dict[str, Any] = {"kind": kind, "optional": True, "options": {option: value}}
         if entry != "*":
             rule |= (
