@@ -51,9 +51,8 @@ def print_limits() -> None:
     }
     kernel = kernels.describe(layers["int8"])
     peak, bandwidth = peak_gops(kernel), STREAMED_BYTES / best_seconds(torch.ones(int(STREAMED_BYTES / 4)).sum, 9) / 1e9
-    print(
-        f"\n| {kernel} | {TOKENS} tokens, GOPS | Of {peak:.0f} | 1 token, GB/s | Of {bandwidth:.1f} |\n|---|--:|--:|--:|--:|"
-    )
+    print(f"\n| {kernel} | {TOKENS} tokens, GOPS | Of {peak:.0f} | 1 token, GB/s | Of {bandwidth:.1f} |")
+    print("|---|--:|--:|--:|--:|")
     for name, layer in layers.items():
         size = layer.encodings["weight"].nbytes
         copies = [copy.deepcopy(layer) for _ in range(int(STREAMED_BYTES / size))]

@@ -22,8 +22,9 @@ if __name__ == "__main__":
                 figures = hfquant.convert(
                     model, recipe, f"{folder}/out", benchmark=False, require="kl>=0", **data
                 ).figures
+            kind = used["kind"] if used else "none"
             metric = "perplexity" if "perplexity" in figures else "accuracy"
             print(
-                f"| {method} | {used['kind'] if used else 'none'} | {metric} {figures[metric]:.4g} | {figures['kl']:.3f} |",
+                f"| {method} | {kind} | {metric} {figures[metric]:.4g} | {figures['kl']:.3f} |",
                 flush=True,
             )

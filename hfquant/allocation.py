@@ -100,5 +100,5 @@ def _relative_error(job: Job) -> float:
     """The squared error of plain rounding, on some of the matrix's rows."""
     rows = job.sample()[: max(8, RATED_WEIGHTS // job.weight.geometry.columns)]
     job = Job(replace(job.weight, geometry=Geometry(tuple(rows.shape), "out_in")), job.method, Stored.of(rows))
-    decoded = Matrix(job.encoding.format, *rows.shape, job.method.encode(job, None)).decode()
+    decoded = Matrix(job.encoding.format, len(rows), rows.shape[1], job.method.encode(job, None)).decode()
     return float((decoded - rows).square().sum() / (rows - rows.mean(0)).square().sum().clamp(min=1e-30))

@@ -26,6 +26,8 @@ from hfquant.subject import HEADROOM, Subject
 from hfquant.tasks.embedding import Embedding
 from hfquant.writing import check_written, refuse_nan, write_config, write_weights
 
+RANGE_TOKENS = 32768
+
 
 @dataclass(frozen=True)
 class Build:
@@ -113,7 +115,7 @@ class Build:
     @torch.no_grad()
     def embedding_ranges(self, model: Any) -> tuple[list[float], list[float]]:
         task, samples = self.subject.task, self.subject.require_calibration(self.recipe.name)
-        batches = task.calibration_batches(samples, model, self.recipe.calibration_tokens)
+        batches = task.calibration_batches(samples, model, self.recipe.calibration_tokens or RANGE_TOKENS)
         vectors = torch.cat([task.outputs(model, batch).vectors for batch in batches])  # type: ignore[misc]
         return fit_ranges(vectors, self.recipe.embedding_percentile)
 

@@ -22,7 +22,7 @@ def encode(plan: Plan, calibrate: Calibrate, float_copy: Callable[[], Any]) -> t
     """The plan as the data has settled it, and its weights, made one at a time. Nothing is asked for unless needed."""
     if plan.recipe.finetune:
         return _finetune(plan, calibrate, float_copy())
-    return _one_shot(plan, lambda: calibrate(plan.recipe.calibration_tokens))
+    return _one_shot(plan, lambda: calibrate(plan.calibration_tokens))
 
 
 def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan, Encoded]:
@@ -48,7 +48,7 @@ def _finetune(plan: Plan, calibrate: Calibrate, student: Any) -> tuple[Plan, Enc
         student.get_parameter(job.weight.name).requires_grad_("embedding" not in job.weight.kinds)
 
     def calibration() -> Calibration:
-        return replace(calibrate(recipe.calibration_tokens), model=student)
+        return replace(calibrate(plan.calibration_tokens), model=student)
 
     key = fingerprint(plan.original, teacher, (recipe.resolved(), accelerator.num_processes))
     training = Training(

@@ -56,12 +56,14 @@ class Export:
         if isinstance(checkpoint, nn.Module):
             if self.to != "hpvm-calib":
                 raise InputError(f"An export to {self.to} starts from a folder. Call save_pretrained first.")
-            return self.write_table(hpvm_table(manifest_of(checkpoint).activations))
+            self.write_table(hpvm_table(manifest_of(checkpoint).activations))
+            return None
         found = locate(checkpoint)
         found.require_model()
         found.fetch(["config.json"])
         if self.to == "hpvm-calib":
-            return self.write_table(hpvm_table(read_manifest(found.folder).activations))
+            self.write_table(hpvm_table(read_manifest(found.folder).activations))
+            return None
         place = self.output.expanduser().resolve()
         with staged(place, lambda: check_output(place, self.overwrite, found.folder)) as folder:
             return self.measure(self.write(found, folder), folder)

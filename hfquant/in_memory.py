@@ -1,9 +1,7 @@
 """Quantizes a model that is already loaded."""
 
-from collections.abc import Iterator
 from copy import deepcopy
-from functools import cache, partial
-from itertools import islice
+from functools import cache
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -13,8 +11,9 @@ from transformers import PreTrainedModel
 from hfquant.checkpoint.manifest import Origin
 from hfquant.checkpoint.modules import MANIFEST_ATTRIBUTE
 from hfquant.checkpoint.original import Original
-from hfquant.data import MAX_OBJECTS, Reader, built_in_text
-from hfquant.encoding import encode
+from hfquant.data import Reader, built_in_text
+from hfquant.data.samples import Samples
+from hfquant.encoding import Calibrate, encode
 from hfquant.errors import InputError
 from hfquant.formats import Parts
 from hfquant.integration import mark_quantized
@@ -44,9 +43,8 @@ def quantize(
     plan = make_plan(Original.in_memory(body), chosen, calibration is not None)
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
-    calibration = list(islice(calibration, MAX_OBJECTS)) if isinstance(calibration, Iterator) else calibration
     with evaluating(body):
-        plan, encoded = encode(plan, cache(partial(calibrate, body, calibration)), lambda: deepcopy(body))
+        plan, encoded = encode(plan, calibrator(body, calibration), lambda: deepcopy(body))
         weights = list(encoded)
     apply_plan(body, plan, weights)
     return model
@@ -74,16 +72,21 @@ def transformer_of(model: Any) -> Any:
     return model
 
 
-def task_of(model: Any) -> Task:
-    return task_for(model, getattr(model, "name_or_path", None))
+def calibrator(model: Any, data: Any) -> Calibrate:
+    """The data is read when it is first needed, and once, since it may be a generator."""
 
-
-def calibrate(model: Any, data: Any, tokens: int) -> Calibration:
-    task = task_of(model)
-    if data is not None:
-        samples = Reader(task.inputs.modality).read(data)
-    elif task.inputs.modality == "text" and task.inputs.processor is not None:
-        samples = built_in_text("calibration")
-    else:
+    @cache
+    def read() -> tuple[Task, Samples]:
+        task = task_for(model, getattr(model, "name_or_path", None))
+        if data is not None:
+            return task, Reader(task.inputs.modality).read(data)
+        if task.inputs.modality == "text" and task.inputs.processor is not None:
+            return task, built_in_text("calibration")
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")
-    return Calibration(model, task, task.calibration_batches(samples, model, tokens))
+
+    @cache
+    def calibrate(tokens: int) -> Calibration:
+        task, samples = read()
+        return Calibration(model, task, task.calibration_batches(samples, model, tokens))
+
+    return calibrate

@@ -1,6 +1,6 @@
 """Iterative PQ inside a training loop that is the user's own."""
 
-from functools import cache
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 
 from hfquant.checkpoint.original import Original
 from hfquant.errors import InputError
-from hfquant.in_memory import apply_plan, calibrate
+from hfquant.in_memory import apply_plan, calibrator
 from hfquant.plan import make_plan
 from hfquant.recipe import load_recipe
 from hfquant.training.stages import Stages
@@ -42,7 +42,7 @@ class IterativePQ:
             make_plan(Original.in_memory(model), chosen),
             bool(chosen.finetune.epochs),
         )
-        data = cache(lambda: calibrate(model, calibration, chosen.calibration_tokens))
+        data = partial(calibrator(model, calibration), self._plan.calibration_tokens)
         self._stages = Stages(model, self._plan.jobs, chosen.finetune, data)
 
     def begin_epoch(self) -> None:

@@ -14,6 +14,8 @@ from hfquant.layers.find import Weight, find_weights
 from hfquant.methods.base import Job
 from hfquant.recipe import Recipe, Traits
 
+FEWEST_TOKENS, MOST_TOKENS = 16384, 131072
+
 
 @dataclass
 class Plan:
@@ -26,6 +28,12 @@ class Plan:
     @property
     def needs_data(self) -> bool:
         return self.recipe.finetune is not None or any(job.method.observes for job in self.jobs)
+
+    @property
+    def calibration_tokens(self) -> int:
+        """Moments need several times as many tokens as they have columns."""
+        widest = max(job.encoding.columns for job in self.jobs)
+        return self.recipe.calibration_tokens or min(max(FEWEST_TOKENS, 10 * widest), MOST_TOKENS)
 
     def manifest(self, origin: Origin) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}

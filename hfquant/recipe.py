@@ -91,7 +91,7 @@ class Recipe(Settings):
     rules: list[Rule] = []
     search: bool = False  # for the formats that best meet `require`
     finetune: Finetune | None = None
-    calibration_tokens: Annotated[int, Field(ge=1)] = 32768
+    calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None goes by the widest layer
     embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
     require: Requirements = []

@@ -75,7 +75,7 @@ class Search:
     @cached_property
     def allocator(self) -> Allocator:
         jobs = make_plan(self.subject.original, self.asked).jobs
-        tokens = min(SEARCH_TOKENS, self.asked.calibration_tokens)
+        tokens = min(SEARCH_TOKENS, self.asked.calibration_tokens or SEARCH_TOKENS)
         return Allocator.of(jobs, measure_sensitivity(jobs, self.subject.calibration(tokens)))
 
     def run(self, folder: Path) -> Report:

@@ -43,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Any:
-    text = read_text(path, MAX_BYTES)
+    text = read_text(path, MAX_BYTES).replace("\xa0", " ")  # as pasted from a web page
     try:
         _check_limits(text, path.name)
         return yaml.load(text, _Loader)

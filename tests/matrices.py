@@ -34,7 +34,7 @@ def encode(name, weight, x=None, **options):
     from hfquant.checkpoint.original import Original
     from hfquant.encoding import encode
     from hfquant.formats import Matrix
-    from hfquant.in_memory import calibrate
+    from hfquant.in_memory import calibrator
     from hfquant.layers.find import find_weights
     from hfquant.methods.base import Job
     from hfquant.plan import Plan
@@ -50,7 +50,7 @@ def encode(name, weight, x=None, **options):
         job = replace(job, method=job.method.model_copy(update={"feedback": False}))
     job = job if x is None else replace(job, method=job.method.with_data(found))
     data = torch.randn(64, weight.shape[1], generator=torch.Generator().manual_seed(0)) if x is None else x
-    ((job, parts),) = encode(Plan(original, recipe, [job], {}), lambda tokens: calibrate(model, data, tokens), None)[1]
+    ((job, parts),) = encode(Plan(original, recipe, [job], {}), calibrator(model, data), None)[1]
     return Matrix(job.encoding.format, *weight.shape, parts)
 
 

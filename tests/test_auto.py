@@ -11,7 +11,7 @@ import transformers
 import hfquant
 from hfquant.allocation import Allocator
 from hfquant.checkpoint.original import Original
-from hfquant.in_memory import calibrate
+from hfquant.in_memory import calibrator
 from hfquant.methods.sensitivity import measure_sensitivity
 from hfquant.plan import make_plan
 from hfquant.recipe import load_recipe
@@ -22,7 +22,7 @@ AUTO = {"extends": "auto", "calibration_tokens": 1024}
 
 def test_sensitivity_predicts_the_effect_of_real_noise(source):
     model = transformers.AutoModelForCausalLM.from_pretrained(source("llama"))
-    data, jobs = calibrate(model, None, 2048), make_plan(Original.in_memory(model), load_recipe("int8-dynamic")).jobs
+    data, jobs = calibrator(model, None)(2048), make_plan(Original.in_memory(model), load_recipe("int8-dynamic")).jobs
     predicted = measure_sensitivity(jobs, data)
     torch.manual_seed(0)
     with torch.no_grad():

@@ -76,7 +76,9 @@ def test_whatever_the_csv_module_writes_comes_back(tmp_path_factory, rows, delim
 def test_pairs_and_ambiguous_columns(tmp_path):
     (tmp_path / "pairs.csv").write_text(
         'A man is walking.;A person walks.;"4,5"\nA dog is barking.;It rains today.;0\n'
+        "A cat sits still.;It is late now.;n/a\nTotal;;4,5\n"
     )
+    assert len(read(tmp_path / "pairs.csv")) == 3
     assert Reader("text").read(tmp_path / "pairs.csv").items[0] == Sample("A man is walking.", "A person walks.", "4,5")
     (tmp_path / "two.csv").write_text("Title,Summary,n\nThe first long title,The first long summary,1\n")
     with pytest.raises(hfquant.InputError, match=r"'Title', 'Summary'.*--column"):

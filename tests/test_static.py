@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import hfquant
 from hfquant.data.samples import Sample
-from hfquant.in_memory import calibrate
+from hfquant.in_memory import calibrator
 from hfquant.methods.calibration import Calibration
 from hfquant.methods.clipping import Clipping, clip
 from hfquant.methods.statistics import observe
@@ -24,7 +24,7 @@ from hfquant.tasks import task_for
 def distribution(batches):
     model = nn.Sequential(nn.Identity())
     model.register_parameter("unused", nn.Parameter(torch.zeros(1)))
-    return observe(calibrate(model, list(batches), 1), {("0", "output"): None})["0", "output"].values
+    return observe(calibrator(model, list(batches))(1), {("0", "output"): None})["0", "output"].values
 
 
 def test_each_strategy_follows_its_definition():

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs as it runs, so that --help is instant."""
 
 import errno
+import io
 import signal
 import sys
 import traceback
@@ -35,6 +36,8 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled job cleans up too
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="hfquant")
     except Exception as caught:

@@ -1,14 +1,13 @@
 """Reads calibration and evaluation data: files, folders, URLs, Hub datasets and Python iterables."""
 
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hfquant.data import remote, tables
+from hfquant.data import iterables, remote, tables
 from hfquant.data.columns import as_text, choose_columns
 from hfquant.data.folders import SUFFIXES, media_samples, visible_files
 from hfquant.data.samples import Sample, Samples
@@ -18,7 +17,6 @@ from hfquant.text import read_text
 TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 TEXTS = {".txt", ".md", ".text", ".raw"}
 DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
-MAX_OBJECTS = 2048  # taken from an iterable of images or batches, which may be endless
 
 
 @dataclass(frozen=True)
@@ -96,46 +94,16 @@ class Reader:
             value = _media(row[inputs[0]], folder) if media else as_text(row[inputs[0]]) or None
             answer = None if label is None else row[label]
             answer = answer.strip() or None if isinstance(answer, str) else answer
-            if value is not None:
-                samples.append(Sample(value, as_text(row[inputs[1]]) if inputs[1:] else None, answer))
+            second = as_text(row[inputs[1]]) if inputs[1:] else None
+            if value is not None and second != "":  # half a pair is a note or a total
+                samples.append(Sample(value, second, answer))
         return samples
 
     def _iterable(self, data: Any) -> Samples:
-        name = "data given in Python"
-        if isinstance(data, Samples):
-            return data
-        if isinstance(data, Mapping) or (
-            hasattr(data, "__array__") and hasattr(data, "ndim") and data.ndim > 1 and not hasattr(data, "columns")
-        ):
-            data = [data]  # one batch
-        elif hasattr(data, "columns") and hasattr(data, "to_dict"):
-            data = data.to_dict("records")
-        elif not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
-            raise InputError(f"Data must be a path, a URL, a dataset's id or an iterable, not a {type(data).__name__}.")
-        if _is_torch_dataset(data):
-            from torch.utils.data import DataLoader
-
-            first = next(iter(data), None)
-            data = DataLoader(data, batch_size=16) if _holds_tensor(first) and self.modality != "audio" else data
-        items = list(islice(iter(data), tables.MAX_ROWS if self.modality == "text" else MAX_OBJECTS))
-        if items and isinstance(items[0], Mapping) and not _holds_tensor(items[0]):
-            rows = [row for item in items for row in _unbatched(item)]
-            return Samples(name, self._table(tables.Table.of_records(rows), name, Path()))
-        return Samples(name, [sample for item in items for sample in self._samples_of(item)])
-
-    def _samples_of(self, item: Any) -> list[Sample]:
-        if isinstance(item, str | PathLike):
-            value = as_text(item) if self.modality == "text" else Path(item)
-            return [Sample(value)] if value else []
-        if not isinstance(item, list | tuple):
-            return [Sample(item)]
-        if all(isinstance(part, str) for part in item) and (isinstance(item, list) or len(item) != 2):
-            return [sample for part in item for sample in self._samples_of(part)]  # a DataLoader's batch
-        if isinstance(item[0], list | tuple) and isinstance(item[0][0], str):  # the same, a column at a time
-            return [sample for row in zip(*item, strict=True) for sample in self._samples_of(tuple(row))]
-        second = item[1] if len(item) > 1 and isinstance(item[0], str) and isinstance(item[1], str) else None
-        rest = item[1 if second is None else 2 :]
-        return [Sample(item[0], second, rest[0] if rest else None)]
+        name, items = "data given in Python", iterables.take(data, self.modality)
+        if (records := iterables.records(items)) is not None:
+            return Samples(name, self._table(tables.Table.of_records(records), name, Path()))
+        return Samples(name, [sample for item in items for sample in iterables.samples(item, self.modality)])
 
 
 def _media(cell: Any, folder: Path | None) -> Any:
@@ -144,26 +112,6 @@ def _media(cell: Any, folder: Path | None) -> Any:
     if isinstance(cell, str):
         return (folder or Path()) / cell.strip().replace("\\", "/") if cell.strip() else None
     return cell
-
-
-def _unbatched(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A DataLoader collates texts into lists."""
-    columns = [value.tolist() if hasattr(value, "tolist") else value for value in record.values()]
-    is_batch = all(isinstance(column, list) and column and not isinstance(column[0], dict) for column in columns)
-    if is_batch and len(set(map(len, columns))) == 1:
-        return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)]
-    return [dict(record)]
-
-
-def _holds_tensor(item: Any) -> bool:
-    """Whether it is already the model's input, and not a text or an image with a label."""
-    if isinstance(item, Mapping):
-        return all(hasattr(value, "detach") for value in item.values())
-    return hasattr(item[0] if isinstance(item, list | tuple) else item, "detach")
-
-
-def _is_torch_dataset(data: Any) -> bool:
-    return any(cls.__module__ == "torch.utils.data.dataset" for cls in type(data).__mro__)
 
 
 def built_in_text(name: str) -> Samples:

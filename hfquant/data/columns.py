@@ -66,7 +66,7 @@ def choose_columns(
         return [positions[name] for name in choices if name in positions and columns[positions[name]]]
 
     label = find(wanted_label) if wanted_label else next(iter(named(LABEL_NAMES)), None)
-    numeric = [i for i, column in enumerate(columns) if column and all(as_number(v) is not None for v in column)]
+    numeric = [i for i, column in enumerate(columns) if 2 * sum(as_number(v) is not None for v in column) > len(column)]
     has_header = names != [str(i + 1) for i in range(len(names))]
     if wanted:
         inputs = [find(name) for name in wanted]

@@ -121,7 +121,8 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
 
 def read_json_records(path: Path) -> Table:
     """JSON Lines, one array, or an object that holds an array or a column under each key."""
-    text, records = read_text(path, MAX_BYTES), []
+    text = read_text(path, MAX_BYTES)
+    records: list[Any] = []
     decoder, position, space = json.JSONDecoder(), 0, re.compile(r"[\s\ufeff,]*")
     while len(records) < MAX_ROWS and (position := space.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         try:

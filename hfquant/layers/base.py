@@ -133,5 +133,5 @@ def quantized_class(float_class: type[nn.Module], behaviour: type[QuantizedLayer
     return type(float_class.__name__, bases, members)
 
 
-def _blank_layer(float_class: type[nn.Module], behaviour: type[QuantizedLayer]) -> QuantizedLayer:
+def _blank_layer(float_class: Any, behaviour: Any) -> QuantizedLayer:
     return object.__new__(quantized_class(float_class, behaviour))

@@ -30,16 +30,16 @@ MAX_ATTEMPTS = 8  # a module that keeps changing is left alone
 Shortcut = Callable[..., Tensor]
 
 
-def fuse(model: nn.Module) -> None:
+def fuse(model: Any) -> None:
     if os.environ.get("HFQUANT_FUSE") == "0":
         return
     for module in model.modules():
         if module is not model and not hasattr(module, "unfused_class") and _may_qualify(module):
-            module.__class__ = _fusing_class(type(module))
+            module.__class__ = _fusing_class(module.__class__)
 
 
-def _may_qualify(module: nn.Module) -> bool:
-    if isinstance(module, QuantizedLayer) or "forward" in vars(module) or not _takes_only_tensors(type(module)):
+def _may_qualify(module: Any) -> bool:
+    if isinstance(module, QuantizedLayer) or "forward" in vars(module) or not _takes_only_tensors(module.__class__):
         return False
     return _norm_epsilon(module) is not None or any(hasattr(inner, "fused") for inner in module.modules())
 
@@ -70,7 +70,7 @@ def _fusing_class(cls: Any) -> Any:
     return type(cls.__name__, (cls,), members)
 
 
-def _blank(cls: type[nn.Module]) -> nn.Module:
+def _blank(cls: Any) -> nn.Module:
     return object.__new__(_fusing_class(cls))
 
 
@@ -108,13 +108,14 @@ class Fusion:
 
 def _find_shortcut(module: Any, inputs: tuple[Tensor, ...]) -> Shortcut | None:
     shortcut: Shortcut | None
+    trials: list[tuple[Tensor, ...]]
     if (epsilon := _norm_epsilon(module)) is not None and len(inputs) == 1:
         shortcut, tolerance = rms_norm_kernel(module._parameters, epsilon), 1e-5
         probe = torch.arange(3.0 * len(module.weight), dtype=torch.float32, device="cpu").view(3, -1).sin() + 0.5
         trials = [inputs, (probe * 1e-3,), (probe,)]
     else:
         found = trace(module, len(inputs))
-        shortcut, tolerance, trials = found and _fused_program(found), TOLERANCE, [inputs]
+        shortcut, tolerance, trials = _fused_program(found) if found else None, TOLERANCE, [inputs]
     for trial in trials:
         if shortcut is None:
             break

@@ -36,7 +36,7 @@ class LazyTensor(Tensor):
             return LazyTensor(tuple(self.shape), self.dtype, self.device, self.produce)
         return None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod

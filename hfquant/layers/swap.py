@@ -31,12 +31,12 @@ def install(model: nn.Module, names: list[str], encoding: Encoding, parts: Parts
     shared: dict[str, nn.Parameter] = {}
     for name in names:
         path, _, attribute = name.rpartition(".")
-        module = model.get_submodule(path)
+        module: Any = model.get_submodule(path)
         if not shared:
             shared = _parameters(encoding, parts, like=getattr(module, attribute))
         if not isinstance(module, QuantizedLayer):
-            behaviour = next((new for old, new in BEHAVIOURS.items() if isinstance(module, old)), QuantizedLayer)
-            module.__class__ = quantized_class(type(module), behaviour)
+            behaviour: Any = next((new for old, new in BEHAVIOURS.items() if isinstance(module, old)), QuantizedLayer)
+            module.__class__ = quantized_class(module.__class__, behaviour)
             _run_experts_one_by_one(module)
         assert isinstance(module, QuantizedLayer)
         module.hold(attribute, encoding, shared)

@@ -86,6 +86,10 @@ class _Runner(greenlet):
     def advance(self) -> None:
         self.waiting = self.switch()
 
+    def inputs(self) -> Tensor:
+        assert self.waiting is not None
+        return input_rows(*self.waiting, self.batch)
+
 
 def encode_jobs(jobs: list[Job], calibration: Callable[[], Calibration]) -> Iterator[tuple[Job, Parts]]:
     if in_turn := [job for job in jobs if job.method.observes == "moments"]:
@@ -160,11 +164,11 @@ class _Moments:
         second = drift = None
         count, device = 0, work_device()
         for runner in here:
-            rows = input_rows(*runner.waiting, runner.batch).to(device, torch.float32)
+            rows = runner.inputs().to(device, torch.float32)
             second, count = _add_upper_product(second, rows), count + len(rows)
             twin = beside.get(id(runner.batch))
             if twin is not None and twin.waiting[1].shape == runner.waiting[1].shape and not _is_routed(runner):
-                drift = _add_product(drift, input_rows(*twin.waiting, twin.batch).to(rows) - rows, rows)
+                drift = _add_product(drift, twin.inputs().to(rows) - rows, rows)
         if second is None or not count:
             return None, None
         return (second.triu() + second.triu(1).T) / count, None if drift is None else drift / count

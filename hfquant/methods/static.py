@@ -22,7 +22,7 @@ DAMPING = 0.001
 
 
 class RoundStatic(SmoothingMethod):
-    clipping: Clipping = "histogram"
+    clipping: Clipping = "avg"
     stds: Annotated[float, Field(gt=0)] = 6.0  # for n_std
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
     per_channel: bool = True

@@ -56,9 +56,12 @@ class _Observer:
         self.positions, self.samples = self.positions + x.shape[1], self.samples + 1
 
     def add_patches(self, module: nn.Conv1d | nn.Conv2d, x: Tensor) -> None:
-        rows = patches(module, x[None]).flatten(0, -2)
-        rows = rows[:: len(rows) // PATCHES_PER_SAMPLE | 1]
-        self.products = (rows.T @ rows).double().add_(0 if self.products is None else self.products)
+        if prod(module.weight.shape[1:]) > MOMENT_COLUMNS:
+            return
+        for image in x.reshape(-1, 1, *x.shape[-len(module.kernel_size) - 1 :]):
+            rows = patches(module, image).flatten(0, -2)
+            rows = rows[:: len(rows) // PATCHES_PER_SAMPLE | 1]
+            self.products = (rows.T @ rows).double().add_(0 if self.products is None else self.products)
 
     def between(self, smoother: Smoother | None) -> None:
         peaks = torch.maximum(-self.low, self.high)
@@ -105,12 +108,7 @@ def observe(calibration: Calibration, places: Mapping[Place, Smoother | None]) -
                 if sample.numel() and place in observers:
                     getattr(observers[place], stage)(sample)
             if stage == "first" and places[place] and isinstance(module, nn.Conv1d | nn.Conv2d):
-                for image in (
-                    x.float().reshape(-1, *x.shape[-len(module.kernel_size) - 1 :])
-                    if prod(module.weight.shape[1:]) <= MOMENT_COLUMNS
-                    else ()
-                ):
-                    observers[place].add_patches(module, image)
+                observers[place].add_patches(module, x.float())
 
     with ExitStack() as cleanup:
         for place in places:

@@ -66,9 +66,8 @@ class Task:
     figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # that it may be able to give
 
     def __init__(self, model: Any, inputs: Inputs, location: str | Path | None) -> None:
-        self.inputs, self.location, self.config = inputs, location, getattr(model, "config", None)
-        parameters = inspect.signature(model.forward).parameters
-        self.accepts = set(parameters)
+        self.inputs, self.location, self.config = inputs, location, inputs.config
+        self.accepts = set(inspect.signature(model.forward).parameters)
 
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:

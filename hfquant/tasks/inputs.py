@@ -26,7 +26,8 @@ class Inputs:
     batch_size = 1
 
     def __init__(self, model: Any, location: str | Path | None, trust_remote_code: bool) -> None:
-        self.config, self.main_name = getattr(model, "config", None), getattr(model, "main_input_name", None)
+        self.config: Any = getattr(model, "config", None)
+        self.main_name = getattr(model, "main_input_name", None)
         self.processor: Any = None
         self.missing = "it has no tokenizer or processor"  # why `processor` is None
         if location:
