@@ -59,13 +59,16 @@ SMALL = {
 }
 STAGED = {"depths": [1, 1, 1, 1], "hidden_sizes": [32, 64, 64, 128]}
 SPECIAL = {
-    "bit": STAGED,
+    "bit": STAGED | {"num_groups": 4},
+    "rwkv": {"rescale_every": 1},
+    "deit": {"architectures": ["DeiTForImageClassification"]},
     "codegen": {"num_attention_heads": 4},
     "esm": {"vocab_size": 300, "pad_token_id": 1},
     "longformer": {"attention_window": 4},
     "swin": {"depths": [1, 1], "num_heads": [2, 2], "window_size": 4},
     "whisper": {"max_source_positions": 16},
-    **dict.fromkeys(("convnext", "convnextv2", "poolformer", "regnet", "resnet", "segformer"), STAGED),
+    **dict.fromkeys(("poolformer", "regnet", "resnet", "segformer"), STAGED),
+    **dict.fromkeys(("convnext", "convnextv2"), STAGED | {"num_stages": 4}),
     **dict.fromkeys(("hubert", "wav2vec2", "wav2vec2-conformer", "wavlm"), {"conv_dim": [32] * 7}),
 }
 

@@ -11,6 +11,7 @@ int hfquant_supports(int);
 int hfquant_rotated_linear(const Matrix *, const float *, float *, int64_t, int, int, int, const float *, const float *);
 int hfquant_rotated_lookup(const Matrix *, const int64_t *, float *, int64_t, int);
 int hfquant_static_product(const StaticMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *, const Window *);
+int hfquant_max_pool(const float *, float *, int64_t, const Window *, int);
 void hfquant_rms_norm(const float *, const float *, float *, int64_t, int64_t, float, int);
 
 static void *arrays[32];
@@ -48,7 +49,7 @@ static void check_rotated(int set) {
     ARRAY(float, bias, rows, between(-9, 9));
     ARRAY(float, ones, columns, 1);
     ARRAY(float, offset, columns, between(-2, 2));
-    Matrix w = {format, rows, columns, codes, scale, ones, offset, bias, choices, grids, codebook, outlier_columns, outlier_values, block, centroids, outliers};
+    Matrix w = {format, rows, columns, row_bytes, codes, scale, ones, offset, bias, choices, grids, codebook, outlier_columns, outlier_values, block, centroids, outliers};
 
     ARRAY(int8_t, weights, rows * columns, 0);
     for (int64_t r = 0; r < rows; r++)
@@ -120,6 +121,8 @@ static void check_static(int set) {
         }
         EXPECT(y[i] == sum);
     }
+    ARRAY(float, pooled, count * channels * plane, NAN);
+    EXPECT(!hfquant_max_pool(x, pooled, count * channels, axes, 1) && !isnan(pooled[count * channels * plane - 1]));
 }
 
 int main(void) {

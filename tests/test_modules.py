@@ -5,12 +5,16 @@ import copy
 import pytest
 import tiny
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from matrices import normal
 from tiny import error
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import hfquant
+from hfquant.kernels.base import Window
+from hfquant.kernels.cpu.operations import max_pool_kernel
 from hfquant.layers.swap import quantized_weights
 
 
@@ -107,7 +111,7 @@ def shortcuts(model):
         ("bert", "int8-dynamic", {"BertIntermediate", "BertOutput", "BertSelfOutput"}),
         ("llama", "int8-dynamic", {"LlamaMLP", "LlamaRMSNorm"}),
         ("gpt2", "int8-dynamic", {"GPT2MLP"}),
-        ("resnet", "int8-static", {"ResNetBottleNeckLayer"}),
+        ("resnet", "int8-static", {"ResNetBottleNeckLayer", "MaxPool2d"}),
     ],
 )
 def test_fusion_is_found_agrees_and_can_be_switched_off(converted, monkeypatch, kind, recipe, expected):
@@ -146,3 +150,18 @@ def test_a_forward_that_looks_at_its_input_is_not_fused():
     model = hfquant.quantize(copy.deepcopy(original))
     assert all(error(model(x), original(x)) < 0.03 for x in (normal(1, 64), normal(2, 64)))
     assert not shortcuts(model)
+
+
+@given(
+    kernel=st.integers(2, 4),
+    stride=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    padding=st.integers(0, 1),
+    width=st.integers(7, 40),
+)
+@torch.no_grad()
+def test_the_max_pool_equals_torchs(kernel, stride, dilation, padding, width):
+    x = normal(2, 3, 9, width)
+    x[0, 1, 4, 5] = torch.nan
+    found = max_pool_kernel(*[Window(kernel, stride, dilation, padding)] * 2)(x)
+    assert torch.allclose(found, nn.MaxPool2d(kernel, stride, padding, dilation)(x), 0, 0, equal_nan=True)

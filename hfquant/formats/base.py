@@ -35,6 +35,8 @@ class Format(ABC):
 
     name: str
 
+    proportional_parts: ClassVar[tuple[str, ...]] = ("scale", "offset", "outlier_values")  # to the matrix
+
     @property
     def label(self) -> str:
         """For people."""

@@ -1,7 +1,7 @@
 """Product quantization: each block of a row is the index of one of the matrix's centroids."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -56,6 +56,8 @@ class PlainPq(ProductCodes):
     """Float centroids of the weights themselves."""
 
     name: Literal["pq-plain"] = "pq-plain"
+
+    proportional_parts: ClassVar = ("codebook",)
 
     def layout(self, rows: int, columns: int) -> dict[str, Slot]:
         return self.code_slots(rows, columns, torch.float32)

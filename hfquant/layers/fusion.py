@@ -1,4 +1,4 @@
-"""Lets additions and activations ride in the kernel before them, and gives RMS norms a kernel.
+"""Lets additions and activations ride in the kernel before them, and gives RMS norms and max pools a kernel.
 
 Modules stay where they are. One that qualifies gets a shortcut through its `forward`, which it takes only for plain
 float32 inference on a CPU, with no hook on anything inside it, and once it has agreed with the long way.
@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from hfquant.kernels.base import Window
 from hfquant.kernels.cpu.native import is_plain
-from hfquant.kernels.cpu.norm import rms_norm_kernel
+from hfquant.kernels.cpu.operations import max_pool_kernel, rms_norm_kernel
 from hfquant.kernels.epilogue import ACTIVATIONS, Epilogue
 from hfquant.layers.base import QuantizedLayer
 from hfquant.layers.tracing import Step, Trace, trace
@@ -41,7 +42,8 @@ def fuse(model: Any) -> None:
 def _may_qualify(module: Any) -> bool:
     if isinstance(module, QuantizedLayer) or "forward" in vars(module) or not _takes_only_tensors(module.__class__):
         return False
-    return _norm_epsilon(module) is not None or any(hasattr(inner, "fused") for inner in module.modules())
+    has_kernel = type(module) is nn.MaxPool2d or _norm_epsilon(module) is not None
+    return has_kernel or any(hasattr(inner, "fused") for inner in module.modules())
 
 
 @cache
@@ -113,6 +115,11 @@ def _find_shortcut(module: Any, inputs: tuple[Tensor, ...]) -> Shortcut | None:
         shortcut, tolerance = rms_norm_kernel(module._parameters, epsilon), 1e-5
         probe = torch.arange(3.0 * len(module.weight), dtype=torch.float32, device="cpu").view(3, -1).sin() + 0.5
         trials = [inputs, (probe * 1e-3,), (probe,)]
+    elif module.unfused_class is nn.MaxPool2d:
+        settings = (module.kernel_size, module.stride, module.dilation, module.padding)
+        windows = map(Window, *((value, value) if isinstance(value, int) else value for value in settings))
+        is_usual = not (module.ceil_mode or module.return_indices)
+        shortcut, tolerance, trials = max_pool_kernel(*windows) if is_usual else None, 0, [inputs]
     else:
         found = trace(module, len(inputs))
         shortcut, tolerance, trials = _fused_program(found) if found else None, TOLERANCE, [inputs]

@@ -53,10 +53,10 @@ class LazyTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for argument, declared in zip(args, func._schema.arguments, strict=False):
             if isinstance(argument, LazyTensor):
-                if declared.alias_info and declared.alias_info.is_write:
-                    raise InputError(READ_ONLY)
                 if not kwargs and (result := argument.shortcut(func, args)) is not None:
                     return result
+                if declared.alias_info and declared.alias_info.is_write:
+                    raise InputError(READ_ONLY)
         # Inference mode hands over composites such as `linear` whole. Their pieces may have shortcuts.
         if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
             return result

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 class WeightView(LazyTensor):
     matrix: Matrix
     encoding: Encoding
+    is_whole = True  # and not one expert, which shares parts with the others
 
     @staticmethod
     def __new__(cls: Any, matrix: Matrix, encoding: Encoding) -> Any:
@@ -37,13 +38,18 @@ class WeightView(LazyTensor):
     def shortcut(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
         shape, axes = self.encoding.shape, self.encoding.axes
         if func in (aten.detach.default, aten.alias.default):
-            return WeightView(self.matrix, self.encoding)
+            return self._under(self.encoding)
+        if func in (aten.mul_.Tensor, aten.div_.Tensor) and isinstance(args[1], int | float) and self.is_whole:
+            for name in self.matrix.format.proportional_parts:  # RWKV rescales its weights as it runs
+                if name in self.matrix.parts:
+                    func(self.matrix.parts[name].detach(), args[1])
+            return self
         if axes == "conv":
             return None
         if func is aten.t.default or (func is aten.transpose.int and self._last_two(args[1], args[2])):
             flipped = (*shape[:-2], shape[-1], shape[-2])
             encoding = replace(self.encoding, shape=flipped, axes="in_out" if axes == "out_in" else "out_in")
-            return WeightView(self.matrix, encoding)
+            return self._under(encoding)
         if func is aten.select.int and len(shape) > 2 and args[1] == 0:
             return self._expert(args[2])
         if func is aten.index.Tensor and len(shape) > 2 and len(args[1]) == 1 and _is_number(args[1][0]):
@@ -57,6 +63,11 @@ class WeightView(LazyTensor):
                 return torch.stack([kernels.bind(self._expert(i).matrix).linear(x) for i, x in enumerate(args[0])])
         return None
 
+    def _under(self, encoding: Encoding) -> "WeightView":
+        view = WeightView(self.matrix, encoding)
+        view.is_whole = self.is_whole
+        return view
+
     def _last_two(self, *axes: int) -> bool:
         rank = len(self.encoding.shape)
         return {axis % rank for axis in axes} == {rank - 2, rank - 1}
@@ -65,7 +76,9 @@ class WeightView(LazyTensor):
         count, *shape = self.encoding.shape
         rows = self.matrix.rows // count
         start = range(count)[index] * rows
-        return WeightView(self.matrix.take(slice(start, start + rows)), replace(self.encoding, shape=tuple(shape)))
+        expert = WeightView(self.matrix.take(slice(start, start + rows)), replace(self.encoding, shape=tuple(shape)))
+        expert.is_whole = False
+        return expert
 
 
 def _is_number(index: Tensor) -> bool:

@@ -13,7 +13,7 @@ from hfquant.methods.base import snap
 
 # Every parameter is a change from the clustered value, in units such that one learning rate suits these and
 # ordinary weights alike. Weight decay then pulls towards the clustered value, and not towards zero.
-RELATIVE_RATE = 10.0
+RELATIVE_RATE = 20.0
 RATES = {"codebook": 20 * RELATIVE_RATE, "offset": 1.0, "outlier_values": 1.0}
 SCALES = ("scale", "column_scale")
 

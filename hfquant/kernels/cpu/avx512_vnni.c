@@ -44,6 +44,7 @@ INLINE void multiply_panels(const PanelGroup *panel, const StripGroup *strip, in
 
     for (int64_t g = 0; g < groups; g++) {
         __m512i dots[STRIP][TILES], tokens[TILES];
+        fetch_ahead(strip + g);
         UNROLL for (int j = 0; j < width; j++) { /* each lane starts at minus what the weights' added 128 will contribute */
             __m512i start = _mm512_madd_epi16(_mm512_loadu_si512(panel[j * groups + g].run_sums), _mm512_set1_epi16(-128));
             UNROLL for (int r = 0; r < STRIP; r++) dots[r][j] = start;

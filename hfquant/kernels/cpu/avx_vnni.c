@@ -22,6 +22,7 @@ INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int6
 
     for (int64_t g = 0; g < groups; g++) {
         __m256i dots[4][2];
+        if (first) fetch_ahead(strip + g);
         UNROLL for (int j = 0; j < 2; j++) { /* each lane starts at minus what the weights' added 128 will contribute */
             __m256i start = _mm256_madd_epi16(load(panel[g].run_sums[8 * j]), _mm256_set1_epi16(-128));
             UNROLL for (int r = 0; r < 4; r++) dots[r][j] = start;

@@ -6,32 +6,34 @@
 
 #define SCALAR VECTORISED static inline __attribute__((always_inline))
 
-/* 2^n times a Taylor series for what is left. The result stays a normal number, since subnormals are slow. */
-SCALAR float exponential(float x) {
-    x = x > -60 ? x : -60;
-    x = x < 60 ? x : 60;
-    float n = nearest_integer(x * 1.44269504f), r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-    int32_t bits = ((int32_t)n + 127) << 23;
-    float power;
+/* 2^x, for x within +-100: the integer part goes into the exponent, and a minimax polynomial gives the rest. */
+SCALAR float power_of_two(float x) {
+    float shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
+    float power = 1.00000007f + r * (0.693146967f + r * (0.240221194f + r * (0.0555071341f + r * (0.0096755619f + r * 0.00132764862f))));
+    uint32_t bits, integer;
+    memcpy(&bits, &power, sizeof bits), memcpy(&integer, &shifted, sizeof integer);
+    bits += integer << 23;
     memcpy(&power, &bits, sizeof power);
-    return series * power;
+    return power;
 }
 
-SCALAR float times_sigmoid(float x, float of) { return x * (of < -60 ? 0 : 1 / (1 + exponential(-of))); }
+SCALAR float times_sigmoid(float x, float of) {
+    float exponent = of * -1.44269504f;
+    exponent = exponent > -80 ? exponent : -80; /* subnormal numbers are slow */
+    return x * (exponent > 80 ? 0 : 1 / (1 + power_of_two(exponent)));
+}
 
-/* The normal distribution's tail, by Abramowitz and Stegun's 7.1.26. */
+/* The logarithm of the normal distribution's tail is nearly a polynomial. This is the minimax one, up to 7. */
 SCALAR float gelu(float x) {
-    float t = 1 / (1 + 0.23164189f * fabsf(x));
-    float series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
-    float tail = fabsf(x) > 10 ? 0 : series * exponential(-0.5f * x * x);
-    return x * (x > 0 ? 1 - tail : tail);
+    float a = fabsf(x) < 7 ? fabsf(x) : 7;
+    float tail = power_of_two(-0.99999955f + a * (-1.15112882f + a * (-0.459014152f + a * (-0.0530701834f + a * (0.00785371126f + a * (-0.00069913541f + a * 2.50307315e-05f))))));
+    return (x < 0 ? 0 : x) - a * tail;
 }
 
 #define EACH(expression) \
     for (int64_t i = 0; i < count; i++) y[i] = (expression)
 
-VECTORISED void apply_epilogue(const Epilogue *epilogue, float *restrict y, int64_t count) {
+SCALAR void epilogue_loops(const Epilogue *epilogue, float *restrict y, int64_t count) {
     const float *residual = epilogue->residual, *factor = epilogue->factor;
     int64_t start = y - epilogue->y;
     if (residual) EACH(y[i] + residual[start + i]);
@@ -42,6 +44,19 @@ VECTORISED void apply_epilogue(const Epilogue *epilogue, float *restrict y, int6
     case SILU: EACH(times_sigmoid(y[i], y[i])); break;
     }
     if (factor) EACH(y[i] * factor[start + i]);
+}
+
+#if defined(__x86_64__) && !defined(HFQUANT_EMULATE)
+__attribute__((target("avx512f,avx2,fma"))) static void wide_epilogue_loops(const Epilogue *epilogue, float *y, int64_t count) {
+    epilogue_loops(epilogue, y, count);
+}
+#endif
+
+VECTORISED void apply_epilogue(const Epilogue *epilogue, float *y, int64_t count) {
+#if defined(__x86_64__) && !defined(HFQUANT_EMULATE)
+    if (epilogue->instruction_set == AVX512_VNNI_SET && epilogue->activation > RELU) return wide_epilogue_loops(epilogue, y, count);
+#endif
+    epilogue_loops(epilogue, y, count);
 }
 
 VECTORISED static void normalise_row(const float *x, const float *weight, float *restrict y, int64_t count, float epsilon) {

@@ -10,7 +10,7 @@ enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU }; /* numbered as ACTIVATIONS 
 typedef struct {
     float *y;
     const float *residual, *factor;
-    int activation;
+    int activation, instruction_set;
 } Epilogue;
 
 /* On `count` consecutive values of y, from `values`. */

@@ -2,13 +2,14 @@
 
 import ctypes
 from ctypes import c_int, c_int64, c_void_p
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hfquant.formats import Matrix
-from hfquant.kernels.base import PLAIN_TENSORS, Kernel
+from hfquant.kernels.base import PLAIN_TENSORS, Kernel, Window
 from hfquant.kernels.cpu.library import INSTRUCTION_SETS, Backend
 from hfquant.kernels.epilogue import ACTIVATIONS, Epilogue
 
@@ -19,6 +20,15 @@ PRODUCT_ARGUMENTS = (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int, c_int,
 
 def is_plain(x: Any) -> bool:
     return type(x) in PLAIN_TENSORS and x.dtype is torch.float32 and x.is_cpu
+
+
+def c_windows(images: Tensor, down: Window, across: Window) -> Any:
+    """Two of `Window` in static.h, or None if they do not fit the images."""
+    height, width = images.shape[2:]
+    if min(height, width, *down[:3], *across[:3]) < 1 or min(down.padding, across.padding) < 0:
+        return None
+    sizes = down.outputs(height), across.outputs(width)
+    return (c_int64 * 12)(height, *down, sizes[0], width, *across, sizes[1]) if min(sizes) > 0 else None
 
 
 class NativeKernel(Kernel):
@@ -37,7 +47,7 @@ class NativeKernel(Kernel):
     def linear(self, x: Tensor, epilogue: Epilogue | None = None) -> Tensor:
         *leading, columns = x.shape
         if columns == self.columns and is_plain(x):
-            return self.product(x, x.new_empty(*leading, self.rows), x.numel() // columns, epilogue, self.linear_extras)
+            return self.product(x, x.new_empty(*leading, self.rows), prod(leading), epilogue, self.linear_extras)
         if columns == self.columns and x.is_floating_point() and is_plain(wide := x.float()):
             y = self.linear(wide).to(x.dtype)
             return epilogue.apply(y) if epilogue else y

@@ -104,6 +104,7 @@ DOT static void multiply_rows(const PanelGroup *panel, const StripGroup *strip, 
     memset(tile->sums[first], 0, 4 * sizeof tile->sums[0]);
     for (int64_t g = 0; g < groups; g++) {
         int32x4_t dots[4][4] = {0};
+        if (first) fetch_ahead(strip + g);
         for (int q = 0; q < QUADS; q++) {
             int8x16x4_t tokens = vld1q_s8_x4(panel[g].codes[q][0]);
             UNROLL for (int r = 0; r < 4; r++) {

@@ -24,6 +24,7 @@ const int8_t *unpack_row(const Matrix *w, int64_t row, int8_t *buffer) { return 
 enum {
     FEW_TOKENS = 3,          /* up to here, reading the weights in place beats packing them */
     SLAB = 4 * STRIP,        /* weight rows packed at a time; a panel stays in L1 across them */
+    BAND = 12 * SLAB,        /* output columns finished at a time, while they are still in L2 */
     BLOCK_BYTES = 256 << 10, /* a block of rounded tokens stays in L2 */
     MAX_BLOCK = 256,
     MIN_BLOCK = 2 * PANEL    /* below this, threads divide the weight rows instead */
@@ -34,7 +35,24 @@ typedef struct {
     const float *x;
     float *y;
     int64_t tokens, first_row, end_row;
+    const Epilogue *epilogue;
 } Task;
+
+/* The loader refuses a column that is out of range. This only keeps one that was set later inside the row. */
+static int64_t outlier_column(const Matrix *w, int64_t i) { return smaller((uint32_t)w->outlier_columns[i], w->columns - 1); }
+
+/* All that follows the integer product, for a range of rows. */
+static void finish_rows(const Matrix *w, Task task, int64_t first, int64_t end) {
+    for (int64_t t = 0; t < task.tokens; t++) {
+        float *y = task.y + t * w->rows;
+        for (int64_t j = 0; j < w->outliers; j++)
+            for (int64_t row = first; row < end; row++) {
+                int64_t i = row * w->outliers + j;
+                y[row] += task.x[t * w->columns + outlier_column(w, i)] * w->outlier_values[i];
+            }
+        apply_epilogue(task.epilogue, y + first, end - first);
+    }
+}
 
 static int multiply_few(const Matrix *w, Task task) {
     int64_t groups = ceil_div(w->columns, GROUP);
@@ -47,6 +65,7 @@ static int multiply_few(const Matrix *w, Task task) {
     for (int64_t row = task.first_row; row < task.end_row; row += STRIP)
         for (int t = 0; t < task.tokens; t++)
             multiply_token(w, row, buffer, rounded + t * groups, shifts[t], task.y + t * w->rows);
+    finish_rows(w, task, task.first_row, task.end_row);
     free(buffer);
     return 0;
 }
@@ -66,31 +85,28 @@ static int multiply_many(const Matrix *w, Task task, MultiplyTile *multiply_tile
         shifts[t] = round_token(w, task.x + t * w->columns, rounded);
         place_token(rounded, groups, panels + t / PANEL * groups, t % PANEL);
     }
-    for (int64_t slab = task.first_row; slab < task.end_row; slab += SLAB)
+    const int64_t lead = task.tokens > TILES * PANEL ? SLAB : 2 * STRIP, pace = STRIP * w->row_bytes / groups;
+    for (int64_t slab = task.first_row, finished = slab; slab < task.end_row; slab += SLAB) {
         for (int t = 0; t < task.tokens; t += TILES * PANEL)
             for (int64_t row = slab; row < smaller(slab + SLAB, task.end_row); row += STRIP) {
-                StripGroup *strip = strips + (row - slab) / STRIP * groups;
+                StripGroup *strip = strips + (task.tokens > TILES * PANEL ? (row - slab) / STRIP * groups : 0); /* used once, it need not be kept */
                 int tokens = smaller(TILES * PANEL, task.tokens - t);
                 Tile tiles[TILES];
-                if (t == 0) pack_strip(w, row, buffer, strip);
+                if (t == 0) {
+                    pack_strip(w, row, buffer, strip);
+                    for (int64_t g = 0; g < groups; g++) strip[g].ahead = (uintptr_t)w->codes + (row + lead) * w->row_bytes + g * pace;
+                }
+                for (int i = 0; row % (2 * STRIP) == 0 && i < tokens; i++) /* the lines that this tile and the next will store to */
+                    __builtin_prefetch(task.y + (t + i) * w->rows + row, 1);
                 multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, tiles);
                 for (int i = 0; i < tokens; i += PANEL)
                     store_tile(w, row, tiles + i / PANEL, shifts + t + i, smaller(PANEL, tokens - i), task.y + (t + i) * w->rows);
             }
+        int64_t end = smaller(slab + SLAB, task.end_row);
+        if (end - finished >= BAND || end == task.end_row) finish_rows(w, task, finished, end), finished = end;
+    }
     free(panels);
     return 0;
-}
-
-/* The loader refuses a column that is out of range. This only keeps one that was set later inside the row. */
-static int64_t outlier_column(const Matrix *w, int64_t i) { return smaller((uint32_t)w->outlier_columns[i], w->columns - 1); }
-
-static void add_outliers(const Matrix *w, Task task) {
-    for (int64_t j = 0; j < w->outliers; j++)
-        for (int64_t t = 0; t < task.tokens; t++)
-            for (int64_t row = task.first_row; row < task.end_row; row++) {
-                int64_t i = row * w->outliers + j;
-                task.y[t * w->rows + row] += task.x[t * w->columns + outlier_column(w, i)] * w->outlier_values[i];
-            }
 }
 
 /* Tokens per task: within the cache, and dividing evenly among the threads. */
@@ -106,20 +122,18 @@ static int64_t block_size(int64_t tokens, int64_t columns, int threads) {
  * Returns nonzero if memory ran out. */
 EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set, int threads,
                                   int activation, const float *residual, const float *factor) {
-    const Epilogue epilogue = {y, residual, factor, activation};
+    const Epilogue epilogue = {y, residual, factor, activation, instruction_set};
     if (tokens * w->rows * w->columns < WORK_PER_THREAD) threads = 1;
     int64_t block = block_size(tokens, w->columns, threads), blocks = ceil_div(tokens, block);
     int64_t threads_per_block = ceil_div(threads, blocks);
     int64_t share = round_up(ceil_div(w->rows, threads_per_block), STRIP), shares = ceil_div(w->rows, share);
     int failed = 0;
 
-#pragma omp parallel for num_threads(threads) schedule(static) reduction(| : failed)
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t i = 0; i < blocks * shares; i++) {
         int64_t token = i / shares * block, row = i % shares * share;
-        Task task = {x + token * w->columns, y + token * w->rows, smaller(block, tokens - token), row, smaller(row + share, w->rows)};
+        Task task = {x + token * w->columns, y + token * w->rows, smaller(block, tokens - token), row, smaller(row + share, w->rows), &epilogue};
         failed |= tokens <= FEW_TOKENS ? multiply_few(w, task) : multiply_many(w, task, TILE_KERNELS[instruction_set]);
-        add_outliers(w, task);
-        for (int64_t t = 0; t < task.tokens; t++) apply_epilogue(&epilogue, task.y + t * w->rows + row, task.end_row - row);
     }
     return failed;
 }

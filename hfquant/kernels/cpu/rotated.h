@@ -28,6 +28,7 @@ enum {
 /* A format's parts under their names in formats/, and the layer's bias. rotated.py mirrors this. */
 typedef struct {
     int64_t format, rows, columns;
+    int64_t row_bytes;
     const uint8_t *codes;
     const float *scale;        /* [rows] */
     const float *column_scale; /* [columns] */
@@ -64,7 +65,13 @@ typedef struct {
 /* One group of STRIP weight rows, each code plus 128. */
 typedef struct {
     _Alignas(64) uint8_t codes[STRIP][QUADS][4];
+    uintptr_t ahead; /* where a later strip's codes are stored */
 } StripGroup;
+
+/* Called from the tile loop, so that memory is read while the multipliers work. */
+static inline void fetch_ahead(const StripGroup *group) {
+    UNROLL for (int line = 0; line < STRIP; line++) __builtin_prefetch((const void *)(group->ahead + 64 * line), 0, 2);
+}
 
 typedef struct {
     _Alignas(64) float sums[STRIP][PANEL];

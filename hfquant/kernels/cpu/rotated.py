@@ -18,7 +18,7 @@ class CMatrix(ctypes.Structure):
     """`Matrix` in rotated.h."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("format", "rows", "columns")),
+        *((name, c_int64) for name in ("format", "rows", "columns", "row_bytes")),
         *((name, c_void_p) for name in ("codes", "scale", "column_scale", "offset", "bias", "choices", "grids")),
         *((name, c_void_p) for name in ("codebook", "outlier_columns", "outlier_values")),
         *((name, c_int64) for name in ("block", "centroids", "outliers")),
@@ -28,7 +28,7 @@ class CMatrix(ctypes.Structure):
 class RotatedKernel(NativeKernel):
     def __init__(self, matrix: Matrix, bias: Tensor | None, backend: Backend) -> None:
         super().__init__(matrix, bias, backend)
-        settings = dict(vars(matrix.format))
+        settings = vars(matrix.format) | {"row_bytes": self.tensors["codes"].shape[1]}
         self.describe_to_c(
             CMatrix, format=FORMATS.index(settings.pop("name")), rows=self.rows, columns=self.columns, **settings
         )

@@ -67,6 +67,7 @@ AVX2 float round_token(const Matrix *w, const float *x, TokenGroup *token) {
     for (; k + GROUP <= w->columns; k += GROUP) {
         UNROLL for (int i = 0; i < 8; i++) {
             __m256 values = _mm256_loadu_ps(x + k + 8 * i);
+            if (i % 2) prefetch(x + k + 8 * i, PREFETCH_BYTES);
             shifts[i % 2] = _mm256_fmadd_ps(values, _mm256_loadu_ps(w->offset + k + 8 * i), shifts[i % 2]);
             v[i] = _mm256_mul_ps(values, _mm256_loadu_ps(w->column_scale + k + 8 * i));
         }
@@ -115,12 +116,11 @@ AVX2 void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel
 INLINE const int8_t *strip_row(const Matrix *w, int64_t row, int8_t *buffer) { return unpack_row(w, smaller(row, w->rows - 1), buffer); }
 
 AVX2 void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *strip) {
-    int64_t groups = ceil_div(w->columns, GROUP), next_strip = STRIP * w->columns;
+    int64_t groups = ceil_div(w->columns, GROUP);
     for (int r = 0; r < STRIP; r++) {
         const int8_t *codes = strip_row(w, row + r, buffer);
         for (int64_t g = 0; g < groups; g++) {
             __m256i quads[2];
-            prefetch(codes + g * GROUP, next_strip);
             interleave_runs(codes + g * GROUP, quads);
             UNROLL for (int i = 0; i < 2; i++) store(strip[g].codes[r][8 * i], _mm256_xor_si256(quads[i], _mm256_set1_epi8(-128)));
         }
@@ -151,6 +151,7 @@ INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int6
 
     for (int64_t g = 0; g < groups; g++) {
         __m256i runs[4][2], tokens[2];
+        if (first) fetch_ahead(strip + g);
         UNROLL for (int j = 0; j < width; j++) {
             __m256i start = _mm256_mullo_epi16(load(panel[g].run_sums[8 * j]), _mm256_set1_epi16(-128));
             UNROLL for (int r = 0; r < 4; r++) runs[r][j] = start;

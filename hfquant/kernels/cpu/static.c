@@ -195,7 +195,7 @@ static int8_t *pad_taps(const StaticMatrix *w, int64_t words) {
  * windows agree with the matrix's taps. Every size is positive. Returns nonzero if memory ran out. */
 EXPORT int hfquant_static_product(const StaticMatrix *w, const float *x, float *y, int64_t count, int instruction_set, int threads,
                                   int activation, const float *residual, const float *factor, const Window *windows) {
-    Product p = {.w = w, .words = ceil_div(w->channels, 4), .pixels = count, .epilogue = {y, residual, factor, activation}};
+    Product p = {.w = w, .words = ceil_div(w->channels, 4), .pixels = count, .epilogue = {y, residual, factor, activation, instruction_set}};
     int64_t plane = 1, quads = w->taps * p.words;
     if (windows) {
         p.down = windows, p.across = windows + 1;
@@ -227,7 +227,7 @@ EXPORT int hfquant_static_product(const StaticMatrix *w, const float *x, float *
         }
         Quad *panels = aligned_alloc(64, panel_quads * sizeof *panels);
         failed = !panels;
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(guided) nowait
         for (int64_t i = 0; i < blocks * shares; i++) {
             int64_t first = i / shares * block, pixels = smaller(block, p.pixels - first), row = i % shares * share, end = smaller(row + share, w->rows);
             if (!windows && count <= FEW_TOKENS) multiply_few(&p, row, end);

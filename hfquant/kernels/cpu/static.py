@@ -9,7 +9,7 @@ from hfquant.formats import Matrix
 from hfquant.formats.static import StaticInt8
 from hfquant.kernels.base import Window
 from hfquant.kernels.cpu.library import Backend
-from hfquant.kernels.cpu.native import PRODUCT_ARGUMENTS, NativeKernel, is_plain
+from hfquant.kernels.cpu.native import PRODUCT_ARGUMENTS, NativeKernel, c_windows, is_plain
 from hfquant.kernels.epilogue import Epilogue
 
 
@@ -45,11 +45,8 @@ class StaticKernel(NativeKernel):
         return epilogue.apply(y) if epilogue else y
 
     def convolve(self, x: Tensor, down: Window, across: Window, epilogue: Epilogue | None = None) -> Tensor | None:
-        count, channels, height, width = x.shape
-        if not (is_plain(x) and channels == self.channels and down.kernel * across.kernel == self.taps):
+        fits = is_plain(x) and x.shape[1] == self.channels and down.kernel * across.kernel == self.taps
+        if not (fits and (windows := c_windows(x, down, across))):
             return None
-        sizes = down.outputs(height), across.outputs(width)
-        if min(*sizes, height, width, *down[:3], *across[:3]) < 1 or min(down.padding, across.padding) < 0:
-            return None
-        windows = (c_int64 * 12)(height, *down, sizes[0], width, *across, sizes[1])
-        return self.product(x, x.new_empty(count, self.rows, *sizes), count, epilogue, (windows,))
+        y = x.new_empty(len(x), self.rows, down.outputs(x.shape[2]), across.outputs(x.shape[3]))
+        return self.product(x, y, len(x), epilogue, (windows,))

@@ -60,7 +60,7 @@ AVX2 static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *codes,
 const int8_t *unpack_pq(const Matrix *w, int64_t row, int8_t *buffer) {
     const int64_t block = w->block, blocks = ceil_div(w->columns, block), last = w->centroids - 1;
     const int bits = 64 - __builtin_clzll(last);
-    const int64_t row_bytes = ceil_div(blocks * bits, 8);
+    const int64_t row_bytes = w->row_bytes;
     const uint8_t *codes = w->codes + row * row_bytes;
     const int8_t *codebook = w->codebook;
     memset(buffer + w->columns, 0, round_up(w->columns, GROUP) - w->columns);

@@ -1,4 +1,4 @@
-"""RMS normalisation in one call, where a model's own code takes seven operations."""
+"""Float operations between the quantized layers that are slow enough to have kernels of their own."""
 
 from collections.abc import Callable, Mapping
 from ctypes import c_float, c_int, c_int64, c_void_p
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hfquant.kernels import cpu
-from hfquant.kernels.cpu.native import is_plain
+from hfquant.kernels.base import Window
+from hfquant.kernels.cpu.native import c_windows, is_plain
 
 
 def rms_norm_kernel(parameters: Mapping[str, Any], epsilon: float) -> Callable[[Tensor], Tensor] | None:
@@ -36,3 +37,21 @@ def rms_norm_kernel(parameters: Mapping[str, Any], epsilon: float) -> Callable[[
         return y
 
     return rms_norm
+
+
+def max_pool_kernel(down: Window, across: Window) -> Callable[[Tensor], Tensor] | None:
+    if (backend := cpu.backend()) is None:
+        return None
+    c_pool = backend.library.hfquant_max_pool
+    c_pool.argtypes = [c_void_p, c_void_p, c_int64, c_void_p, c_int]
+
+    def max_pool(x: Tensor) -> Tensor:
+        if not (x.ndim == 4 and x.numel() and x.is_contiguous() and (windows := c_windows(x, down, across))):
+            kernel, stride, dilation, padding = zip(down, across, strict=True)
+            return torch.nn.functional.max_pool2d(x, kernel, stride, padding, dilation)
+        y = x.new_empty(*x.shape[:2], down.outputs(x.shape[2]), across.outputs(x.shape[3]))
+        if c_pool(x.data_ptr(), y.data_ptr(), len(x) * x.shape[1], windows, torch.get_num_threads()):
+            raise MemoryError("no memory for the kernel's scratch space")
+        return y
+
+    return max_pool
