@@ -36,5 +36,5 @@ $(VENV)/installed: pyproject.toml setup.py $(wildcard hfquant/kernels/cpu/*.[ch]
 	touch $@
 
 $(VENV)/developing: $(VENV)/installed
-	$(BIN)/pip install --quiet 'hfquant[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -68,7 +68,8 @@ def make_plan(original: Original, recipe: Recipe, has_data: bool = False) -> Pla
     for name, tensor in original.tensors.items():
         if name not in known and len(tensor.shape) > 1:
             kept_float[name] = "unknown to the model's class; carried over"
-    traits = [_traits(original.model, weight) for weight in weights]
+    model_size = sum(prod(weight.geometry.shape) for weight in weights)
+    traits = [_traits(original.model, weight, model_size) for weight in weights]
     _check_rules(recipe, traits)
 
     jobs = []
@@ -98,10 +99,11 @@ def make_plan(original: Original, recipe: Recipe, has_data: bool = False) -> Pla
     return Plan(original, recipe, jobs, kept_float)
 
 
-def _traits(model: Any, weight: Weight) -> Traits:
+def _traits(model: Any, weight: Weight, model_size: int) -> Traits:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     kinds: set[str] = {*weight.kinds, *("head" for use in weight.uses if use.module is head)}
-    return Traits([use.name for use in weight.uses], kinds, prod(weight.geometry.shape), vars(weight.uses[0].module))
+    names = [use.name for use in weight.uses]
+    return Traits(names, kinds, prod(weight.geometry.shape), model_size, vars(weight.uses[0].module))
 
 
 def _check_rules(recipe: Recipe, traits: list[Traits]) -> None:

@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     names: Collection[str]
     kinds: Collection[str]
     size: int
+    model_size: int  # of all the matrices that could be quantized
     attributes: Mapping[str, Any]  # of its layer
 
 
@@ -46,7 +47,7 @@ class Rule(Settings):
 
     name: Annotated[list[Annotated[str, Field(min_length=1, max_length=300)]], OneOrMany] = []
     kind: Annotated[list[RuleKind], OneOrMany] = []
-    smaller_than: int | None = None
+    smaller_than: int | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")] | None = None
     where: dict[str, int | str | list[int]] = {}  # the layer's attributes, such as in_features
     optional: bool = False
 
@@ -63,11 +64,13 @@ class Rule(Settings):
         return self
 
     def matches(self, weight: Traits) -> bool:
-        names, kinds, size, attributes = weight
+        names, kinds, size, model_size, attributes = weight
+        given = self.smaller_than
+        limit = float(given[:-1]) / 100 * model_size if isinstance(given, str) else given
         return (
             (not self.name or any(name_matches(name, pattern) for pattern in self.name for name in names))
             and (not self.kind or any(kind in kinds for kind in self.kind))
-            and (not self.smaller_than or size < self.smaller_than)
+            and (limit is None or size < limit)
             and all(_words(attributes.get(key)) == _words(value) for key, value in self.where.items())
         )
 

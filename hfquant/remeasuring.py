@@ -49,6 +49,8 @@ def remeasure(
         raise InputError("This checkpoint was made from a local model. Name its folder with --source.")
     found = locate(source) if source else locate(str(report.source.id), report.source.commit)
     subject = open_subject(found, scratch, data, trust_remote_code)
+    if data.evaluation is not None and getattr(subject.evaluation_samples, "name", None) == report.calibration:
+        raise InputError(f"This checkpoint was calibrated on {report.calibration}. Measure it on other data.")
     indexes = [name for name in checkpoint.files if name.endswith("safetensors.index.json")]
     checkpoint.fetch([*companion_names(checkpoint, trust_remote_code), *indexes, *checkpoint.weight_names()])
 

@@ -36,6 +36,11 @@ def test_rules_apply_in_order_by_name_kind_and_attribute():
     assert [(f.block, f.centroids) for name, f in found.items() if "down" in name] == [(2, 16), (8, 16)]
 
 
+def test_a_size_may_be_a_share_of_the_model():
+    found = formats({"method": "int8", "rules": [{"smaller_than": "5%", "skip": True}]})
+    assert "model.layers.0.mlp.up_proj" in found and "model.layers.0.self_attn.q_proj" not in found
+
+
 def test_one_file_can_describe_a_whole_conversion(hub, source, run, tmp_path):
     hub.add("them/model", source("bert"))
     text = "extends: int8-dynamic\r\nsource: them/model\r\ndestination: me/small\r\nrequire: cosine>=0.9\r\n"

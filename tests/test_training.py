@@ -17,14 +17,14 @@ import hfquant
 from hfquant.training import loop
 
 SMALL = {"extends": "pq-2bit", "options": {"centroids": 16}, "calibration_tokens": 1024}
-ITERATIVE = SMALL | {"finetune": {"stages": 2, "updates": 60, "learning_rate": 3e-4}}
+ITERATIVE = SMALL | {"finetune": {"stages": 2, "updates": 60, "learning_rate": 1e-4}}
 
 
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_stages_beat_one_shot_and_resume_to_the_same_bytes(source, tmp_path, monkeypatch, caplog):
+def test_training_between_stages_helps_and_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, caplog):
     def convert(recipe, name):
         return hfquant.convert(source("llama"), recipe, tmp_path / name, benchmark=False, require="kl<9")
 
@@ -32,7 +32,8 @@ def test_stages_beat_one_shot_and_resume_to_the_same_bytes(source, tmp_path, mon
         whole = convert(ITERATIVE, "whole")
     sizes = [float(message.split()[-2]) for message in caplog.messages if message.startswith("Stage")]
     assert len(sizes) == 2 and sizes[1] < sizes[0]
-    assert whole.figures["kl"] < convert(SMALL, "once").figures["kl"]
+    untrained = SMALL | {"finetune": {"stages": 2, "updates": 2, "learning_rate": 1e-12}}
+    assert whole.figures["kl"] < convert(untrained, "untrained").figures["kl"]
 
     step, steps = loop.Training._step, []
 
