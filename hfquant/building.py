@@ -10,7 +10,7 @@ import yaml
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.codec import EmbeddingCodec, fit_ranges
 from hfquant.encoding import Encoded, encode
-from hfquant.errors import InputError, suggest
+from hfquant.errors import HfquantError, InputError, suggest
 from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.plan import Plan, make_plan
 from hfquant.progress import log
@@ -102,15 +102,25 @@ class Build:
             log.warning("Nothing is measured, because %s.", report.unmeasured)
             return
         log.info("Reloading the checkpoint")
-        model = subject.load(folder)
-        if self.makes_ranges:
-            manifest.embedding_ranges = self.embedding_ranges(model)
-            write_config(subject.raw_config, manifest, folder)
-        if measures:
-            codec = EmbeddingCodec(manifest.embedding_ranges) if manifest.embedding_ranges else None
-            report.measurements = subject.bench.measure(
-                model, self.benchmark or bool(figures & set(SPEED_FIGURES)), codec
+        model, speed = subject.load(folder), self.benchmark or bool(figures & set(SPEED_FIGURES))
+        try:
+            if self.makes_ranges:
+                manifest.embedding_ranges = self.embedding_ranges(model)
+                write_config(subject.raw_config, manifest, folder)
+            if measures:
+                codec = EmbeddingCodec(manifest.embedding_ranges) if manifest.embedding_ranges else None
+                report.measurements = subject.bench.measure(model, speed, codec)
+        except (HfquantError, OSError):
+            raise
+        except Exception as error:
+            if not (failure := subject.bench.source_failure()):
+                raise HfquantError(
+                    f"The quantized model fails where its source runs, so it was not kept: {error!r}"
+                ) from error
+            report.unmeasured = (
+                f"hfquant does not know how to feed this kind of model (the source too raises {failure})"
             )
+            log.warning("Nothing is measured, because %s.", report.unmeasured)
 
     @torch.no_grad()
     def embedding_ranges(self, model: Any) -> tuple[list[float], list[float]]:
@@ -132,6 +142,7 @@ class Build:
             recipe=manifest.recipe,
             command=self.command(),
             calibration=samples.name if samples and (plan.needs_data or self.makes_ranges) else None,
+            only_ranges=not plan.needs_data,
             metadata=metadata,
             usage=usage_snippet(subject.task, None, subject.trust_remote_code),
             install=install_line(self.install),

@@ -216,6 +216,26 @@ def test_a_broken_result_is_never_a_success(source, run, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_model_that_cannot_be_fed_is_kept_unmeasured_unless_only_the_result_fails(source, run, monkeypatch):
+    def fail(*arguments, **options):
+        raise ValueError("needs boxes")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hfquant.layers.embedding.QuantizedEmbedding.forward", fail)
+        assert "fails where its source runs" in run("convert", source("bert"), "-o", "out", code=1).err
+    monkeypatch.setattr(tf.BertModel, "forward", fail)
+    assert "the source too raises ValueError" in run("convert", source("bert"), "-o", "out").err
+
+
+def test_a_model_with_two_towers_is_measured_on_its_text_tower(tmp_path):
+    vision = {**tiny.SIZES, "image_size": 32, "patch_size": 8}
+    model = tf.CLIPModel(
+        tf.CLIPConfig(text_config=tiny.TEXT | {"eos_token_id": 3}, vision_config=vision, projection_dim=32)
+    )
+    figures = hfquant.convert(tiny.save(model, tmp_path / "clip"), output=tmp_path / "out").figures
+    assert 0.99 < figures["cosine"] < 1 and figures["speedup"] > 0
+
+
 def test_a_dry_run_predicts_the_size_and_fetches_no_weights(hub, source, converted, run):
     hub.add("them/model", source("mixtral"))
     plan = run("convert", "them/model", "--dry-run", "--json").json

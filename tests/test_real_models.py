@@ -5,6 +5,7 @@ import re
 from importlib.util import find_spec
 
 import pytest
+import soundfile
 import torch
 from tiny import error
 
@@ -43,7 +44,7 @@ torch.save(results, "results.pt")
     ("name", "auto", "most_kl"),
     [
         ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", None),
-        ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", 0.05),
+        pytest.param("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", 0.05, marks=slow),
         pytest.param("distilbert/distilgpt2", "AutoModelForCausalLM", 0.02, marks=slow),
         pytest.param("google/flan-t5-small", "AutoModelForSeq2SeqLM", 0.02, marks=slow),
         pytest.param(
@@ -70,6 +71,16 @@ def test_the_real_task_agrees_with_float(name, auto, most_kl, python, tmp_path):
     print(json.dumps({"model": name, "kl": kl, "error": error(now, was), **result.figures}))
     assert result.figures["compression"] > 3.5
     assert error(now, was) < 0.02 if most_kl is None else kl < most_kl
+
+
+def test_whisper_is_measured_on_audio_and_its_snippet_runs(run, tmp_path, monkeypatch):
+    (tmp_path / "clips").mkdir()
+    soundfile.write(tmp_path / "clips" / "tone.wav", torch.arange(8000).mul(0.2).sin().numpy(), 8000)
+    (tmp_path / "clips" / "tone.txt").write_text("no words at all")
+    figures = run("convert", "openai/whisper-tiny", "-o", "out", "--eval-data", "clips", "--json").json["figures"]
+    assert figures["kl"] < 0.05 and figures["wer"] >= 0.75 and figures["decode_speedup"] > 0
+    monkeypatch.chdir(tmp_path / "out")
+    exec(re.search("```python\n(.*?)```", (tmp_path / "out" / "README.md").read_text(), re.DOTALL)[1], {})
 
 
 def test_minilm_is_small_and_faithful_in_sentence_transformers(run, tmp_path):

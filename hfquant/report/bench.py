@@ -90,6 +90,19 @@ class Bench:
         assert self.samples is not None
         return self.fidelity(model)[0] | ({} if self.samples.built_in else self.task.metric(model, self.samples))
 
+    @torch.no_grad()
+    def source_failure(self) -> str | None:
+        """The type of error that the float model raises on what `measure` does, if any."""
+        try:
+            if self.samples is not None:
+                self.quality(self.reference)
+                self.task.examples(self.reference, self.shown)
+            for workload in self.task.workloads(self.samples):
+                workload.run(self.reference)
+        except Exception as error:
+            return type(error).__name__
+        return None
+
     def _float_outputs(self, number: int) -> Outputs:
         outputs = self._outputs.get(number) or self.task.outputs(self.reference, self.batches[number])
         size = sum(tensor.nbytes for tensor in vars(outputs).values() if tensor is not None)

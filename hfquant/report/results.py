@@ -108,6 +108,7 @@ class Report(BaseModel):
     caveats: list[str] = []
     command: list[str] = []
     calibration: str | None = None
+    only_ranges: bool = False  # the calibration served the embedding ranges, and not the weights
     metadata: dict[str, str | list[str]] = {}  # inherited from the source's card
     usage: str = ""
     install: str | None = None

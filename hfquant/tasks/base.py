@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,10 @@ class Task:
             return Batch({self.inputs.main_name: sample.value}, samples=[sample])
         return Batch({}, (sample.value,), [sample])
 
+    def run(self, model: Any, batch: Batch) -> Any:
+        """The work that is timed."""
+        return batch.run(model)
+
     def outputs(self, model: Any, batch: Batch) -> Outputs:
         result = batch.run(model)
         leaves = tree_leaves(list(result.values()) if isinstance(result, Mapping) else result)
@@ -154,13 +159,19 @@ class Task:
         unit, size = self.inputs.unit, self.inputs.batch_size
         if samples is not None and is_ready(samples):
             batch = self.ready_batch(samples.items[0])
-            return [Workload("batch", f"a batch of {batch.size}", batch.size, unit, batch.run)]
+            return [Workload("batch", f"a batch of {batch.size}", batch.size, unit, partial(self.run, batch=batch))]
         found = []
         for name, count in ({"batch": size, "single": 1} if size > 1 else {"single": 1}).items():
             if (timed := self.timed_batch(samples, count)) is not None:
                 shape = " × ".join(map(str, next(iter(timed.arguments.values())).shape))
                 found.append(
-                    Workload(name, f"{count} {unit if count > 1 else unit[:-1]} ({shape})", count, unit, timed.run)
+                    Workload(
+                        name,
+                        f"{count} {unit if count > 1 else unit[:-1]} ({shape})",
+                        count,
+                        unit,
+                        partial(self.run, batch=timed),
+                    )
                 )
         return found
 

@@ -49,13 +49,16 @@ class Embedding(Task):
         return super().batch([replace(sample, second=None) for sample in samples])
 
     def outputs(self, model: Any, batch: Batch) -> Outputs:
+        return self.pooled(Embedding.run(self, model, batch), batch)
+
+    def run(self, model: Any, batch: Batch) -> Any:
         if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # one tower of a CLIP
             model = _TextTower(model)
         elif getattr(model.config, "is_encoder_decoder", False):
             model = model.get_encoder()
         else:
             model = model.base_model
-        return self.pooled(batch.run(model), batch)
+        return batch.run(model)
 
     def pooled(self, result: Any, batch: Batch) -> Outputs:
         if isinstance(result, Tensor):

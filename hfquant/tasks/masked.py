@@ -36,6 +36,9 @@ class MaskedLanguage(Embedding):
                     batch.extras["blanks"] = blanks
             yield batch
 
+    def run(self, model: Any, batch: Batch) -> Any:
+        return batch.run(model)
+
     def outputs(self, model: Any, batch: Batch) -> Outputs:
         result = batch.run(model, output_hidden_states=True)
         pooled = self.pooled(result.hidden_states[-1:], batch)
