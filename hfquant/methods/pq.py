@@ -17,6 +17,7 @@ from hfquant.methods.basis import Basis
 from hfquant.methods.feedback import Feedback, FeedbackMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
 
+PEAK_REACH = 3.0
 CENTROID_RANGE = 4.0  # times a row's RMS: the most that the integer levels are stretched to cover
 
 
@@ -49,7 +50,7 @@ class ProductQuantize(FeedbackMethod):
 
         sample = job.sample()
         basis = Basis.fit(sample, observed)
-        codebook = self._cluster(_unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(
+        codebook = self._cluster(self._unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(
             -CENTROID_RANGE, CENTROID_RANGE
         )
         gain = LEVEL_LIMIT / float(codebook.abs().max().clamp(min=1))
@@ -59,7 +60,7 @@ class ProductQuantize(FeedbackMethod):
 
         def encode_rows(rows: Tensor) -> Parts:
             rotated, columns = self._without_outliers(rows, basis)
-            unit, rms = _unit_rows(rotated)
+            unit, rms = self._unit_rows(rotated)
             indices = self._assign(unit * gain, codebook, feedback)
             integers = codebook[indices].flatten(1)[:, : rows.shape[1]]
             scale = snap(rms * best_scale(unit, integers, None)) if feedback is None else snap(rms / gain)
@@ -100,7 +101,8 @@ class ProductQuantize(FeedbackMethod):
     def _pack(self, indices: Tensor) -> Parts:
         return {"codes": pack_bits(indices, self.format().bits)}
 
-
-def _unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    rms = snap_up(rows.square().mean(1).sqrt())
-    return (rows / rms[:, None]).float(), rms
+    def _unit_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows of one size, and their sizes. The finer the codebook, the more that clipping a row's peak would cost."""
+        reach = PEAK_REACH if self.format().bits >= 4 * self.block else 2 * PEAK_REACH
+        size = snap_up(torch.maximum(rows.square().mean(1).sqrt(), rows.abs().amax(1) / reach))
+        return (rows / size[:, None]).float(), size

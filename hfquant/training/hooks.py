@@ -12,8 +12,9 @@ def transform_weight(module: nn.Module, transform: Callable[[Tensor], Tensor]) -
 
     def before(module: nn.Module, args: Any) -> None:
         changed = transform(own := module._parameters["weight"])  # type: ignore[arg-type]
-        held.append(own)
-        module._parameters["weight"] = changed  # type: ignore[assignment]
+        if changed is not own:  # or `after` would undo what a calibration puts here meanwhile
+            held.append(own)
+            module._parameters["weight"] = changed  # type: ignore[assignment]
 
     def after(module: nn.Module, args: Any, output: Any) -> None:
         if held:
