@@ -16,7 +16,7 @@ def formats(recipe, kind="llama"):
     }
 
 
-@pytest.mark.parametrize("name", built_in_recipes().keys() - {"auto", "pq-iterative"})
+@pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"auto", "pq-iterative"}))
 def test_each_built_in_recipe_converts_and_reloads(converted, name):
     found = tiny.output(hfquant.from_pretrained(converted("llama", name)))
     assert tiny.error(found, tiny.output(tiny.build("llama"))) < (
