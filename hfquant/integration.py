@@ -29,7 +29,17 @@ class HfquantConfig(QuantizationConfigMixin):
 
     def __init__(self, recipe: str | PathLike[str] | dict[str, Any] = "int8-dynamic", calibration: Any = None) -> None:
         self.recipe, self.calibration = recipe, calibration
-        self.manifest: Manifest | None = None  # what was done, once it has been
+        self._manifest: Manifest | None = None
+        self._dump: dict[str, Any] = {"quant_method": self.quant_method}
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """What was done, once it has been."""
+        return self._manifest
+
+    @manifest.setter
+    def manifest(self, manifest: Manifest) -> None:
+        self._manifest, self._dump = manifest, manifest.dump()  # now, since some models ask for it at every call
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -39,12 +49,12 @@ class HfquantConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        return self.manifest.dump() if self.manifest else {"quant_method": self.quant_method}
+        return dict(self._dump)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HfquantConfig":
         """Models copy their config as they run. A manifest is replaced and never changed, so it can be shared."""
         twin = HfquantConfig(self.recipe, self.calibration)
-        twin.manifest = self.manifest
+        twin._manifest, twin._dump = self._manifest, self._dump
         return twin
 
     def __iter__(self) -> Any:

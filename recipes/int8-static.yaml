@@ -1,5 +1,3 @@
 description: int8 weights and fixed activation ranges, with batch norm folded. The one for convolutional networks.
 method: int8-static
-rules:
-  - {kind: conv, options: {smoothing: 0.25}, optional: true}  # a channel's peak on a few images says little
 expect: [cosine>=0.97, kl<=0.2, correlation>=0.97]

@@ -41,6 +41,11 @@ def brief_timings(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
     """The folder of a tiny float model. It is shared, so a test that changes one takes `copy_of` it."""
@@ -118,6 +123,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps the endpoint it was made with
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     huggingface_hub.close_session()
     yield server

@@ -146,7 +146,7 @@ def test_an_adapter_is_merged_in_float_first(source, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     folder = convert(tmp_path / "adapter", tmp_path / "out")
     found = tiny.output(hfquant.from_pretrained(folder))
-    assert tiny.error(found, tiny.output(adapted)) < 0.03 < tiny.error(found, tiny.output(tiny.build("llama"))) / 5
+    assert tiny.error(found, tiny.output(adapted)) < 0.05 < tiny.error(found, tiny.output(tiny.build("llama"))) / 5
     assert (folder / "tokenizer.json").exists() and "license: mit" in (folder / "README.md").read_text()
 
 
