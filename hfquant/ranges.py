@@ -37,7 +37,7 @@ def settle_ranges(plan: Plan, calibration: Calibration) -> Plan:
     methods: dict[str, Any] = {job.weight.layer: job.method for job in plan.jobs if job.method.observes == "ranges"}
     convolutions = [name for name in methods if isinstance(model.get_submodule(name), nn.Conv1d | nn.Conv2d)]
     foldable = [name for name in convolutions if methods[name].fold_batch_norm]
-    path = _statistics_path(plan, calibration, (foldable, {name: method.strength for name, method in methods.items()}))
+    path = _statistics_path(plan, calibration, (foldable, {name: method.smoothing for name, method in methods.items()}))
     statistics = _read(path)
     folds = statistics.folds if statistics else find_folds(calibration, foldable)
     original = _folded(plan.original, model, folds)

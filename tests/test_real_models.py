@@ -43,7 +43,6 @@ torch.save(results, "results.pt")
 @pytest.mark.parametrize(
     ("name", "auto", "most_kl"),
     [
-        ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", None),
         pytest.param("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", 0.05, marks=slow),
         pytest.param("distilbert/distilgpt2", "AutoModelForCausalLM", 0.02, marks=slow),
         pytest.param("google/flan-t5-small", "AutoModelForSeq2SeqLM", 0.02, marks=slow),
@@ -70,7 +69,29 @@ def test_the_real_task_agrees_with_float(name, auto, most_kl, python, tmp_path):
     kl = float((was.softmax(1) * (was.log_softmax(1) - now.log_softmax(1))).sum(1).mean())
     print(json.dumps({"model": name, "kl": kl, "error": error(now, was), **result.figures}))
     assert result.figures["compression"] > 3.5
-    assert error(now, was) < 0.02 if most_kl is None else kl < most_kl
+    assert kl < most_kl
+
+
+RANK = """import json, sys, hfquant
+from sentence_transformers import CrossEncoder
+passages = [
+    "Water boils at 100 degrees Celsius at sea level.",
+    "On a mountain, water boils at a lower temperature.",
+    "Water freezes at zero degrees.",
+    "Boil the eggs for seven minutes.",
+    "The train to Lyon leaves at noon.",
+]
+pairs = [("At what temperature does water boil?", passage) for passage in passages]
+scores = [CrossEncoder(place, device="cpu").predict(pairs).tolist() for place in sys.argv[1:]]
+json.dump(scores, open("scores.json", "w"))
+"""
+
+
+def test_a_reranker_keeps_its_order(python, tmp_path):
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    python(RANK, name, hfquant.convert(name, output=tmp_path / "out", benchmark=False).folder)
+    was, now = torch.tensor(json.loads((tmp_path / "scores.json").read_text()))
+    assert torch.equal(now.argsort(), was.argsort()) and error(now, was) < 0.02
 
 
 def test_whisper_is_measured_on_audio_and_its_snippet_runs(run, tmp_path, monkeypatch):

@@ -170,6 +170,15 @@ def test_smoothing_moves_outliers_and_hopeless_layers_stay_dynamic():
     ]
 
 
+@torch.no_grad()
+def test_a_channel_that_calibration_found_quiet_has_room_to_fire():
+    """As in a classifier's head, where each class has its own features and calibration shows only some classes."""
+    layer, x = nn.Linear(256, 16, bias=False), normal(128, 256).abs() / 50 + 4 * torch.eye(256)[::2]
+    unseen = normal(128, 256).abs() / 50 + 3 * torch.eye(256)[1::2]
+    recipe = {"method": "int8-static", "options": {"dynamic_above": 1e9}}
+    assert error(hfquant.quantize(copy.deepcopy(layer), recipe, calibration=x)(unseen), layer(unseen)) < 0.1
+
+
 def test_a_checkpoint_with_folded_norms(source, images, run, tmp_path):
     import transformers
 

@@ -32,7 +32,7 @@ class RoundRowwise(SmoothingMethod):
 
     def with_data(self, weight: Weight) -> Method:
         method = self.model_copy()
-        method._smoothed = self.strength > 0 and weight.kinds == {"linear"} and all(map(observable, weight.uses))
+        method._smoothed = self.smoothing > 0 and weight.kinds == {"linear"} and all(map(observable, weight.uses))
         return method
 
     def encode(self, job: Job, observed: Observation | None) -> Parts:

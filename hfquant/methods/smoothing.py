@@ -13,20 +13,16 @@ QUIET = 0.03  # of the mean; a channel that calibration found quieter may not st
 
 
 class SmoothingMethod(Method):
-    smoothing: Annotated[float, Field(ge=0, le=1)] | None = None
-
-    @property
-    def strength(self) -> float:
-        return 0.5 if self.smoothing is None else self.smoothing
+    smoothing: Annotated[float, Field(ge=0, le=1)] = 0.5
 
     def smoother(self, job: Job) -> Smoother:
         def factors(peaks: Tensor) -> Tensor:
-            if not self.strength:
+            if not self.smoothing:
                 return torch.ones_like(peaks)
             relative = (rows.abs() / rows.abs().amax(1, keepdim=True).clamp(min=1e-30) for rows in job.chunks())
             weights = torch.stack([rows.reshape(-1, len(peaks)).amax(0) for rows in relative]).amax(0)
             inputs, weights = (x.clamp(min=QUIET * float(x.mean()) + 1e-20) for x in (peaks, weights))
-            return inputs**self.strength / weights ** (1 - self.strength)
+            return inputs**self.smoothing / weights ** (1 - self.smoothing)
 
         return factors
 

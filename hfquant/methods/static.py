@@ -19,12 +19,10 @@ from hfquant.methods.smoothing import SmoothingMethod
 from hfquant.methods.statistics import Observation
 
 DAMPING = 0.001
-# A few images drive a convolutional network far beyond the rest, and must not set its ranges.
-CONVOLUTION_DEFAULTS = {"clipping": "avg", "smoothing": 0.25}
 
 
 class RoundStatic(SmoothingMethod):
-    clipping: Clipping | None = None
+    clipping: Clipping | None = None  # by the kind of layer
     stds: Annotated[float, Field(gt=0)] = 6.0  # for n_std
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.999
     per_channel: bool = True
@@ -47,13 +45,14 @@ class RoundStatic(SmoothingMethod):
         geometry = weight.geometry
         if len(weight.uses) > 1 or not observable(weight.uses[0]) or geometry.columns > MAX_COLUMNS:
             return RoundInt8()
-        defaults = CONVOLUTION_DEFAULTS if geometry.axes == "conv" else {}
-        method = self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+        # A convolution's peaks are its detections, which pooling keeps while it averages rounding errors away.
+        clipping = self.clipping or ("none" if geometry.axes == "conv" else "histogram")
+        method = self.model_copy(update={"clipping": clipping})
         method._taps = prod(geometry.shape[2:]) if geometry.axes == "conv" else 1
         return method
 
     def range(self, values: Distribution) -> Range:
-        return clip(values, self.clipping or "histogram", self.stds, self.percentile)
+        return clip(values, self.clipping or "none", self.stds, self.percentile)
 
     def settle(self, job: Job, observed: Observation | None) -> Method:
         if observed is None or (

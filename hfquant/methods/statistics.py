@@ -24,9 +24,10 @@ from hfquant.tasks import Batch
 BINS = 2048
 MOMENT_COLUMNS = 1152  # wider layers are deep ones, which gain little from error feedback
 PATCHES_PER_SAMPLE = 256
+LEAP_QUANTILE = 0.99  # of the channels; the rest are the outliers that smoothing is for
 
 Place = tuple[str, Literal["input", "output"]]  # of a module, by its name
-Smoother = Callable[[Tensor], Tensor]  # from each channel's largest magnitude to what it is divided by
+Smoother = Callable[[Tensor], Tensor]  # from each channel's expected peak to what it is divided by
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class _Observer:
     def __init__(self) -> None:
         self.low: Any = None
         self.high: Any = None
+        self.records: Any = None  # [2, channels]: the peaks of the two samples that reach furthest
         self.sums: Any = 0
         self.products: Any = None
         self.positions = self.samples = 0
@@ -52,6 +54,10 @@ class _Observer:
     def first(self, x: Tensor) -> None:
         low, high = x.amin(1), x.amax(1)
         self.low, self.high = (low, high) if self.low is None else (low.minimum(self.low), high.maximum(self.high))
+        peaks = torch.maximum(-low, high)[None]
+        self.records = torch.cat([peaks, torch.zeros_like(peaks) if self.records is None else self.records]).topk(2, 0)[
+            0
+        ]
         self.sums = self.sums + torch.stack([x.sum(1), x.abs().sum(1)]).double()
         self.positions, self.samples = self.positions + x.shape[1], self.samples + 1
 
@@ -64,7 +70,13 @@ class _Observer:
             self.products = (rows.T @ rows).double().add_(0 if self.products is None else self.products)
 
     def between(self, smoother: Smoother | None) -> None:
-        peaks = torch.maximum(-self.low, self.high)
+        """The leap from a channel's second peak to its first shows how far unseen data can go in any channel."""
+        leap = (
+            (self.records[0] - self.records[1]).quantile(LEAP_QUANTILE, interpolation="lower")
+            if self.samples > 1
+            else 0
+        )
+        peaks = self.records[0] + leap
         self.smoothing = smoother(peaks.cpu()).to(peaks) if smoother else torch.ones_like(peaks)
         self.range = float((self.low / self.smoothing).min()), float((self.high / self.smoothing).max())
         self.mean = float((self.sums[0] / self.smoothing).mean()) / self.positions
@@ -80,7 +92,7 @@ class _Observer:
         count, (lows, highs, distance, square) = self.positions * len(self.low), self.totals.tolist()
         spreads, extremes = ((square / count) ** 0.5, distance / count), (lows / self.samples, highs / self.samples)
         values = Distribution(*self.range, self.mean, *spreads, *extremes, self.counts.tolist())
-        peak = float(torch.maximum(-self.low, self.high).max())
+        peak = float(self.records.max())
         moments = None if self.products is None else (self.products / self.samples).float().cpu()
         return Observation(peak, self.smoothing.tolist(), (self.sums[1] / self.positions).tolist(), values, moments)
 
