@@ -3,29 +3,7 @@
 #include "static.h"
 
 #if defined(__x86_64__)
-#include <string.h>
-
-#ifdef HFQUANT_EMULATE /* the tests run this file through SIMDe on CPUs that lack the instructions */
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias four arguments */
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
-#define _mm512_cvtepi32_ps(v) ((simde__m512) __builtin_convertvector((Words)(v), Floats)) /* and lacks this */
-typedef int32_t Words __attribute__((vector_size(64)));
-typedef float Floats __attribute__((vector_size(64)));
-#define VNNI
-#else
-#include <immintrin.h>
-#define VNNI __attribute__((target("avx512f,avx512bw,avx512vnni")))
-#endif
-
-#define INLINE VNNI static inline __attribute__((always_inline))
-
-INLINE __m512i broadcast_word(const void *address) {
-    int32_t word;
-    memcpy(&word, address, 4);
-    return _mm512_set1_epi32(word);
-}
+#include "avx512.h"
 
 /* In assembly, because GCC copies the accumulator before and after each use of the intrinsic. */
 INLINE __m512i add_dots(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
@@ -59,12 +37,12 @@ INLINE void multiply_panels(const PanelGroup *panel, const StripGroup *strip, in
         UNROLL for (int j = 0; j < width; j++) {
             __m512 steps = _mm512_loadu_ps(panel[j * groups + g].steps);
             UNROLL for (int r = 0; r < STRIP; r++)
-                _mm512_storeu_ps(tile[j].sums[r], _mm512_fmadd_ps(_mm512_cvtepi32_ps(dots[r][j]), steps, _mm512_loadu_ps(tile[j].sums[r])));
+                _mm512_storeu_ps(tile[j].sums[r], _mm512_fmadd_ps(to_floats(dots[r][j]), steps, _mm512_loadu_ps(tile[j].sums[r])));
         }
     }
 }
 
-VNNI void multiply_tile_avx512_vnni(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile) {
+AVX512 void multiply_tile_avx512_vnni(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile) {
     if (tokens > PANEL) multiply_panels(panel, strip, groups, 2, tile);
     else multiply_panels(panel, strip, groups, 1, tile);
 }
@@ -83,7 +61,7 @@ INLINE void multiply_pixels(const Quad *panel, const int8_t *const rows[TILE_ROW
         UNROLL for (int j = 0; j < width; j++) _mm512_storeu_si512(tile->sums[r] + 16 * j, sums[r][j]);
 }
 
-VNNI void multiply_static_avx512_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
+AVX512 void multiply_static_avx512_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
     if (lanes > 16) multiply_pixels(panel, rows, quads, 2, tile);
     else multiply_pixels(panel, rows, quads, 1, tile);
 }

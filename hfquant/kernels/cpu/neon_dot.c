@@ -54,26 +54,36 @@ static void round_group(const float *values, TokenGroup *group) {
     group->step = 1 / (gain * shrink);
 }
 
-float round_token(const Matrix *w, const float *x, TokenGroup *token) {
-    float shifts[GROUP] = {0}, shift = 0;
-    for (int64_t k = 0; k < w->columns; k += GROUP) {
-        float values[GROUP] = {0};
-        int width = smaller(GROUP, w->columns - k);
-        for (int i = 0; i < width; i++) {
-            shifts[i] += x[k + i] * w->offset[k + i];
-            values[i] = x[k + i] * w->column_scale[k + i];
-        }
-        if (width == GROUP) rotate(values);
-        round_group(values, token++);
+/* The group that starts at column k. Returns its part of the shift. */
+static float round_columns(const Matrix *w, const float *x, int64_t k, TokenGroup *group) {
+    float values[GROUP] = {0}, products[GROUP] = {0};
+    int width = smaller(GROUP, w->columns - k);
+    for (int i = 0; i < width; i++) {
+        products[i] = x[k + i] * w->offset[k + i];
+        values[i] = x[k + i] * w->column_scale[k + i];
     }
-    for (int i = 0; i < GROUP; i++) shift += shifts[i];
+    if (width == GROUP) rotate(values);
+    round_group(values, group);
+    float32x4_t sums = {0};
+    UNROLL for (int i = 0; i < GROUP; i += 4) sums = vaddq_f32(sums, vld1q_f32(products + i));
+    return vaddvq_f32(sums);
+}
+
+float round_token(const Matrix *w, const float *x, TokenGroup *token) {
+    float shift = 0;
+    for (int64_t k = 0; k < w->columns; k += GROUP) shift += round_columns(w, x, k, token++);
     return shift;
 }
 
-void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel, int lane) {
-    for (int64_t g = 0; g < groups; g++) {
-        UNROLL for (int q = 0; q < QUADS; q++) memcpy(panel[g].codes[q][lane], token[g].codes + 4 * q, 4);
-        panel[g].steps[lane] = token[g].step;
+void round_panel_neon(const Matrix *w, const float *x, int tokens, PanelGroup *panel, float *shifts) {
+    for (int t = 0; t < tokens; t++) {
+        shifts[t] = 0;
+        for (int64_t g = 0; g * GROUP < w->columns; g++) {
+            TokenGroup group;
+            shifts[t] += round_columns(w, x + t * w->columns, g * GROUP, &group);
+            UNROLL for (int q = 0; q < QUADS; q++) memcpy(panel[g].codes[q][t], group.codes + 4 * q, 4);
+            panel[g].steps[t] = group.step;
+        }
     }
 }
 

@@ -9,13 +9,18 @@
 
 static Unpack *const FORMATS[] = {unpack_int8, unpack_int4, unpack_pq}; /* numbered as FORMATS in rotated.py */
 
-static MultiplyTile *const TILE_KERNELS[INSTRUCTION_SETS] = {
+typedef struct {
+    RoundPanel *round_panel;
+    MultiplyTile *multiply_tile;
+} Loops;
+
+static const Loops LOOPS[INSTRUCTION_SETS] = {
 #if defined(__x86_64__)
-    [AVX2_SET] = multiply_tile_avx2,
-    [AVX_VNNI_SET] = multiply_tile_avx_vnni,
-    [AVX512_VNNI_SET] = multiply_tile_avx512_vnni,
+    [AVX2_SET] = {round_panel_avx2, multiply_tile_avx2},
+    [AVX_VNNI_SET] = {round_panel_avx2, multiply_tile_avx_vnni},
+    [AVX512_VNNI_SET] = {round_panel_avx512, multiply_tile_avx512_vnni},
 #else
-    [NEON_DOT_SET] = multiply_tile_neon_dot,
+    [NEON_DOT_SET] = {round_panel_neon, multiply_tile_neon_dot},
 #endif
 };
 
@@ -70,21 +75,19 @@ static int multiply_few(const Matrix *w, Task task) {
     return 0;
 }
 
-static int multiply_many(const Matrix *w, Task task, MultiplyTile *multiply_tile) {
+static int multiply_many(const Matrix *w, Task task, Loops loops) {
     int64_t groups = ceil_div(w->columns, GROUP), panel_count = ceil_div(task.tokens, PANEL);
     float shifts[MAX_BLOCK];
-    size_t group_bytes = panel_count * sizeof(PanelGroup) + SLAB / STRIP * sizeof(StripGroup) + GROUP + sizeof(TokenGroup);
+    size_t group_bytes = panel_count * sizeof(PanelGroup) + SLAB / STRIP * sizeof(StripGroup) + GROUP;
     PanelGroup *panels = aligned_alloc(64, round_up(groups * group_bytes, 64));
     if (!panels) return 1;
     StripGroup *strips = (StripGroup *)(panels + panel_count * groups);
     int8_t *buffer = (int8_t *)(strips + SLAB / STRIP * groups);
-    TokenGroup *rounded = (TokenGroup *)(buffer + groups * GROUP);
 
     if (task.tokens % PANEL) memset(panels + (panel_count - 1) * groups, 0, groups * sizeof *panels);
-    for (int t = 0; t < task.tokens; t++) {
-        shifts[t] = round_token(w, task.x + t * w->columns, rounded);
-        place_token(rounded, groups, panels + t / PANEL * groups, t % PANEL);
-    }
+    for (int t = 0; t < task.tokens; t += PANEL)
+        loops.round_panel(w, task.x + t * w->columns, smaller(PANEL, task.tokens - t), panels + t / PANEL * groups, shifts + t);
+
     const int64_t lead = task.tokens > TILES * PANEL ? SLAB : 2 * STRIP, pace = STRIP * w->row_bytes / groups;
     for (int64_t slab = task.first_row, finished = slab; slab < task.end_row; slab += SLAB) {
         for (int t = 0; t < task.tokens; t += TILES * PANEL)
@@ -98,7 +101,7 @@ static int multiply_many(const Matrix *w, Task task, MultiplyTile *multiply_tile
                 }
                 for (int i = 0; row % (2 * STRIP) == 0 && i < tokens; i++) /* the lines that this tile and the next will store to */
                     __builtin_prefetch(task.y + (t + i) * w->rows + row, 1);
-                multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, tiles);
+                loops.multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, tiles);
                 for (int i = 0; i < tokens; i += PANEL)
                     store_tile(w, row, tiles + i / PANEL, shifts + t + i, smaller(PANEL, tokens - i), task.y + (t + i) * w->rows);
             }
@@ -133,7 +136,7 @@ EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int
     for (int64_t i = 0; i < blocks * shares; i++) {
         int64_t token = i / shares * block, row = i % shares * share;
         Task task = {x + token * w->columns, y + token * w->rows, smaller(block, tokens - token), row, smaller(row + share, w->rows), &epilogue};
-        failed |= tokens <= FEW_TOKENS ? multiply_few(w, task) : multiply_many(w, task, TILE_KERNELS[instruction_set]);
+        failed |= tokens <= FEW_TOKENS ? multiply_few(w, task) : multiply_many(w, task, LOOPS[instruction_set]);
     }
     return failed;
 }

@@ -83,7 +83,11 @@ MultiplyTile multiply_tile_avx2, multiply_tile_avx_vnni, multiply_tile_avx512_vn
 
 /* Rotates and rounds one token. Returns its dot product with the matrix's offset row, its "shift". */
 float round_token(const Matrix *w, const float *x, TokenGroup *token);
-void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel, int lane);
+
+/* The same for up to PANEL tokens, into the first lanes of a panel. `shifts` has room for PANEL. */
+typedef void RoundPanel(const Matrix *w, const float *x, int tokens, PanelGroup *panel, float *shifts);
+RoundPanel round_panel_avx2, round_panel_avx512, round_panel_neon;
+
 void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *strip);
 
 /* Both write finished outputs. `y` is the first token's output row. */

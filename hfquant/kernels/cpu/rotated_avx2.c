@@ -1,4 +1,4 @@
-/* AVX2: every step of the product. Wider instruction sets replace only the tile loop. */
+/* AVX2: every step of the product. Wider instruction sets replace only the tile loop and the rounding of panels. */
 #include "rotated.h"
 
 #if defined(__x86_64__)
@@ -87,30 +87,14 @@ AVX2 float round_token(const Matrix *w, const float *x, TokenGroup *token) {
     return shift;
 }
 
+/* ---- Weights ---- */
+
 /* Reorders a group into quads. Any order would do that both operands share. */
 INLINE void interleave_runs(const int8_t *codes, __m256i quads[2]) {
     __m256i first = load(codes), second = load(codes + 32);
     quads[0] = _mm256_unpacklo_epi16(first, second);
     quads[1] = _mm256_unpackhi_epi16(first, second);
 }
-
-AVX2 void place_token(const TokenGroup *token, int64_t groups, PanelGroup *panel, int lane) {
-    const __m256i ones = _mm256_set1_epi8(1);
-    for (int64_t g = 0; g < groups; g++) {
-        __m256i quads[2];
-        interleave_runs(token[g].codes, quads);
-        UNROLL for (int q = 0; q < QUADS; q++) memcpy(panel[g].codes[q][lane], (char *)quads + 4 * q, 4);
-
-        __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(ones, quads[0]), _mm256_maddubs_epi16(ones, quads[1]));
-        __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
-        sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
-        sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1));
-        memcpy(panel[g].run_sums[lane], &sums, 4);
-        panel[g].steps[lane] = token[g].step;
-    }
-}
-
-/* ---- Weights ---- */
 
 /* Past the last row, the last row again: its results are computed and never stored. */
 INLINE const int8_t *strip_row(const Matrix *w, int64_t row, int8_t *buffer) { return unpack_row(w, smaller(row, w->rows - 1), buffer); }
