@@ -125,6 +125,16 @@ def test_fusion_is_found_agrees_and_can_be_switched_off(converted, monkeypatch, 
     assert all(error(*pair) < 2e-3 for pair in zip(*states, strict=True))
 
 
+@torch.no_grad()
+def test_images_go_through_a_stage_in_slices_to_the_same_result(converted, monkeypatch):
+    stage = hfquant.from_pretrained(converted("resnet", "int8-static")).resnet.encoder.stages[0]
+    first = stage.layers[0].layer[0].convolution
+    x, sizes = normal(5, first.in_channels, 48, 48).relu(), []
+    alone, fused = torch.cat([stage(image[None]) for image in x]), type(first).fused
+    monkeypatch.setattr(type(first), "fused", lambda self, x, *rest: sizes.append(len(x)) or fused(self, x, *rest))
+    assert torch.equal(stage(x), alone) and set(sizes) == {1, 2}
+
+
 def test_a_fused_module_notices_hooks_and_changes(converted):
     model = hfquant.from_pretrained(converted("bert"))
     before, block, seen = tiny.output(model), model.encoder.layer[0].intermediate, []

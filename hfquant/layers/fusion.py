@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from hfquant.layers.tracing import Step, Trace, trace
 
 TOLERANCE = 0.02  # an activation's last bit can tip a later layer's rounding
 MAX_ATTEMPTS = 8  # a module that keeps changing is left alone
+SLICE_PIXELS = 4096  # enough for a convolution to keep its threads busy
 
 Shortcut = Callable[..., Tensor]
 
@@ -192,4 +194,21 @@ def _fused_program(found: Trace) -> Shortcut | None:
                 del values[number]
         return values[found.result]
 
-    return run
+    convolves = all(isinstance(step.run, nn.Conv2d) for step in found.steps if step.kind in ("product", "call"))
+    return _in_slices(run) if convolves and found.arguments == 1 and len(steps) > 1 else run
+
+
+def _in_slices(run: Shortcut) -> Shortcut:
+    """Takes a few images through all the steps, so that what passes between the steps stays in the cache."""
+
+    def sliced(images: Tensor) -> Tensor:
+        count = ceil(SLICE_PIXELS / max(1, prod(images.shape[2:])))
+        if images.ndim != 4 or len(images) <= count:
+            return run(images)
+        first = run(images[:count])
+        results = first.new_empty(len(images), *first.shape[1:])
+        for start in range(0, len(images), count):
+            results[start : start + count] = run(images[start : start + count]) if start else first
+        return results
+
+    return sliced

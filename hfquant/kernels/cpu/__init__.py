@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from hfquant.formats import Matrix
@@ -19,6 +20,9 @@ KERNELS: dict[str, type[NativeKernel]] = {
 @cache
 def backend() -> library.Backend | None:
     """None means the torch fallback."""
+    # glibc hands freed blocks back to the system unless it has seen a larger one go, up to 32 MiB. Until then each
+    # layer's output is faulted in afresh, which can cost a third as much as the product.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     return library.choose(lambda candidate: self_check.passes(KERNELS, candidate))
 
 

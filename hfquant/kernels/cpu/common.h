@@ -17,6 +17,18 @@
 /* Numbered as INSTRUCTION_SETS in library.py. */
 enum { AVX2_SET, AVX_VNNI_SET, AVX512_VNNI_SET, NEON_DOT_SET, INSTRUCTION_SETS };
 
+/* Plain loops that are compiled twice, the second time for AVX-512, along with all the WIDENED functions they call. */
+#define WIDENED VECTORISED static inline __attribute__((always_inline))
+#if defined(__x86_64__) && !defined(HFQUANT_EMULATE)
+#define WIDE __attribute__((target("avx512f,avx512bw,avx2,fma")))
+#else
+#define WIDE VECTORISED
+#endif
+#define IN_BOTH_WIDTHS(name, parameters, arguments)                     \
+    VECTORISED static void name##_narrow parameters { name arguments; } \
+    WIDE static void name##_wide parameters { name arguments; }
+#define WIDEST(name, instruction_set) ((instruction_set) == AVX512_VNNI_SET ? name##_wide : name##_narrow)
+
 enum { WORK_PER_THREAD = 1 << 16 }; /* multiplications that pay for waking a thread */
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -4,10 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#define SCALAR VECTORISED static inline __attribute__((always_inline))
-
 /* 2^x, for x within +-100: the integer part goes into the exponent, and a minimax polynomial gives the rest. */
-SCALAR float power_of_two(float x) {
+WIDENED float power_of_two(float x) {
     float shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
     float power = 1.00000007f + r * (0.693146967f + r * (0.240221194f + r * (0.0555071341f + r * (0.0096755619f + r * 0.00132764862f))));
     uint32_t bits, integer;
@@ -17,14 +15,14 @@ SCALAR float power_of_two(float x) {
     return power;
 }
 
-SCALAR float times_sigmoid(float x, float of) {
+WIDENED float times_sigmoid(float x, float of) {
     float exponent = of * -1.44269504f;
     exponent = exponent > -80 ? exponent : -80; /* subnormal numbers are slow */
     return x * (exponent > 80 ? 0 : 1 / (1 + power_of_two(exponent)));
 }
 
 /* The logarithm of the normal distribution's tail is nearly a polynomial. This is the minimax one, up to 7. */
-SCALAR float gelu(float x) {
+WIDENED float gelu(float x) {
     float a = fabsf(x) < 7 ? fabsf(x) : 7;
     float tail = power_of_two(-0.99999955f + a * (-1.15112882f + a * (-0.459014152f + a * (-0.0530701834f + a * (0.00785371126f + a * (-0.00069913541f + a * 2.50307315e-05f))))));
     return (x < 0 ? 0 : x) - a * tail;
@@ -33,7 +31,7 @@ SCALAR float gelu(float x) {
 #define EACH(expression) \
     for (int64_t i = 0; i < count; i++) y[i] = (expression)
 
-SCALAR void epilogue_loops(const Epilogue *epilogue, float *restrict y, int64_t count) {
+WIDENED void epilogue_loops(const Epilogue *epilogue, float *restrict y, int64_t count) {
     const float *residual = epilogue->residual, *factor = epilogue->factor;
     int64_t start = y - epilogue->y;
     if (residual) EACH(y[i] + residual[start + i]);
@@ -46,18 +44,9 @@ SCALAR void epilogue_loops(const Epilogue *epilogue, float *restrict y, int64_t 
     if (factor) EACH(y[i] * factor[start + i]);
 }
 
-#if defined(__x86_64__) && !defined(HFQUANT_EMULATE)
-__attribute__((target("avx512f,avx2,fma"))) static void wide_epilogue_loops(const Epilogue *epilogue, float *y, int64_t count) {
-    epilogue_loops(epilogue, y, count);
-}
-#endif
+IN_BOTH_WIDTHS(epilogue_loops, (const Epilogue *epilogue, float *y, int64_t count), (epilogue, y, count))
 
-VECTORISED void apply_epilogue(const Epilogue *epilogue, float *y, int64_t count) {
-#if defined(__x86_64__) && !defined(HFQUANT_EMULATE)
-    if (epilogue->instruction_set == AVX512_VNNI_SET && epilogue->activation > RELU) return wide_epilogue_loops(epilogue, y, count);
-#endif
-    epilogue_loops(epilogue, y, count);
-}
+void apply_epilogue(const Epilogue *epilogue, float *y, int64_t count) { WIDEST(epilogue_loops, epilogue->instruction_set)(epilogue, y, count); }
 
 VECTORISED static void normalise_row(const float *x, const float *weight, float *restrict y, int64_t count, float epsilon) {
     enum { LANES = 32 };

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "elementwise.h"
+#include "transpose.h"
 
 static MultiplyStatic *const TILE_KERNELS[INSTRUCTION_SETS] = {
 #if defined(__x86_64__)
@@ -18,7 +19,7 @@ static MultiplyStatic *const TILE_KERNELS[INSTRUCTION_SETS] = {
 #endif
 };
 
-enum { BLOCK_BYTES = 192 << 10, MAX_PANELS = 16, FEW_TOKENS = 2 };
+enum { BLOCK_BYTES = 192 << 10, MAX_PANELS = 16, SLAB = 8 * TILE_ROWS, FEW_TOKENS = 2 };
 
 /* Both layers, as a product over `pixels` places of the rounded input. A linear layer's are its tokens. */
 typedef struct {
@@ -36,14 +37,14 @@ static int64_t padded(const Window *axis) { return axis->size + 2 * axis->paddin
 
 /* ---- Rounding ---- */
 
-VECTORISED static inline uint32_t to_byte(float x, float gain, float zero) {
+WIDENED uint32_t to_byte(float x, float gain, float zero) {
     float value = x * gain;
     value = value > -zero ? value : -zero; /* a NaN too */
     value = value < 255 - zero ? value : 255 - zero;
     return (int32_t)(nearest_integer(value) + zero);
 }
 
-VECTORISED static void round_token(const Product *p, const float *x, int64_t token) {
+WIDENED void round_token(const Product *p, const float *x, int64_t token) {
     const int64_t channels = p->w->channels;
     const float *gain = p->w->input_gain, zero = *p->w->input_zero;
     uint8_t *restrict bytes = (uint8_t *)(p->input + token * p->words);
@@ -57,7 +58,7 @@ VECTORISED static void round_token(const Product *p, const float *x, int64_t tok
 }
 
 /* Four planes of one image to a padded plane of words. Past the last channel, any byte will do: it meets a zero. */
-VECTORISED static void round_planes(const Product *p, const float *x, int64_t image, int64_t word) {
+WIDENED void round_planes(const Product *p, const float *x, int64_t image, int64_t word) {
     const int64_t channels = p->w->channels, top = p->down->padding, left = p->across->padding, pitch = padded(p->across);
     const float zero = *p->w->input_zero, *planes[4];
     int64_t height = p->down->size, width = p->across->size;
@@ -89,7 +90,7 @@ VECTORISED static void round_planes(const Product *p, const float *x, int64_t im
 
 /* A panel's pixels lie in a few runs, one for each row of the output that it touches. Each copy moves eight words,
  * so it may read and write up to seven too many: the next copy covers them, and both buffers have slack. */
-VECTORISED static void gather_patches(const Product *p, int64_t first, int lanes, Quad *panel) {
+WIDENED void gather_patches(const Product *p, int64_t first, int lanes, Quad *panel) {
     const Window *down = p->down, *across = p->across;
     const int64_t pitch = padded(across), plane = padded(down) * pitch, step = across->stride, words = p->words;
     struct { int64_t start; int lane, length; } runs[LANES];
@@ -108,8 +109,10 @@ VECTORISED static void gather_patches(const Product *p, int64_t first, int lanes
                 const uint32_t *tap = p->input + word * plane + i * down->dilation * pitch + j * across->dilation;
                 for (int r = 0; r < count; r++) {
                     const uint32_t *from = tap + runs[r].start;
-                    uint32_t *to = (uint32_t *)panel + runs[r].lane;
-                    if (step > 1)
+                    uint32_t *restrict to = (uint32_t *)panel + runs[r].lane;
+                    if (step == 2) /* as a constant, it vectorises */
+                        for (int k = 0; k < runs[r].length; k++) to[k] = from[k * 2];
+                    else if (step > 1)
                         for (int k = 0; k < runs[r].length; k++) to[k] = from[k * step];
                     else
                         UNROLL for (int k = 0; k < LANES; k += 8)
@@ -118,44 +121,59 @@ VECTORISED static void gather_patches(const Product *p, int64_t first, int lanes
             }
 }
 
-static void gather_tokens(const Product *p, int64_t first, int lanes, Quad *panel) {
+VECTORISED static void gather_tokens(const Product *p, int64_t first, int lanes, Quad *panel) {
     const int64_t words = p->words;
-    for (int lane = 0; lane < lanes; lane++) {
-        const uint32_t *token = p->input + (first + lane) * words;
-        for (int64_t word = 0; word < words; word++) panel[word].words[lane] = token[word];
-    }
+    for (int lane = 0; lane < lanes; lane += 8)
+        for (int64_t word = 0; word < words; word += 8)
+            transpose_words(p->input + (first + lane) * words + word, words, (uint32_t *)(panel + word) + lane, LANES, smaller(8, lanes - lane), smaller(8, words - word));
 }
 
 /* ---- Outputs ---- */
 
-VECTORISED static inline float to_float(const StaticMatrix *w, int64_t row, uint32_t sum) {
-    return (int32_t)(sum - (uint32_t)w->code_sums[row] * *w->input_zero) * w->scale[row] + (w->bias ? w->bias[row] : 0);
+/* Asks for the lines that a tile's outputs and residuals lie in, so that they arrive while it is multiplied. */
+static inline void fetch_outputs(const Product *p, int64_t row, int64_t pixel) {
+    const int64_t plane = p->down->output * p->across->output, start = (pixel / plane * p->w->rows + row) * plane + pixel % plane;
+    UNROLL for (int line = 0; line < 2 * TILE_ROWS; line++) {
+        int64_t ahead = (start + line / 2 * plane + line % 2 * 16) * sizeof(float);
+        prefetch(p->epilogue.y, ahead);
+        if (p->epilogue.residual) prefetch(p->epilogue.residual, ahead);
+    }
 }
 
-/* One row of a block's tiles, to the planes of the images that the block spans. */
-VECTORISED static void store_pixels(const Product *p, int64_t row, const int32_t *sums, int64_t first, int64_t count) {
+/* One row of a block's tiles, to the planes of the images that the block spans. A residual and a ReLU, which nearly
+ * every convolution has, are applied on the way. */
+WIDENED void store_pixels(const Product *p, int64_t row, const int32_t *sums, int64_t first, int64_t count) {
     const StaticMatrix *w = p->w;
     const int64_t plane = p->down->output * p->across->output;
     const uint32_t zero = (uint32_t)w->code_sums[row] * *w->input_zero;
+    const float *residual = p->epilogue.residual, floor = p->epilogue.activation == RELU ? 0 : -INFINITY;
     const float scale = w->scale[row], bias = w->bias ? w->bias[row] : 0;
+    const Epilogue rest = {p->epilogue.y, NULL, p->epilogue.factor, floor ? p->epilogue.activation : NO_ACTIVATION, p->epilogue.instruction_set};
+
     for (int64_t image = first / plane, at = first % plane; count; image++, at = 0) {
-        int64_t length = smaller(count, plane - at);
-        float *y = p->epilogue.y + (image * w->rows + row) * plane + at, added = p->has_nan[image] ? NAN : bias;
-        for (int64_t i = 0; i < length; i++) y[i] = (int32_t)(sums[i] - zero) * scale + added;
-        apply_epilogue(&p->epilogue, y, length);
+        int64_t length = smaller(count, plane - at), start = (image * w->rows + row) * plane + at;
+        float *restrict y = p->epilogue.y + start, added = p->has_nan[image] ? NAN : bias;
+        for (int64_t i = 0; i < length; i++) {
+            float value = (int32_t)(sums[i] - zero) * scale + added + (residual ? residual[start + i] : 0);
+            y[i] = floor > value ? floor : value;
+        }
+        if (rest.activation || rest.factor) apply_epilogue(&rest, y, length);
         sums += length, count -= length;
     }
 }
 
-VECTORISED static void store_tokens(const Product *p, int64_t row, const int32_t *sums, int64_t first, int64_t count) {
-    const StaticMatrix w = *p->w; /* a copy that the stores cannot alias */
-    float *restrict y = p->epilogue.y + first * w.rows + row;
-    for (int64_t i = 0; i < count; i++) y[i * w.rows] = p->has_nan[first + i] ? NAN : to_float(&w, row, sums[i]);
+/* `rows` consecutive outputs of one token. */
+WIDENED void store_token(const Product *p, int64_t row, int rows, const uint32_t *sums, int64_t token) {
+    const StaticMatrix *w = p->w;
+    const uint32_t zero = *w->input_zero;
+    float *restrict y = p->epilogue.y + token * w->rows + row, added = p->has_nan[token] ? NAN : 0;
+    for (int r = 0; r < rows; r++) y[r] = (int32_t)(sums[r] - w->code_sums[row + r] * zero) * w->scale[row + r] + added;
+    for (int r = 0; w->bias && r < rows; r++) y[r] += w->bias[row + r];
 }
 
 /* ---- The product ---- */
 
-VECTORISED static void multiply_few(const Product *p, int64_t first_row, int64_t end_row) {
+WIDENED void multiply_few(const Product *p, int64_t first_row, int64_t end_row) {
     const int64_t columns = 4 * p->words;
     for (int64_t row = first_row; row < end_row; row++)
         for (int64_t token = 0; token < p->pixels; token++) {
@@ -163,27 +181,72 @@ VECTORISED static void multiply_few(const Product *p, int64_t first_row, int64_t
             const int8_t *codes = p->codes + row * columns;
             uint32_t sum = 0;
             for (int64_t k = 0; k < columns; k++) sum += (int16_t)bytes[k] * (int16_t)codes[k];
-            store_tokens(p, row, (int32_t *)&sum, token, 1);
+            store_token(p, row, 1, &sum, token);
         }
 }
 
-VECTORISED static void multiply_block(const Product *p, int64_t first, int64_t count, int64_t first_row, int64_t end_row, Quad *panels, MultiplyStatic *multiply) {
-    const int64_t quads = p->w->taps * p->words;
-    for (int64_t at = 0; at < count; at += LANES)
-        (p->down ? gather_patches : gather_tokens)(p, first + at, smaller(LANES, count - at), panels + at / LANES * quads);
+/* A rectangle of the output, computed by one thread with no help from another. */
+typedef struct {
+    int64_t first, count, first_row, end_row;
+    Quad *panels;
+} Task;
 
-    for (int64_t row = first_row; row < end_row; row += TILE_ROWS) {
+VECTORISED static void multiply_tile(const Product *p, Task task, int64_t row, int64_t at, StaticTile *tile) {
+    const int64_t quads = p->w->taps * p->words;
+    const int8_t *rows[TILE_ROWS]; /* past the last row, the last row again */
+    for (int r = 0; r < TILE_ROWS; r++) rows[r] = p->codes + smaller(row + r, task.end_row - 1) * 4 * quads;
+    TILE_KERNELS[p->epilogue.instruction_set](task.panels + at / LANES * quads, rows, quads, smaller(LANES, task.count - at), tile);
+}
+
+WIDENED void multiply_pixels(const Product *p, Task task) {
+    for (int64_t at = 0; at < task.count; at += LANES)
+        gather_patches(p, task.first + at, smaller(LANES, task.count - at), task.panels + at / LANES * p->w->taps * p->words);
+
+    for (int64_t row = task.first_row; row < task.end_row; row += TILE_ROWS) {
         _Alignas(64) int32_t sums[TILE_ROWS][MAX_PANELS * LANES];
-        const int8_t *rows[TILE_ROWS]; /* past the last row, the last row again */
-        for (int r = 0; r < TILE_ROWS; r++) rows[r] = p->codes + smaller(row + r, end_row - 1) * 4 * quads;
-        for (int64_t at = 0; at < count; at += LANES) {
+        for (int64_t at = 0; at < task.count; at += LANES) {
             StaticTile tile;
-            multiply(panels + at / LANES * quads, rows, quads, smaller(LANES, count - at), &tile);
+            fetch_outputs(p, row, task.first + at);
+            multiply_tile(p, task, row, at, &tile);
             UNROLL for (int r = 0; r < TILE_ROWS; r++) memcpy(sums[r] + at, tile.sums[r], sizeof tile.sums[r]);
         }
-        for (int r = 0; r < smaller(TILE_ROWS, end_row - row); r++) (p->down ? store_pixels : store_tokens)(p, row + r, sums[r], first, count);
+        for (int r = 0; r < smaller(TILE_ROWS, task.end_row - row); r++) store_pixels(p, row + r, sums[r], task.first, task.count);
     }
 }
+
+/* A slab of rows at a time, so that each token's outputs fill whole cache lines. */
+WIDENED void multiply_tokens(const Product *p, Task task) {
+    for (int64_t at = 0; at < task.count; at += LANES)
+        gather_tokens(p, task.first + at, smaller(LANES, task.count - at), task.panels + at / LANES * p->words);
+
+    for (int64_t slab = task.first_row; slab < task.end_row; slab += SLAB)
+        for (int64_t at = 0; at < task.count; at += LANES) {
+            const int rows = smaller(SLAB, task.end_row - slab), lanes = smaller(LANES, task.count - at);
+            _Alignas(64) uint32_t sums[LANES][SLAB];
+            for (int r = 0; r < rows; r += TILE_ROWS) {
+                StaticTile tile;
+                multiply_tile(p, task, slab + r, at, &tile);
+                for (int lane = 0; lane < lanes; lane += 8) transpose_words((uint32_t *)tile.sums + lane, LANES, (uint32_t *)sums + lane * SLAB + r, SLAB, 8, 8);
+            }
+            for (int lane = 0; lane < lanes; lane++) store_token(p, slab, rows, sums[lane], task.first + at + lane);
+        }
+}
+
+WIDENED void round_part(const Product *p, const float *x, int64_t part) {
+    if (p->down) round_planes(p, x, part / p->words, part % p->words);
+    else round_token(p, x + part * p->w->channels, part);
+}
+
+WIDENED void run_task(const Product *p, Task task) {
+    if (p->down) return multiply_pixels(p, task);
+    if (p->pixels <= FEW_TOKENS) multiply_few(p, task.first_row, task.end_row);
+    else multiply_tokens(p, task);
+    for (int64_t t = task.first; t < task.first + task.count; t++)
+        apply_epilogue(&p->epilogue, p->epilogue.y + t * p->w->rows + task.first_row, task.end_row - task.first_row);
+}
+
+IN_BOTH_WIDTHS(round_part, (const Product *p, const float *x, int64_t part), (p, x, part))
+IN_BOTH_WIDTHS(run_task, (const Product *p, Task task), (p, task))
 
 static int8_t *pad_taps(const StaticMatrix *w, int64_t words) {
     int8_t *codes = calloc(w->rows * w->taps, 4 * words);
@@ -221,18 +284,13 @@ EXPORT int hfquant_static_product(const StaticMatrix *w, const float *x, float *
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
 #pragma omp for schedule(static)
-        for (int64_t i = 0; i < (windows ? count * p.words : count); i++) {
-            if (windows) round_planes(&p, x, i / p.words, i % p.words);
-            else round_token(&p, x + i * w->channels, i);
-        }
+        for (int64_t i = 0; i < (windows ? count * p.words : count); i++) WIDEST(round_part, instruction_set)(&p, x, i);
         Quad *panels = aligned_alloc(64, panel_quads * sizeof *panels);
         failed = !panels;
 #pragma omp for schedule(guided) nowait
         for (int64_t i = 0; i < blocks * shares; i++) {
             int64_t first = i / shares * block, pixels = smaller(block, p.pixels - first), row = i % shares * share, end = smaller(row + share, w->rows);
-            if (!windows && count <= FEW_TOKENS) multiply_few(&p, row, end);
-            else if (panels) multiply_block(&p, first, pixels, row, end, panels, TILE_KERNELS[instruction_set]);
-            for (int64_t t = first; !windows && t < first + pixels; t++) apply_epilogue(&p.epilogue, y + t * w->rows + row, end - row);
+            if (panels) WIDEST(run_task, instruction_set)(&p, (Task){first, pixels, row, end, panels});
         }
         free(panels);
     }
