@@ -23,7 +23,7 @@ LADDER: tuple[tuple[str, dict[str, Any]], ...] = (  # from the smallest up; afte
     ("pq", {"block": 1, "centroids": 64, "outliers": 0}),
     ("int8", {}),
 )
-FLOAT = len(LADDER)
+FIVE_BITS, FLOAT = 4, len(LADDER)
 ROUNDED_INPUTS = 1.7e-4  # the relative variance that the kernel's 7-bit activations add, under any format
 RATED_LAYERS, RATED_WEIGHTS = 5, 1 << 18
 
@@ -39,9 +39,7 @@ class Allocator:
         """Without sensitivities, it knows only sizes."""
         methods = [build_method(*rung) for rung in LADDER]
         options = [[replace(job, method=method.for_weight(job.weight)) for method in methods] for job in jobs]
-        sizes = np.array(
-            [[*(o.encoding.nbytes + _header_bytes(o) for o in row), row[0].stored.nbytes] for row in options]
-        )
+        sizes = np.array([[*map(_file_bytes, row), row[0].stored.nbytes] for row in options])
         losses = np.zeros(sizes.shape)
         if sensitivity is not None:
             rated = sorted(options, key=lambda row: row[0].stored.nbytes)[len(options) // 4 :]
@@ -81,19 +79,17 @@ class Allocator:
     def recipe(self, choice: np.ndarray, asked: Recipe) -> Recipe:
         rules: list[Any] = []
         for rung in sorted(set(choice.tolist())):
-            names = [
-                f"^{glob.escape(job.weight.name)}" for job, own in zip(self.jobs, choice, strict=True) if own == rung
-            ]
+            names = [f"^{glob.escape(self.jobs[i].weight.name)}" for i in np.flatnonzero(choice == rung)]
             action = {"skip": True} if rung == FLOAT else dict(zip(("method", "options"), LADDER[rung], strict=True))
             rules.append({"name": names, **action})
         skips = [rule for rule in asked.rules if rule.skip]
-        return Recipe.model_validate(
-            {**dict(asked), "method": "int8", "options": {}, "search": False, "rules": [*rules, *skips]}
-        )
+        changes = {"method": "int8", "options": {}, "search": False, "rules": [*rules, *skips]}
+        return Recipe.model_validate(dict(asked) | changes)
 
 
-def _header_bytes(job: Job) -> int:
-    return len(job.encoding.layout) * (len(job.weight.name) + 80)
+def _file_bytes(job: Job) -> int:
+    """With about what its parts add to the header."""
+    return job.encoding.nbytes + len(job.encoding.layout) * (len(job.weight.name) + 80)
 
 
 def _relative_error(job: Job) -> float:

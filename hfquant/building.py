@@ -45,13 +45,13 @@ class Build:
         elif subject.data.calibration is not None and not (self.makes_ranges or self.recipe.search):
             log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
         possible = (*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures)
+        lacking_data: tuple[str, ...] = () if subject.data.evaluation is not None else TASK_METRICS
+        if subject.evaluation_samples is None:
+            lacking_data = (*FIDELITY_FIGURES, *TASK_METRICS)
         for figure in self.required_figures:
             if figure not in possible:
                 raise InputError(f"A model for {task.name} has no figure {figure}. {suggest('', possible)}")
-            lacks_data = subject.evaluation_samples is None or (
-                figure in TASK_METRICS and subject.data.evaluation is None
-            )
-            if figure in (*FIDELITY_FIGURES, *TASK_METRICS) and lacks_data:
+            if figure in lacking_data:
                 raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
         return plan.nbytes
 
@@ -117,9 +117,7 @@ class Build:
                 raise HfquantError(
                     f"The quantized model fails where its source runs, so it was not kept: {error!r}"
                 ) from error
-            report.unmeasured = (
-                f"hfquant does not know how to feed this kind of model (the source too raises {failure})"
-            )
+            report.unmeasured = f"hfquant cannot feed this kind of model (the source too raises {failure})"
             log.warning("Nothing is measured, because %s.", report.unmeasured)
 
     @torch.no_grad()
@@ -171,6 +169,4 @@ class Build:
 
 def float_layers(plan: Plan) -> list[FloatLayer]:
     tensors = plan.original.tensors
-    return [
-        FloatLayer(name=name, bytes=tensors[name].nbytes, reason=reason) for name, reason in plan.kept_float.items()
-    ]
+    return [FloatLayer(name=name, bytes=tensors[name].nbytes, reason=why) for name, why in plan.kept_float.items()]

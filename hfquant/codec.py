@@ -23,15 +23,10 @@ class EmbeddingCodec:
     def __init__(self, ranges: Any) -> None:
         """`ranges` is [2, dimensions]: the low ends, then the high ends."""
         self.ranges = _as_numpy(ranges).astype(np.float32)
-        if (
-            self.ranges.ndim != 2
-            or len(self.ranges) != 2
-            or not np.isfinite(self.ranges).all()
-            or (np.diff(self.ranges, axis=0) < 0).any()
-        ):
-            raise InputError(
-                "Ranges must be finite and of shape [2, dimensions], with each low end before its high end."
-            )
+        if self.ranges.ndim != 2 or len(self.ranges) != 2:
+            raise InputError(f"Ranges must be of shape [2, dimensions], and these are {list(self.ranges.shape)}.")
+        if not np.isfinite(self.ranges).all() or (self.ranges[0] > self.ranges[1]).any():
+            raise InputError("Ranges must be finite, with each low end before its high end.")
 
     @classmethod
     def from_pretrained(cls, id_or_folder: str | PathLike[str], **hub_arguments: Any) -> "EmbeddingCodec":
@@ -71,12 +66,10 @@ class EmbeddingCodec:
                 f"These {values.dtype} values are not {precision} codes. Name the precision that made them."
             )
         if precision.endswith("binary"):
-            return _like(
-                np.unpackbits(unsigned.astype(np.uint8), axis=-1, count=width).astype(np.float32) * 2 - 1, codes
-            )
-        return _like(
-            np.minimum(self.ranges[0] + (unsigned.astype(np.float32) + 0.5) * self._steps, self.ranges[1]), codes
-        )
+            bits = np.unpackbits(unsigned.astype(np.uint8), axis=-1, count=width)
+            return _like(bits.astype(np.float32) * 2 - 1, codes)
+        middles = self.ranges[0] + (unsigned.astype(np.float32) + 0.5) * self._steps
+        return _like(np.minimum(middles, self.ranges[1]), codes)
 
     @property
     def _steps(self) -> np.ndarray:

@@ -26,9 +26,8 @@ def compare(
     output = output.expanduser().resolve()
     with tempfile.TemporaryDirectory() as scratch:
         subject = open_subject(source, Path(scratch), data, trust_remote_code)
-        recipes = recipes or [
-            load_recipe(name) for name in (USUAL_RECIPES if subject.calibration_samples else WITHOUT_DATA)
-        ]
+        usual = USUAL_RECIPES if subject.calibration_samples else WITHOUT_DATA
+        recipes = recipes or list(map(load_recipe, usual))
         builds = {output / recipe.name: builder(subject, recipe) for recipe in recipes}
         if len(builds) < len(recipes):
             raise InputError("Two of the recipes have the same name. Give one a `name:` of its own.")

@@ -55,9 +55,8 @@ def convert(
 ) -> Result:
     """Does what `hfquant convert` does. On a RequirementError the folder is kept, and nothing is pushed."""
     chosen = with_requirements(load_recipe(recipe), [require] if isinstance(require, str) else require, max_size)
-    conversion = Conversion(
-        chosen, Data(calibration, eval_data, column, label_column), benchmark, overwrite, trust_remote_code
-    )
+    data = Data(calibration, eval_data, column, label_column)
+    conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)
     found, repo = conversion.locate(source, revision), push or chosen.destination
     if chosen.finetune and is_helper_rank():
         conversion.assist(found)
@@ -121,9 +120,9 @@ def builder(subject: Subject, recipe: Recipe, benchmark: bool = True, install: s
 
 def open_subject(source: Source, scratch: Path, data: Data, trust_remote_code: bool) -> Subject:
     log.info("Reading %s", source.origin.id or source.name)
-    subject = Subject(
-        merge_adapter(source, scratch, trust_remote_code) if is_adapter(source) else source, trust_remote_code
-    )
+    if is_adapter(source):
+        source = merge_adapter(source, scratch, trust_remote_code)
+    subject = Subject(source, trust_remote_code)
     subject.read_data(data)
     return subject
 

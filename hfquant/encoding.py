@@ -51,9 +51,8 @@ def _finetune(plan: Plan, calibrate: Calibrate, student: Any) -> tuple[Plan, Enc
         return replace(calibrate(plan.calibration_tokens), model=student)
 
     key = fingerprint(plan.original, teacher, (recipe.resolved(), accelerator.num_processes))
-    training = Training(
-        student, teacher, settings, accelerator, cached_assets_path("hfquant", "training") / f"{key}.pt"
-    )
+    saved_state = cached_assets_path("hfquant", "training") / f"{key}.pt"
+    training = Training(student, teacher, settings, accelerator, saved_state)
     if settings.stages:
         training.stages = Stages(student, plan.jobs, settings, calibration)
     elif settings.noise:

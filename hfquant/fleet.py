@@ -59,18 +59,13 @@ class Member:
     @property
     def conversion(self) -> Conversion:
         entry = self.entry
-        data = Data(
-            _beside(self.folder, entry.calibration),
-            _beside(self.folder, entry.eval_data),
-            entry.column,
-            entry.label_column,
-        )
+        calibration, evaluation = (_beside(self.folder, name) for name in (entry.calibration, entry.eval_data))
+        data = Data(calibration, evaluation, entry.column, entry.label_column)
         return Conversion(self.recipe, data, trust_remote_code=entry.trust_remote_code, install=entry.install_line)
 
     def destination(self) -> Destination:
-        return Destination(
-            self.repo, self.entry.private, self.entry.branch, create_pr=self.entry.create_pr, only_measured=True
-        )
+        entry = self.entry
+        return Destination(self.repo, entry.private, entry.branch, create_pr=entry.create_pr, only_measured=True)
 
     def locate(self) -> Source:
         return self.conversion.locate(self.entry.source, self.entry.revision)
@@ -78,10 +73,9 @@ class Member:
     def staleness(self, source: Source) -> str | None:
         """Why it needs converting. A pull request that is waiting counts as done."""
         destination = self.destination()
-        reasons = [
-            self._differs(source, partial(destination.remote_json, state=state)) for state in destination.states()
-        ]
-        return None if None in reasons else reasons[0] if reasons else "it is new"
+        readers = (partial(destination.remote_json, state=state) for state in destination.states())
+        reasons = [self._differs(source, read) for read in readers] or ["it is new"]
+        return None if None in reasons else reasons[0]
 
     def _differs(self, source: Source, read: Callable[[str], dict[str, Any]]) -> str | None:
         manifest = read("config.json").get("quantization_config")

@@ -99,9 +99,8 @@ def _kind(module: nn.Module) -> str:
 
 
 def _statistics_path(plan: Plan, calibration: Calibration, settings: Any) -> Path:
-    return (
-        cached_assets_path("hfquant", "statistics") / f"{fingerprint(plan.original, calibration, settings)}.safetensors"
-    )
+    key = fingerprint(plan.original, calibration, settings)
+    return cached_assets_path("hfquant", "statistics") / f"{key}.safetensors"
 
 
 def _read(path: Path) -> Statistics | None:
@@ -109,10 +108,8 @@ def _read(path: Path) -> Statistics | None:
         with safe_open(path, "pt") as file:
             found, names = Statistics.model_validate_json(file.metadata()["statistics"]), set(file.keys())
             for i, (place, seen) in enumerate(found.observations):
-                found.observations[i] = (
-                    place,
-                    replace(seen, moments=file.get_tensor(str(i)) if str(i) in names else None),
-                )
+                if str(i) in names:
+                    found.observations[i] = place, replace(seen, moments=file.get_tensor(str(i)))
     except (OSError, SafetensorError, ValidationError):
         return None
     log.info("Reusing the statistics of this model on this data")
@@ -122,12 +119,9 @@ def _read(path: Path) -> Statistics | None:
 def _write(statistics: Statistics, path: Path) -> None:
     moments = {str(i): seen.moments for i, (_, seen) in enumerate(statistics.observations) if seen.moments is not None}
     rest = [(place, replace(seen, moments=None)) for place, seen in statistics.observations]
+    header = {"statistics": Statistics(folds=statistics.folds, observations=rest).model_dump_json()}
     try:
         with replacing(path) as partial:
-            save_file(
-                moments,
-                partial,
-                {"statistics": Statistics(folds=statistics.folds, observations=rest).model_dump_json()},
-            )
+            save_file(moments, partial, header)
     except (OSError, SafetensorError) as error:
         log.warning("The statistics could not be saved for reuse: %s", error)

@@ -127,9 +127,8 @@ class Recipe(Settings):
         """What decides the weights, with every default written out. It is itself a recipe."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         options = build_method(self.method, self.options).model_dump(mode="json")
-        settings = self.model_dump(
-            mode="json", include={"finetune", "calibration_tokens", "embedding_percentile"}, exclude_none=True
-        )
+        deciding = {"finetune", "calibration_tokens", "embedding_percentile"}
+        settings = self.model_dump(mode="json", include=deciding, exclude_none=True)
         settings |= {"search": True} if self.search else {}
         return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
@@ -180,9 +179,8 @@ def _extended(data: dict[str, Any], label: str) -> dict[str, Any]:
         own["options"] = base.get("options", {}) | own["options"]
     if isinstance(finetune := own.get("finetune"), dict):
         budget = {"epochs", "updates"} if finetune.keys() & {"epochs", "updates"} else set()
-        own["finetune"] = {
-            key: value for key, value in base.get("finetune", {}).items() if key not in budget
-        } | finetune
+        inherited = {key: value for key, value in base.get("finetune", {}).items() if key not in budget}
+        own["finetune"] = inherited | finetune
     if isinstance(own.get("rules"), list):
         own["rules"] = base.get("rules", []) + own["rules"]
     return {**base, "description": "", **own}

@@ -58,9 +58,10 @@ def remeasure(
     earlier, bench = report.measurements, subject.bench
     if device == "cuda":
         timed = bench.speed_on_gpu(model)
-        measured = (
-            earlier.model_copy() if earlier and update else bench.measure(subject.load(checkpoint.folder), speed=False)
-        )
+        if earlier and update:
+            measured = earlier.model_copy()
+        else:
+            measured = bench.measure(subject.load(checkpoint.folder), speed=False)
         measured.speeds = [*(speed for speed in measured.speeds if speed.device != device), timed]
         measured.notes = [note for note in measured.notes if not note.startswith("Speed was not")]
     else:

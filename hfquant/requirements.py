@@ -42,9 +42,8 @@ class Requirement:
 
 def size_limit(size: str | int) -> Requirement:
     """From bytes, or a text such as 90MB."""
-    found = re.fullmatch(
-        r"(\d+\.?\d*|\.\d+) ?([kmg]?)(i?)b?", f"{size}b" if isinstance(size, int) else size.strip().lower()
-    )
+    text = f"{size}b" if isinstance(size, int) else size.strip().lower()
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmg]?)(i?)b?", text)
     if not found or found[0] == found[1]:
         raise InputError(f"{size!r} is not a size. Write one with its unit, such as 90MB or 1.5GB.")
     unit = (1024 if found[3] else 1000) ** " kmg".index(found[2] or " ")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hfquant.allocation import Allocator
+from hfquant.allocation import FIVE_BITS, Allocator
 from hfquant.building import Build
 from hfquant.checkpoint.original import Original
 from hfquant.errors import InputError
@@ -20,6 +20,7 @@ from hfquant.report.results import Report
 from hfquant.requirements import FIDELITY_FIGURES, TASK_METRICS, Requirement
 
 SINGLE_RECIPES = ("pq-2bit", "pq-4bit", "int4", "int8-dynamic")
+DIVERGENCES = ("kl", "cosine", "correlation")  # the figures that the allocator predicts
 SEARCH_TOKENS = 8192
 MARGIN = 0.9  # of the divergence that a requirement allows, since other data will differ
 CLOSE_ENOUGH = 0.7  # a model that uses this much of it is not worth another trial
@@ -36,7 +37,7 @@ class Trial:
 
     @property
     def divergence(self) -> float:
-        name = next(name for name in ("kl", "cosine", "correlation") if name in self.figures)
+        name = next(name for name in DIVERGENCES if name in self.figures)
         return _shortfall(name, self.figures[name])
 
 
@@ -98,10 +99,8 @@ class Search:
 
     def smallest_that_meets_goals(self) -> Trial:
         allocator, met = self.allocator, []
-        direct = [
-            _shortfall(goal.figure, goal.bound) for goal in self.goals if goal.figure in ("kl", "cosine", "correlation")
-        ]
-        aim = MARGIN * min(direct) if direct else allocator.loss(np.full(len(allocator.jobs), 4))
+        direct = [_shortfall(goal.figure, goal.bound) for goal in self.goals if goal.figure in DIVERGENCES]
+        aim = MARGIN * min(direct) if direct else allocator.loss(np.full(len(allocator.jobs), FIVE_BITS))
         too_much, too_little = math.inf, 0.0
         for number in range(TRIALS + 1):
             aim = 0.0 if number == TRIALS else aim  # a last resort: the most faithful there is
@@ -136,13 +135,10 @@ class Search:
         found = []
         for single in map(load_recipe, SINGLE_RECIPES):
             rules = [*single.rules, *(rule for rule in self.asked.rules if rule.skip)]
-            recipe = self.asked.model_copy(
-                update={"method": single.method, "options": single.options, "rules": rules, "search": False}
-            )
-            if self.size(recipe) <= limit:
-                found.append(
-                    (recipe, self.allocator.loss(self.allocator.choice_of(make_plan(self.subject.original, recipe))))
-                )
+            changes = {"method": single.method, "options": single.options, "rules": rules, "search": False}
+            if self.size(recipe := self.asked.model_copy(update=changes)) <= limit:
+                choice = self.allocator.choice_of(make_plan(self.subject.original, recipe))
+                found.append((recipe, self.allocator.loss(choice)))
         return found
 
     def attempt(self, recipe: Recipe) -> Trial:

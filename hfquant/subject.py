@@ -76,10 +76,8 @@ class Subject:
             evaluation, given = evaluation.without(calibration), len(evaluation)
             if not evaluation:
                 raise InputError("Every evaluation sample is also a calibration sample. Give --eval-data other ones.")
-            if len(evaluation) < given:
-                log.warning(
-                    "%d evaluation samples are also calibration samples, and are left out.", given - len(evaluation)
-                )
+            if shared := given - len(evaluation):
+                log.warning("%d evaluation samples are also calibration samples, and are left out.", shared)
         if inputs.modality == "text" and inputs.processor is not None:
             calibration, evaluation = calibration or built_in_text("calibration"), evaluation or built_in_text("probe")
         elif calibration and not evaluation and len(calibration) >= HELD_OUT:

@@ -40,9 +40,8 @@ def write_weights(plan: Plan, encoded: Iterable[tuple[Job, Parts]], folder: Path
 
 def write_config(source_config: dict[str, Any], manifest: Manifest, folder: Path) -> None:
     """The source's own JSON, since a round trip through transformers would rewrite it for one version."""
-    write_json(
-        folder / "config.json", portable(source_config) | {"dtype": "float32", "quantization_config": manifest.dump()}
-    )
+    own = {"dtype": "float32", "quantization_config": manifest.dump()}
+    write_json(folder / "config.json", portable(source_config) | own)
 
 
 def portable(config: Any) -> Any:

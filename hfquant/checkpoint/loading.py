@@ -44,11 +44,9 @@ def _fits(model: nn.Module, name: str, encoding: Encoding) -> bool:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     parameter = module._parameters.get(attribute)
-    if (
-        parameter is None
-        or parameter.shape != encoding.shape
-        or isinstance(found := classify(module, attribute, parameter), str)
-    ):
+    if parameter is None or parameter.shape != encoding.shape:
+        return False
+    if isinstance(found := classify(module, attribute, parameter), str):  # the reason that it cannot be quantized
         return False
     return found[0] == "experts" or found[1] == encoding.axes  # experts compute through views, under any axes
 

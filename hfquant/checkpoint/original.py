@@ -109,9 +109,8 @@ class Original:
         for module in skeleton.modules():  # what the checkpoint lacks, such as an unused pooler
             for attribute, empty in module._parameters.items():
                 if empty is not None and empty.is_meta:
-                    module._parameters[attribute] = nn.Parameter(
-                        torch.zeros_like(empty, device=device), requires_grad=False
-                    )
+                    zeros = torch.zeros_like(empty, device=device)
+                    module._parameters[attribute] = nn.Parameter(zeros, requires_grad=False)
             module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
 
 

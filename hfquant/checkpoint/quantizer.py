@@ -31,17 +31,15 @@ class CheckpointQuantizer(HfQuantizer):
 
     def update_device_map(self, device_map: dict[str, Any] | str | None) -> Any:
         devices = device_map.values() if isinstance(device_map, dict) else [device_map]
-        self.on_gpu = torch.cuda.is_available() and any(
-            str(device) not in ("None", "cpu", "disk") for device in devices
-        )
+        asks_for_gpu = any(str(device) not in ("None", "cpu", "disk") for device in devices)
+        self.on_gpu = asks_for_gpu and torch.cuda.is_available()
         return device_map
 
     def update_attn_implementation(self, config: Any) -> Any:
         """The one hook that sees the config before `dtype="auto"` is read from it."""
         if self.pre_quantized:
-            config.dtype = (
-                getattr(torch, self.quantization_config.manifest.source.dtype) if self.on_gpu else torch.float32
-            )
+            source = self.quantization_config.manifest.source
+            config.dtype = getattr(torch, source.dtype) if self.on_gpu else torch.float32
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:

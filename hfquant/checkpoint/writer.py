@@ -71,9 +71,8 @@ class ShardWriter:
         if len(shards) > 1:
             total = sum(slot.nbytes for slot in slots.values())
             weight_map = {name: path.name for name, (path, _) in self.places.items()}
-            write_json(
-                folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
-            )
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_json(folder / "model.safetensors.index.json", index)
 
     def write(self, name: str, tensor: Tensor | Stored) -> None:
         stored = tensor if isinstance(tensor, Stored) else Stored.of(tensor)

@@ -42,9 +42,8 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="hfquant")
     except Exception as caught:
         error = _in_plain_words(caught)
-        print(
-            printable(f"Error: {error}" if isinstance(error, HfquantError) else traceback.format_exc()), file=sys.stderr
-        )
+        message = f"Error: {error}" if isinstance(error, HfquantError) else traceback.format_exc()
+        print(printable(message), file=sys.stderr)
         sys.exit(exit_code(error))
 
 

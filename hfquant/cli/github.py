@@ -20,12 +20,8 @@ def set_outputs(**values: Any) -> None:
 def summarize(report: "Report") -> None:
     from hfquant.report import table
 
-    lines = [
-        f"### {markdown(report.name)}, {markdown(report.recipe.get('name'))}",
-        "",
-        markdown(table.verdict(report)),
-        "",
-    ]
+    lines = [f"### {markdown(report.name)}, {markdown(report.recipe.get('name'))}", ""]
+    lines += [markdown(table.verdict(report)), ""]
     lines += ["| | Source | This model | Change |", "|---|--:|--:|---|"]
     lines += [f"| {' | '.join(map(markdown, row))} |" for row in table.rows(report)]
     lines += ["", *(f"- {'Meets' if check.met else '**Misses**'} {code(check)}" for check in report.checks), ""]

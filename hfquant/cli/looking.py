@@ -46,9 +46,8 @@ def inspect(checkpoint: options.Checkpoint, revision: options.Revision = None, j
         report = remeasuring.inspect(locate(checkpoint, revision))
     if json:
         return terminal.print_json(terminal.report_json(report, layers=True))
-    terminal.say(
-        f"From {report.source.id}, commit {report.source.commit}" if report.source.id else "From a local model"
-    )
+    source = report.source
+    terminal.say(f"From {source.id}, commit {source.commit}" if source.id else "From a local model")
     terminal.print_layers(report)
     terminal.print_report(report)
 
@@ -68,6 +67,5 @@ def recipes(
     elif name:
         print(paths[name].read_text(encoding="utf-8"), end="")
     else:
-        terminal.print_table(
-            ("Recipe", "What it does"), ((key, recipe["description"]) for key, recipe in found.items())
-        )
+        rows = [(key, recipe["description"]) for key, recipe in found.items()]
+        terminal.print_table(("Recipe", "What it does"), rows)

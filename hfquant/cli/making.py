@@ -47,7 +47,8 @@ def convert(
         from hfquant.subject import Data
 
         chosen = with_requirements(load_recipe(recipe), require or (), max_size)
-        data, repo = Data(calibration, eval_data, column, label_column), None if no_push else push or chosen.destination
+        data = Data(calibration, eval_data, column, label_column)
+        repo = None if no_push else push or chosen.destination
         conversion = Conversion(chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line)
         if not (repo or no_push) and (branch or tag or create_pr or private is not None):
             raise InputError("--private, --branch, --tag and --create-pr need a repo. Name it with --push.")
@@ -60,10 +61,9 @@ def convert(
         return terminal.print_preview(preview, json)
 
     with working():
-        destination = (
-            Destination(repo, private, branch, tag, create_pr, force, overwrite_repo, github) if repo else None
-        )
-        if destination:
+        destination = None
+        if repo:
+            destination = Destination(repo, private, branch, tag, create_pr, force, overwrite_repo, github)
             destination.check(found.origin)
         folder, report = conversion.run(found, output)
     result = {"output": str(folder), **terminal.report_json(report)}
@@ -80,9 +80,8 @@ def convert(
             terminal.print_json(result)
         if github:
             actions.summarize(report)
-            actions.set_outputs(
-                folder=folder, figures=report.figures, repo=result.get("repo"), commit=result.get("commit")
-            )
+            actions.set_outputs(folder=folder, figures=report.figures)
+            actions.set_outputs(repo=result.get("repo"), commit=result.get("commit"))
 
 
 def compare(
@@ -142,9 +141,8 @@ def export(
         data = Data(None, eval_data, column, label_column)
         report = Export(to, output, overwrite, not no_benchmark, source, data, trust_remote_code).run(checkpoint)
     if json:
-        return terminal.print_json(
-            {"output": str(output), **(terminal.report_json(report, layers=True) if report else {})}
-        )
+        details = terminal.report_json(report, layers=True) if report else {}
+        return terminal.print_json({"output": str(output), **details})
     if report:
         terminal.print_layers(report)
         terminal.print_report(report)

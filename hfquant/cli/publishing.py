@@ -61,16 +61,13 @@ def sync(
 
         results = [_sync_one(member, plan, not no_push, github) for member in read_fleet(file, only)]
     stale = [result for result in results if result["status"] == "stale"]
-    matrix = {
-        "include": [{key: result[key] for key in ("source", "recipe", "destination", "reason")} for result in stale]
-    }
+    keys = ("source", "recipe", "destination", "reason")
+    matrix = {"include": [{key: result[key] for key in keys} for result in stale]}
     if json:
         terminal.print_json(matrix if plan else results)
     else:
-        columns = ("destination", "status", "reason")
-        terminal.print_table(
-            [name.title() for name in columns], ([result[name] or "" for name in columns] for result in results)
-        )
+        rows = [(result["destination"], result["status"], result["reason"] or "") for result in results]
+        terminal.print_table(("Destination", "Status", "Reason"), rows)
     if github:
         alone = results[0] if len(results) == 1 else {}
         actions.set_outputs(matrix=matrix, stale=bool(stale), results=results)

@@ -67,15 +67,12 @@ def print_layers(report: "Report") -> None:
         groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", layer.name), layer.format].append(layer)
     rows = []
     for (pattern, format), members in groups.items():
-        size, errors = (
-            sum(layer.bytes for layer in members),
-            [layer.error for layer in members if layer.error is not None],
-        )
+        size = sum(layer.bytes for layer in members)
+        errors = [layer.error for layer in members if layer.error is not None]
         bits = 8 * size / sum(layer.weights for layer in members)
         name = pattern if members[1:] else members[0].name
-        rows.append(
-            (name, len(members), format, megabytes(size), f"{bits:.2f}", f"{max(errors):.1%}" if errors else "")
-        )
+        worst = f"{max(errors):.1%}" if errors else ""
+        rows.append((name, len(members), format, megabytes(size), f"{bits:.2f}", worst))
     if rows:
         print_table(("Quantized", "Count", "Format", "Size", "Bits", "Largest error"), rows)
     if float_layers:

@@ -117,6 +117,5 @@ def _media(cell: Any, folder: Path | None) -> Any:
 def built_in_text(name: str) -> Samples:
     """Paragraphs written for this project: `probe` to measure on, and `calibration` to calibrate on."""
     lines = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").splitlines()
-    return Samples(
-        f"hfquant's {name} text", [Sample(line.replace("\\n", "\n")) for line in lines if line], built_in=True
-    )
+    samples = [Sample(line.replace("\\n", "\n")) for line in lines if line]
+    return Samples(f"hfquant's {name} text", samples, built_in=True)

@@ -76,9 +76,8 @@ def compressed_layout(
             layout.left_float[name] = scheme
             continue
         del layout.tensors[name]
-        layout.tensors |= {
-            f"{layer}.{key}": value for key, value in _tensors(name, encoding, scheme, stored, floats).items()
-        }
+        tensors = _tensors(name, encoding, scheme, stored, floats)
+        layout.tensors |= {f"{layer}.{key}": value for key, value in tensors.items()}
         layout.formats[name] = f"{scheme.weights['type']}{scheme.weights['num_bits']}"
         layout.rounded_again += not has_own_codes(encoding.format)
         targets[json.dumps(scheme)].append(layer)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,11 +91,8 @@ class Destination:
             raise InputError(
                 f"The source is private or gated, and {self.repo} is public. Pass --public to push anyway."
             )
-        if (
-            (others := self._remote_files().keys() - {".gitattributes"})
-            and not self.overwrite_repo
-            and not self._is_ours()
-        ):
+        others = self._remote_files().keys() - {".gitattributes"}
+        if others and not (self.overwrite_repo or self._is_ours()):
             raise InputError(
                 f"{self.repo} holds {some(sorted(others))}, which hfquant did not make. "
                 "Push to another repo, or pass --overwrite-repo."
@@ -164,9 +162,8 @@ class Destination:
         except HfquantError:
             raise
         except Exception as error:
-            raise self._explain(
-                error, f"The folder is kept: run `hfquant push {folder} {self.repo}` to try again."
-            ) from None
+            outcome = f"The folder is kept: run `hfquant push {folder} {self.repo}` to try again."
+            raise self._explain(error, outcome) from None
 
     def _publish(self, files: dict[str, Content], message: str) -> Pushed:
         if self.head is None:
@@ -190,9 +187,7 @@ class Destination:
             raise InputError(f"{self.repo} already has a tag or branch {self.tag!r}, of other files. Choose a new one.")
         if self.branch and self._info(self.branch) is None:
             retrying(
-                lambda: self.api.create_branch(
-                    self.repo, branch=str(self.branch), revision=self.head.sha, exist_ok=True
-                )
+                partial(self.api.create_branch, self.repo, branch=self.branch, revision=self.head.sha, exist_ok=True)
             )
 
         def commit() -> Pushed:

@@ -56,9 +56,7 @@ class Source:
         return []
 
     def require_model(self) -> None:
-        others = sorted(
-            {kind for name in self.files for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix)}
-        )
+        others = sorted(kind for suffix, kind in OTHER_FORMATS.items() if any(n.endswith(suffix) for n in self.files))
         if others and not self.weight_names():
             raise InputError(
                 f"{self.name} holds only {some(others)} weights. Use the PyTorch model that they came from."
@@ -124,9 +122,8 @@ def locate(source: str | PathLike[str], revision: str | None = None) -> Source:
             if status_of(error) or not is_unreachable(error) or folder is None:
                 raise
             log.warning("The Hub is out of reach, so the cached copy is used. It counts as private when pushed.")
-            return Source(
-                repo.rpartition("/")[2], Origin(id=repo, commit=folder.name, private=True), _list_folder(folder), folder
-            )
+            origin = Origin(id=repo, commit=folder.name, private=True)
+            return Source(repo.rpartition("/")[2], origin, _list_folder(folder), folder)
     if "/" not in repo and info.id and info.id != repo:  # an old short name, such as gpt2
         return locate(info.id, revision)
     files = {file.rfilename: file.size for file in info.siblings or () if stays_inside(file.rfilename)}

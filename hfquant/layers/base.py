@@ -54,9 +54,9 @@ class QuantizedLayer(nn.Module):
     def needs_operator(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or type(x) not in PLAIN_TENSORS or torch._C._is_tracing():
             return True
-        return torch.is_grad_enabled() and (
-            x.requires_grad or getattr(self._parameters.get("bias"), "requires_grad", False)
-        )
+        if not torch.is_grad_enabled():
+            return False
+        return x.requires_grad or getattr(self._parameters.get("bias"), "requires_grad", False)
 
     def operands(self, name: str) -> tuple[str, int, int, list[Tensor]]:
         format_json, rows, columns, names = self._operator_arguments[name]

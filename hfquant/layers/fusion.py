@@ -10,7 +10,7 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, wraps
 from math import ceil, prod
 from typing import Any
@@ -178,9 +178,7 @@ def _fused_program(found: Trace) -> Shortcut | None:
             last.inputs += tuple(number for number in step.inputs if number != last.result)
             last.result = step.result
         else:
-            steps.append(
-                Step(step.kind, _Product(step.run) if step.kind == "product" else step.run, step.inputs, step.result)
-            )
+            steps.append(replace(step, run=_Product(step.run)) if step.kind == "product" else replace(step))
     if len(steps) == len(found.steps):
         return None
     last_use = {number: step.result for step in steps for number in step.inputs if number != found.result}

@@ -111,9 +111,7 @@ def _activation_name(module: Callable[..., Any]) -> str | None:
         return None
     probe = torch.linspace(-9, 9, 200, dtype=torch.float32, device="cpu").sinh()
     values = module.forward(probe.clone())  # type: ignore[attr-defined]
-    same = (
-        name
-        for name, known in ACTIVATIONS.items()
-        if values.shape == probe.shape and known(probe).allclose(values, atol=2e-6)
-    )
+    if values.shape != probe.shape:
+        return None
+    same = (name for name, known in ACTIVATIONS.items() if known(probe).allclose(values, atol=2e-6))
     return next(same, None)

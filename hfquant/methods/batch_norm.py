@@ -66,11 +66,9 @@ def scale_and_shift(model: nn.Module, convolution: str, norm: str) -> tuple[Tens
     module, axes = model.get_submodule(norm), len(model.get_submodule(convolution).kernel_size)  # type: ignore[arg-type]
     variance: Any = module.running_var
     points = torch.tensor([0.0, 1024.0, -1024.0, 1.0]).to(variance)
-    shift, high, low, one = (
-        module(points.view(4, 1, *[1] * axes).repeat(1, len(variance), *[1] * axes)).flatten(1).float().cpu()
-    )
+    probes = points.view(4, 1, *[1] * axes).repeat(1, len(variance), *[1] * axes)
+    shift, high, low, one = module(probes).flatten(1).float().cpu()
     scale = (high - low) / 2048
-    is_linear = torch.allclose(high + low, 2 * shift, atol=1e-2 * float(high.abs().max())) and torch.allclose(
-        one, scale + shift, rtol=1e-2, atol=1e-2 * float(shift.abs().max()) + 1e-6
-    )
-    return (scale, shift) if is_linear else None
+    is_symmetric = torch.allclose(high + low, 2 * shift, atol=1e-2 * float(high.abs().max()))
+    is_straight = torch.allclose(one, scale + shift, rtol=1e-2, atol=1e-2 * float(shift.abs().max()) + 1e-6)
+    return (scale, shift) if is_symmetric and is_straight else None

@@ -30,9 +30,8 @@ class Distribution:
     def histogram(self) -> tuple[Tensor, Tensor]:
         """The bins' centres, and their shares."""
         counts = torch.tensor(self.counts, dtype=torch.float64)
-        centres = self.low + (torch.arange(len(counts), dtype=torch.float64) + 0.5) * (self.high - self.low) / len(
-            counts
-        )
+        width = (self.high - self.low) / len(counts)
+        centres = self.low + (torch.arange(len(counts), dtype=torch.float64) + 0.5) * width
         return centres, counts / counts.sum().clamp(min=1)
 
     def squared_error(self, low: Tensor, high: Tensor, steps: int = 255) -> Tensor:

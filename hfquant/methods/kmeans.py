@@ -12,10 +12,8 @@ def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     if not points.is_cpu:
         return torch.cat([torch.addmm(lengths, some, doubled).argmin(1) for some in points.split(1 << 16)])
     step = max(1, DISTANCES_AT_ONCE // len(centroids))
-    found, distances = (
-        torch.empty(len(points), dtype=torch.int64),
-        points.new_empty(min(step, len(points)), len(centroids)),
-    )
+    found = torch.empty(len(points), dtype=torch.int64)
+    distances = points.new_empty(min(step, len(points)), len(centroids))
     for some, into in zip(points.split(step), found.split(step), strict=True):
         torch.addmm(lengths, some, doubled, out=distances[: len(some)])
         distances[: len(some)].numpy().argmin(1, out=into.numpy())  # NumPy's is vectorised, and torch's is not

@@ -44,15 +44,13 @@ class ProductQuantize(FeedbackMethod):
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         if self.plain:
             codebook = self._cluster(job.sample())
-            return job.gather(
-                {"codebook": codebook}, (self._pack(self._assign(rows, codebook)) for rows in job.chunks())
-            )
+            chunks = (self._pack(self._assign(rows, codebook)) for rows in job.chunks())
+            return job.gather({"codebook": codebook}, chunks)
 
         sample = job.sample()
         basis = Basis.fit(sample, observed)
-        codebook = self._cluster(self._unit_rows(self._without_outliers(sample, basis)[0])[0]).clamp(
-            -CENTROID_RANGE, CENTROID_RANGE
-        )
+        unit_sample = self._unit_rows(self._without_outliers(sample, basis)[0])[0]
+        codebook = self._cluster(unit_sample).clamp(-CENTROID_RANGE, CENTROID_RANGE)
         gain = LEVEL_LIMIT / float(codebook.abs().max().clamp(min=1))
         codebook = (codebook * gain).round()
         moments = None if observed is None else basis.moments(observed)

@@ -76,9 +76,8 @@ def measure_sensitivity(jobs: list[Job], calibration: Calibration) -> dict[str, 
                 share = float(rows.sum()) * float((sample := job.sample()).sub_(sample.mean(0)).square().mean())
                 total = Sensitivity(total.rounded + share, total.with_feedback + share)
             elif reach := reaches.get(job.weight.name):
-                total = Sensitivity(
-                    total.rounded + float(rows @ reach.rounded), total.with_feedback + float(rows @ reach.with_feedback)
-                )
+                rounded, with_feedback = float(rows @ reach.rounded), float(rows @ reach.with_feedback)
+                total = Sensitivity(total.rounded + rounded, total.with_feedback + with_feedback)
             else:
                 continue
             found[job.weight.name] = total

@@ -55,11 +55,10 @@ class RoundStatic(SmoothingMethod):
         return clip(values, self.clipping or "none", self.stds, self.percentile)
 
     def settle(self, job: Job, observed: Observation | None) -> Method:
-        if observed is None or (
-            "linear" in job.weight.kinds and self.predicted_error(job, observed) > self.dynamic_above
-        ):
+        if observed is None:
             return RoundInt8()
-        return self
+        is_hopeless = "linear" in job.weight.kinds and self.predicted_error(job, observed) > self.dynamic_above
+        return RoundInt8() if is_hopeless else self
 
     def predicted_error(self, job: Job, observed: Observation) -> float:
         """The output's noise from rounding the input, over its size for a typical input, which outliers do not sway."""

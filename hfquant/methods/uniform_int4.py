@@ -43,9 +43,8 @@ def _best_scales(groups: Tensor, importance: Tensor) -> Tensor:
     full = torch.maximum(groups.amax(2) / 7, groups.amin(2) / -8)
     tried = torch.stack([snap_up(full * shrink) for shrink in SHRINKS])
     scaled = (groups / scale[..., None] for scale in tried)
-    errors = (
-        torch.stack([((x - _levels(x)).square() * importance).sum(2) for x in scaled]) * (tried / tried[0]).square()
-    )
+    errors = torch.stack([((x - _levels(x)).square() * importance).sum(2) for x in scaled])
+    errors = errors * (tried / tried[0]).square()
     return tried.gather(0, errors.argmin(0, keepdim=True))[0]
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +57,7 @@ class Bench:
             found.fidelity, vectors = self.fidelity(model)
             found.data = self.describe_data()
             after = {} if self.samples.built_in else self.task.metric(model, self.samples)
-            found.metrics = {
-                name: (self._metrics[name], value) for name, value in after.items() if math.isfinite(value)
-            }
+            found.metrics = {name: (self._metrics[name], now) for name, now in after.items() if math.isfinite(now)}
             said = self.task.examples(model, self.shown)
             found.examples = [(asked, was, now) for (asked, was), (_, now) in zip(self._examples, said, strict=False)]
             found.precisions = neighbours_kept(codec, torch.cat(vectors)) if codec and vectors else []
@@ -114,11 +111,8 @@ class Bench:
     def shown(self) -> Samples:
         """A card is public, so its example texts are never the user's."""
         assert self.samples is not None
-        return (
-            built_in_text("probe")
-            if self.task.inputs.modality == "text" and self.task.inputs.processor
-            else self.samples
-        )
+        inputs = self.task.inputs
+        return built_in_text("probe") if inputs.modality == "text" and inputs.processor else self.samples
 
     @cached_property
     def _examples(self) -> list[tuple[str, str]]:
@@ -132,16 +126,14 @@ class Bench:
     def describe_data(self) -> str:
         assert self.samples is not None
         if self.task.name == "text generation":
-            return (
-                f"{sum(batch.arguments['input_ids'].numel() for batch in self.batches):,} tokens of {self.samples.name}"
-            )
+            tokens = sum(batch.arguments["input_ids"].numel() for batch in self.batches)
+            return f"{tokens:,} tokens of {self.samples.name}"
         return f"{sum(batch.size for batch in self.batches):,} {self.task.inputs.unit} from {self.samples.name}"
 
     @cached_property
     def _floats(self) -> dict[str, Any]:
-        return {"float32": self.reference} | (
-            {} if self.dtype == "float32" else {self.dtype: self.load_float(self.dtype)}
-        )
+        stored = {} if self.dtype == "float32" else {self.dtype: self.load_float(self.dtype)}
+        return {"float32": self.reference, **stored}
 
     @torch.no_grad()
     def speed(self, model: Any) -> Speed:
@@ -152,10 +144,8 @@ class Bench:
                 self._baselines[workload.name] = timing.fastest(workload, self._floats)
             baseline = self._baselines[workload.name]
             timings.append(timing.time_against(workload, baseline, self._floats[baseline], model))
-        kernel, threads = kernels.describe(model), torch.get_num_threads()
-        return Speed(
-            device=device.type, hardware=timing.hardware(device), threads=threads, kernel=kernel, timings=timings
-        )
+        hardware, kernel, threads = timing.hardware(device), kernels.describe(model), torch.get_num_threads()
+        return Speed(device=device.type, hardware=hardware, threads=threads, kernel=kernel, timings=timings)
 
     @torch.no_grad()
     def speed_on_gpu(self, model: Any) -> Speed:
@@ -169,10 +159,11 @@ class Bench:
 
 def held_bytes(model: Any, float_size: int | None = None) -> int:
     """Of its tensors, each once. With `float_size`, as if the parameters were of a type that wide."""
-    sizes = [
-        t.numel() * (float_size if float_size and t.is_floating_point() else t.itemsize) for t in model.parameters()
-    ]
-    return sum(chain(sizes, (buffer.nbytes for buffer in model.buffers())))
+
+    def width(parameter: torch.Tensor) -> int:
+        return float_size if float_size and parameter.is_floating_point() else parameter.itemsize
+
+    return sum(p.numel() * width(p) for p in model.parameters()) + sum(buffer.nbytes for buffer in model.buffers())
 
 
 def neighbours_kept(codec: EmbeddingCodec, vectors: torch.Tensor) -> list[Precision]:

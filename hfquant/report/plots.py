@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +53,8 @@ def plot_layers(report: Report, path: Path) -> None:
     with _figure(path, 3.1) as figure:
         bits, errors = figure.subplots(2, 1, sharex=True)
         for i, name in enumerate(dict.fromkeys(layer.format for layer in report.layers)):
-            places, layers = zip(
-                *((n, layer) for n, layer in enumerate(report.layers, 1) if layer.format == name), strict=True
-            )
+            places = [n for n, layer in enumerate(report.layers, 1) if layer.format == name]
+            layers = [report.layers[n - 1] for n in places]
             style = {"color": COLOURS[i % len(COLOURS)], "linewidth": max(0.4, min(8, 330 / len(report.layers)))}
             bits.vlines(places, 0, [layer.bits for layer in layers], label=name, **style)
             errors.vlines(places, 0, [100 * (layer.error or 0) for layer in layers], **style)
@@ -66,22 +67,12 @@ def plot_layers(report: Report, path: Path) -> None:
 def plot_comparison(reports: Sequence[Report], figure_name: str, path: Path) -> None:
     """Fidelity and speed against size, a point for each recipe."""
     with _figure(path, 3.4) as figure:
-        for axes, name in zip(figure.subplots(1, 2), (figure_name, "speedup"), strict=True):
-            for i, report in enumerate(reports):
-                if name in report.figures:
-                    label = report.recipe.get("name") if name == "speedup" else None
-                    axes.scatter(
-                        report.weight_bytes / 1e6,
-                        report.figures[name],
-                        s=60,
-                        color=COLOURS[i % len(COLOURS)],
-                        label=label,
-                    )
-            axes.set(
-                xlabel="Weight files, MB",
-                ylabel="Lowest speed, times the source's" if name == "speedup" else name,
-                xlim=0,
-            )
-            if name == "speedup":
-                axes.axhline(1, color=SOURCE, linestyle="--", linewidth=1)
+        fidelity, speed = figure.subplots(1, 2)
+        for report, colour in zip(reports, cycle(COLOURS)):
+            size, figures = report.weight_bytes / 1e6, report.figures
+            fidelity.scatter(size, figures.get(figure_name, nan), s=60, color=colour, label=report.recipe.get("name"))
+            speed.scatter(size, figures.get("speedup", nan), s=60, color=colour)
+        fidelity.set(xlabel="Weight files, MB", ylabel=figure_name, xlim=0)
+        speed.set(xlabel="Weight files, MB", ylabel="Lowest speed, times the source's", xlim=0)
+        speed.axhline(1, color=SOURCE, linestyle="--", linewidth=1)
         figure.legend(loc="outside upper left", ncols=4)

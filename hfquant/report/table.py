@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hfquant.report.results import Measurements, Report, Timing
+from hfquant.report.results import Measurements, Report, Speed, Timing
 
 FIDELITY = {  # label, a perfect value, and how to write one
     "cosine": ("Cosine to the source's vectors", 1.0, "{:.4f}"),
@@ -35,13 +35,9 @@ def times(ratio: float, gain: str, loss: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:,.2f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.3g} ms"
-        if seconds < 0.1
-        else f"{seconds * 1e3:.0f} ms"
-    )
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:.0f} ms"
 
 
 def rows(report: Report) -> list[Row]:
@@ -66,9 +62,8 @@ def measured_rows(measured: Measurements) -> list[Row]:
         found.append(Row(label, form.format(perfect), _figure(value, perfect, form)))
     for name, (before, after) in measured.metrics.items():
         label, form = METRICS.get(name, (name, "{:.4g}"))
-        found.append(
-            Row(label, form.format(before), form.format(after), form.replace(":", ":+").format(after - before))
-        )
+        change = form.replace(":", ":+").format(after - before)
+        found.append(Row(label, form.format(before), form.format(after), change))
     return found
 
 
@@ -88,20 +83,23 @@ def _timing_rows(timing: Timing, where: str) -> list[Row]:
     return found + ([Row(f"Throughput{where}, {timing.workload}", *throughput)] if timing.count > 1 else [])
 
 
+def _speed_range(speed: Speed) -> str:
+    """The least and the most, from the end that is nearer to no change."""
+    ratios = sorted(timing.speedup for timing in speed.timings)
+    ends = (ratios[-1], ratios[0]) if ratios[-1] < 1 else (ratios[0], ratios[-1])
+    first, last = (times(ratio, "faster", "slower") for ratio in ends)
+    shared_word = last.partition("×")[2]
+    words = last if first == last else f"{first.removesuffix(shared_word)} to {last}"
+    return f"{words} on a {'GPU' if speed.device == 'cuda' else speed.device.upper()}"
+
+
 def verdict(report: Report) -> str:
     """One sentence, which states a loss as plainly as a gain."""
     size = f"{times(report.source_bytes / report.weight_bytes, 'smaller', 'larger')} than its source"
     measured = report.measurements
     if measured is None:
         return f"{size}; its speed and fidelity have not been measured."
-    speeds = []
-    for speed in measured.speeds:
-        low, high = min(t.speedup for t in speed.timings), max(t.speedup for t in speed.timings)
-        *first, last = dict.fromkeys(
-            times(ratio, "faster", "slower") for ratio in sorted((low, high), reverse=high < 1)
-        )
-        start = "".join(f"{end.removesuffix(last[-7:])} to " for end in first)  # "2× to 3× faster"
-        speeds.append(f"{start}{last} on a {speed.device.replace('cuda', 'gpu').upper()}")
+    speeds = list(map(_speed_range, measured.speeds))
     words = {
         "cosine": "a cosine of {} to its vectors",
         "kl": "a KL divergence of {} from it",

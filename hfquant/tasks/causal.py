@@ -39,11 +39,8 @@ class CausalLanguage(Task):
     @classmethod
     def fits(cls, model: Any, location: str | Path | None) -> bool:
         generates = hasattr(model, "can_generate") and model.can_generate()
-        return (
-            generates
-            and model.main_input_name == "input_ids"
-            and not getattr(model.config, "is_encoder_decoder", False)
-        )
+        has_encoder = generates and getattr(model.config, "is_encoder_decoder", False)
+        return generates and model.main_input_name == "input_ids" and not has_encoder
 
     def windows(self, samples: Samples, count: int) -> list[Batch]:
         """Running text, from places spread over the data. Each window starts as the tokenizer starts a text."""
@@ -102,10 +99,8 @@ class CausalLanguage(Task):
         def prompt(ids: Tensor) -> Batch:
             return Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
 
-        read, write = (
-            partial(generate, batch=prompt(ids), tokens=1),
-            partial(generate, batch=prompt(ids[:, :4]), tokens=steps),
-        )
+        read = partial(generate, batch=prompt(ids), tokens=1)
+        write = partial(generate, batch=prompt(ids[:, :4]), tokens=steps)
         return [
             Workload("prefill", f"reading {ids.shape[1]} tokens", ids.shape[1], "tokens", read),
             Workload("decode", f"writing {steps} tokens", steps, "tokens", write),

@@ -24,9 +24,8 @@ class Classification(Task):
 
     def __init__(self, model: Any, *arguments: Any) -> None:
         super().__init__(model, *arguments)
-        self.whole = class_name(model).endswith(
-            ("SequenceClassification", "ImageClassification", "AudioClassification")
-        )
+        of_whole_inputs = ("SequenceClassification", "ImageClassification", "AudioClassification")
+        self.whole = class_name(model).endswith(of_whole_inputs)
         if self.inputs.modality == "text" and getattr(self.config, "pad_token_id", None) is None:
             self.inputs.batch_size = 1  # a decoder could not find the end of a padded text
 

@@ -115,9 +115,8 @@ class Images(Inputs):
 
     def stand_in(self, count: int) -> dict[str, Tensor]:
         if self.processor is not None:
-            return self.encode(
-                [Sample(np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8))] * count
-            )
+            noise = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
+            return self.encode([Sample(noise)] * count)
         size = getattr(self.config, "image_size", None) or 224
         shape = (count, getattr(self.config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
         return {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}

@@ -47,9 +47,8 @@ class MaskedLanguage(Embedding):
 
     def examples(self, model: Any, samples: Samples) -> list[tuple[str, str]]:
         tokenizer, found = self.inputs.processor, []
-        for text in (
-            [blank.format(tokenizer.mask_token) for blank in BLANKS] if tokenizer and tokenizer.mask_token else ()
-        ):
+        for blank in BLANKS if tokenizer and tokenizer.mask_token else ():
+            text = blank.format(tokenizer.mask_token)
             batch = self.batch([Sample(text)])
             for logits in batch.run(model).logits[batch.arguments["input_ids"] == tokenizer.mask_token_id]:
                 chance, token = logits.softmax(-1).max(-1)

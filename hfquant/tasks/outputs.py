@@ -45,9 +45,8 @@ class Fidelity:
     def add(self, was: Outputs, now: Outputs) -> None:
         if was.vectors is not None and now.vectors is not None:
             both_zero = ~(was.vectors.any(1) | now.vectors.any(1))
-            self.values["cosine"].append(
-                cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100) + both_zero
-            )
+            cosines = cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100)
+            self.values["cosine"].append(cosines + both_zero)
         if was.logits is not None and now.logits is not None:
             pieces = zip(was.logits.split(64), now.logits.split(64), strict=True)
             self.values["kl"] += (kl_divergence(before.double(), after.double()) for before, after in pieces)

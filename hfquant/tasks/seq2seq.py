@@ -45,9 +45,8 @@ class SequenceToSequence(Task):
         """With the float model's own answer as the decoder's input, so that both models are asked the same."""
         if "decoder_input_ids" in batch.arguments:
             return batch
-        ids = generate(
-            model, batch, self.room(DECODED_TOKENS), exactly=False, return_dict_in_generate=True
-        ).sequences.cpu()
+        answer = generate(model, batch, self.room(DECODED_TOKENS), exactly=False, return_dict_in_generate=True)
+        ids = answer.sequences.cpu()
         ends = torch.isin(ids, torch.tensor(model.generation_config.eos_token_id or -1))
         ends[:, 0] = False  # BART starts with its end token
         answer = {"decoder_input_ids": ids[:, :-1], "decoder_attention_mask": (ends.cumsum(1) == 0).long()[:, :-1]}

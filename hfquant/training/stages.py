@@ -94,9 +94,8 @@ class Stages:
     def nbytes(self) -> int:
         own = sum(tensor.nbytes for name, tensor in self.model.named_parameters() if not name.startswith(ATTRIBUTE))
         done = {name: weight for name, weight in self.weights.items() if weight.is_set}
-        return own + sum(
-            weight.encoding.nbytes - self.model.get_parameter(name).nbytes for name, weight in done.items()
-        )
+        saved = sum(self.model.get_parameter(name).nbytes - weight.encoding.nbytes for name, weight in done.items())
+        return own - saved
 
     def state_dict(self) -> dict[str, Any]:
         return {"elapsed": self.elapsed, "weights": self.model.get_submodule(ATTRIBUTE).state_dict()}

@@ -60,19 +60,9 @@ class NativeKernel(Kernel):
             residual = None if epilogue.residual is None else epilogue.residual.data_ptr()
             factor = None if epilogue.factor is None else epilogue.factor.data_ptr()
             epilogue = None
-        x, threads = x.contiguous(), torch.get_num_threads()
-        if count and self.c_product(
-            self.address,
-            x.data_ptr(),
-            y.data_ptr(),
-            count,
-            self.instruction_set,
-            threads,
-            activation,
-            residual,
-            factor,
-            *extras,
-        ):
+        x = x.contiguous()
+        operands = self.address, x.data_ptr(), y.data_ptr(), count, self.instruction_set, torch.get_num_threads()
+        if count and self.c_product(*operands, activation, residual, factor, *extras):
             raise MemoryError("no memory for the kernel's scratch space")
         return y if epilogue is None else epilogue.apply(y)
 

@@ -24,16 +24,8 @@ def rms_norm_kernel(parameters: Mapping[str, Any], epsilon: float) -> Callable[[
         if not (is_plain(weight) and weight.shape == x.shape[-1:] and weight.is_contiguous() and x.numel()):
             return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=epsilon) * weight
         x, columns = x.contiguous(), x.shape[-1]
-        y = torch.empty_like(x)
-        c_norm(
-            x.data_ptr(),
-            weight.data_ptr(),
-            y.data_ptr(),
-            x.numel() // columns,
-            columns,
-            epsilon,
-            torch.get_num_threads(),
-        )
+        y, rows = torch.empty_like(x), x.numel() // columns
+        c_norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), rows, columns, epsilon, torch.get_num_threads())
         return y
 
     return rms_norm

@@ -29,9 +29,8 @@ class RotatedKernel(NativeKernel):
     def __init__(self, matrix: Matrix, bias: Tensor | None, backend: Backend) -> None:
         super().__init__(matrix, bias, backend)
         settings = vars(matrix.format) | {"row_bytes": self.tensors["codes"].shape[1]}
-        self.describe_to_c(
-            CMatrix, format=FORMATS.index(settings.pop("name")), rows=self.rows, columns=self.columns, **settings
-        )
+        number = FORMATS.index(settings.pop("name"))
+        self.describe_to_c(CMatrix, format=number, rows=self.rows, columns=self.columns, **settings)
         self.c_product, self.c_lookup = backend.library.hfquant_rotated_linear, backend.library.hfquant_rotated_lookup
         self.c_product.argtypes = PRODUCT_ARGUMENTS
         self.c_lookup.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int]

@@ -31,6 +31,5 @@ class DecodingKernel(Kernel):
     def product(self, x: Tensor) -> Tensor:
         """Contiguous [tokens, columns] to contiguous [tokens, rows], of the same dtype."""
         inputs = self.matrix.format.round_inputs(x, self.matrix.parts).to(x.dtype)
-        return functional.linear(
-            inputs, self.matrix.decode().to(x.dtype), None if self.bias is None else self.bias.to(x.dtype)
-        )
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return functional.linear(inputs, self.matrix.decode().to(x.dtype), bias)

@@ -48,9 +48,8 @@ def round_tokens(x: Tensor, gain: Tensor | None, dtype: torch.dtype, limit: int)
     codes, steps = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), 1, dtype=torch.float32)
     block = triton.next_power_of_2(x.shape[1])
     with _on(x):
-        round_kernel[(len(x),)](
-            x, gain, codes, steps, x.shape[1], limit, block, num_warps=min(32, max(4, block // 512))
-        )
+        warps = min(32, max(4, block // 512))
+        round_kernel[(len(x),)](x, gain, codes, steps, x.shape[1], limit, block, num_warps=warps)
     return codes, steps
 
 
@@ -108,9 +107,8 @@ def packed_kernel(
             at = (start // 2 + tl.arange(0, COLUMNS // 2))[None, :]
             pairs = tl.load(codes + n * row_bytes + at, (n < rows) & (at < row_bytes), other=0)
             levels = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
-            weights = levels * tl.load(scale + n * tl.cdiv(columns, GROUP) + k // GROUP, inside, other=0.0).to(
-                tl.float32
-            )
+            steps = tl.load(scale + n * tl.cdiv(columns, GROUP) + k // GROUP, inside, other=0.0)
+            weights = levels * steps.to(tl.float32)
         else:
             shift = k // 32 % 2 * 4
             level = tl.load(codes + n * row_bytes + k // 64 * 32 + k % 32, inside, other=0).to(tl.int32) >> shift & 15
