@@ -33,7 +33,9 @@ INLINE __m512i broadcast_word(const void *address) {
     return _mm512_set1_epi32(word);
 }
 
-INLINE __m512 join(__m256 low, __m256 high) { return (__m512)_mm512_insertf64x4(_mm512_castpd256_pd512((__m256d)low), (__m256d)high, 1); }
+INLINE __m512 join(__m256 low, __m256 high) {
+    return (__m512)_mm512_insertf64x4(_mm512_castpd256_pd512((__m256d)low), (__m256d)high, 1);
+}
 
 /* Two 8 x 8 matrices, side by side. */
 INLINE void transpose_halves(__m512 v[8]) {

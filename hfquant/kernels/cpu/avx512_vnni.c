@@ -36,18 +36,22 @@ INLINE void multiply_panels(const PanelGroup *panel, const StripGroup *strip, in
         }
         UNROLL for (int j = 0; j < width; j++) {
             __m512 steps = _mm512_loadu_ps(panel[j * groups + g].steps);
-            UNROLL for (int r = 0; r < STRIP; r++)
-                _mm512_storeu_ps(tile[j].sums[r], _mm512_fmadd_ps(to_floats(dots[r][j]), steps, _mm512_loadu_ps(tile[j].sums[r])));
+            UNROLL for (int r = 0; r < STRIP; r++) {
+                float *sums = tile[j].sums[r];
+                _mm512_storeu_ps(sums, _mm512_fmadd_ps(to_floats(dots[r][j]), steps, _mm512_loadu_ps(sums)));
+            }
         }
     }
 }
 
-AVX512 void multiply_tile_avx512_vnni(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens, Tile *tile) {
+AVX512 void multiply_tile_avx512_vnni(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int tokens,
+                                      Tile *tile) {
     if (tokens > PANEL) multiply_panels(panel, strip, groups, 2, tile);
     else multiply_panels(panel, strip, groups, 1, tile);
 }
 
-INLINE void multiply_pixels(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int width, StaticTile *tile) {
+INLINE void multiply_pixels(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int width,
+                            StaticTile *tile) {
     __m512i sums[TILE_ROWS][2], pixels[2];
     UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r][0] = sums[r][1] = _mm512_setzero_si512();
     for (int64_t q = 0; q < quads; q++) {
@@ -61,7 +65,8 @@ INLINE void multiply_pixels(const Quad *panel, const int8_t *const rows[TILE_ROW
         UNROLL for (int j = 0; j < width; j++) _mm512_storeu_si512(tile->sums[r] + 16 * j, sums[r][j]);
 }
 
-AVX512 void multiply_static_avx512_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
+AVX512 void multiply_static_avx512_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads,
+                                        int lanes, StaticTile *tile) {
     if (lanes > 16) multiply_pixels(panel, rows, quads, 2, tile);
     else multiply_pixels(panel, rows, quads, 1, tile);
 }

@@ -7,7 +7,8 @@
 
 INLINE __m256i add_dots(__m256i sums, __m256i unsigned_bytes, __m256i signed_bytes) {
 #ifdef HFQUANT_EMULATE /* the instruction's definition, for the tests on CPUs that lack it: even bytes, then odd */
-    __m256i even = _mm256_madd_epi16(_mm256_and_si256(unsigned_bytes, _mm256_set1_epi16(255)), _mm256_srai_epi16(_mm256_slli_epi16(signed_bytes, 8), 8));
+    __m256i even_signed = _mm256_srai_epi16(_mm256_slli_epi16(signed_bytes, 8), 8);
+    __m256i even = _mm256_madd_epi16(_mm256_and_si256(unsigned_bytes, _mm256_set1_epi16(255)), even_signed);
     __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(unsigned_bytes, 8), _mm256_srai_epi16(signed_bytes, 8));
     return _mm256_add_epi32(sums, _mm256_add_epi32(even, odd));
 #else
@@ -37,7 +38,8 @@ INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int6
         UNROLL for (int j = 0; j < 2; j++)
             UNROLL for (int r = 0; r < 4; r++) {
                 float *sums = tile->sums[first + r] + 8 * j;
-                _mm256_store_ps(sums, _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots[r][j]), _mm256_load_ps(panel[g].steps + 8 * j), _mm256_load_ps(sums)));
+                __m256 steps = _mm256_load_ps(panel[g].steps + 8 * j);
+                _mm256_store_ps(sums, _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots[r][j]), steps, _mm256_load_ps(sums)));
             }
     }
 }
@@ -47,7 +49,8 @@ AVX2 void multiply_tile_avx_vnni(const PanelGroup *panel, const StripGroup *stri
         for (int first = 0; first < STRIP; first += 4) multiply_rows(panel, strip, groups, first, tile);
 }
 
-AVX2 void multiply_static_avx_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
+AVX2 void multiply_static_avx_vnni(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes,
+                                   StaticTile *tile) {
     for (int lane = 0; lane < lanes; lane += 16)
         for (int first = 0; first < TILE_ROWS; first += 4) {
             __m256i sums[4][2] = {0};

@@ -36,7 +36,9 @@ static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 /* The address may lie past the end of the array, which a prefetch allows and pointer arithmetic does not. */
-static inline void prefetch(const void *address, int64_t ahead) { __builtin_prefetch((const void *)((uintptr_t)address + ahead)); }
+static inline void prefetch(const void *address, int64_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + ahead));
+}
 
 /* To the nearest integer, ties to even, for magnitudes under 2^22. Unlike rintf, it vectorises everywhere. */
 static inline float nearest_integer(float x) { return x + 0x1.8p23f - 0x1.8p23f; }

@@ -7,7 +7,8 @@
 /* 2^x, for x within +-100: the integer part goes into the exponent, and a minimax polynomial gives the rest. */
 WIDENED float power_of_two(float x) {
     float shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
-    float power = 1.00000007f + r * (0.693146967f + r * (0.240221194f + r * (0.0555071341f + r * (0.0096755619f + r * 0.00132764862f))));
+    float high_terms = 0.0555071341f + r * (0.0096755619f + r * 0.00132764862f);
+    float power = 1.00000007f + r * (0.693146967f + r * (0.240221194f + r * high_terms));
     uint32_t bits, integer;
     memcpy(&bits, &power, sizeof bits), memcpy(&integer, &shifted, sizeof integer);
     bits += integer << 23;
@@ -24,7 +25,8 @@ WIDENED float times_sigmoid(float x, float of) {
 /* The logarithm of the normal distribution's tail is nearly a polynomial. This is the minimax one, up to 7. */
 WIDENED float gelu(float x) {
     float a = fabsf(x) < 7 ? fabsf(x) : 7;
-    float tail = power_of_two(-0.99999955f + a * (-1.15112882f + a * (-0.459014152f + a * (-0.0530701834f + a * (0.00785371126f + a * (-0.00069913541f + a * 2.50307315e-05f))))));
+    float high_terms = -0.0530701834f + a * (0.00785371126f + a * (-0.00069913541f + a * 2.50307315e-05f));
+    float tail = power_of_two(-0.99999955f + a * (-1.15112882f + a * (-0.459014152f + a * high_terms)));
     return (x < 0 ? 0 : x) - a * tail;
 }
 
@@ -46,7 +48,9 @@ WIDENED void epilogue_loops(const Epilogue *epilogue, float *restrict y, int64_t
 
 IN_BOTH_WIDTHS(epilogue_loops, (const Epilogue *epilogue, float *y, int64_t count), (epilogue, y, count))
 
-void apply_epilogue(const Epilogue *epilogue, float *y, int64_t count) { WIDEST(epilogue_loops, epilogue->instruction_set)(epilogue, y, count); }
+void apply_epilogue(const Epilogue *epilogue, float *y, int64_t count) {
+    WIDEST(epilogue_loops, epilogue->instruction_set)(epilogue, y, count);
+}
 
 VECTORISED static void normalise_row(const float *x, const float *weight, float *restrict y, int64_t count, float epsilon) {
     enum { LANES = 32 };
@@ -60,7 +64,8 @@ VECTORISED static void normalise_row(const float *x, const float *weight, float 
     EACH(x[i] * gain * weight[i]);
 }
 
-EXPORT void hfquant_rms_norm(const float *x, const float *weight, float *y, int64_t rows, int64_t columns, float epsilon, int threads) {
+EXPORT void hfquant_rms_norm(const float *x, const float *weight, float *y, int64_t rows, int64_t columns,
+                             float epsilon, int threads) {
 #pragma omp parallel for num_threads(rows * columns < WORK_PER_THREAD ? 1 : threads) schedule(static)
     for (int64_t row = 0; row < rows; row++) normalise_row(x + row * columns, weight, y + row * columns, columns, epsilon);
 }

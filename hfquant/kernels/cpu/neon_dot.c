@@ -135,12 +135,15 @@ void multiply_tile_neon_dot(const PanelGroup *panel, const StripGroup *strip, in
         for (int first = 0; first < STRIP; first += 4) multiply_rows(panel, strip, groups, first, tile);
 }
 
-static inline float finish(const Matrix *w, int64_t row, float sum, float shift) { return fmaf(sum, w->scale[row], w->bias ? shift + w->bias[row] : shift); }
+static inline float finish(const Matrix *w, int64_t row, float sum, float shift) {
+    return fmaf(sum, w->scale[row], w->bias ? shift + w->bias[row] : shift);
+}
 
 void store_tile(const Matrix *shared, int64_t row, const Tile *tile, const float *shifts, int tokens, float *y) {
     const Matrix w = *shared; /* a copy that the stores cannot alias */
     for (int t = 0; t < tokens; t++)
-        for (int r = 0; r < smaller(STRIP, w.rows - row); r++) y[t * w.rows + row + r] = finish(&w, row + r, tile->sums[r][t], shifts[t]);
+        for (int r = 0; r < smaller(STRIP, w.rows - row); r++)
+            y[t * w.rows + row + r] = finish(&w, row + r, tile->sums[r][t], shifts[t]);
 }
 
 DOT void multiply_token(const Matrix *w, int64_t row, int8_t *buffer, const TokenGroup *token, float shift, float *y) {
@@ -149,7 +152,8 @@ DOT void multiply_token(const Matrix *w, int64_t row, int8_t *buffer, const Toke
         float32x4_t sums = {0};
         for (int64_t g = 0; g * GROUP < w->columns; g++) {
             int32x4_t dots = {0};
-            UNROLL for (int i = 0; i < GROUP; i += 16) dots = vdotq_s32(dots, vld1q_s8(codes + g * GROUP + i), vld1q_s8(token[g].codes + i));
+            UNROLL for (int i = 0; i < GROUP; i += 16)
+                dots = vdotq_s32(dots, vld1q_s8(codes + g * GROUP + i), vld1q_s8(token[g].codes + i));
             sums = vfmaq_n_f32(sums, vcvtq_f32_s32(dots), token[g].step);
         }
         y[r] = finish(w, r, vaddvq_f32(sums), shift);
@@ -157,7 +161,8 @@ DOT void multiply_token(const Matrix *w, int64_t row, int8_t *buffer, const Toke
 }
 
 /* The pixels are made signed by taking 128 from each. A fifth register sums the weights, to give that back. */
-DOT void multiply_static_neon_dot(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
+DOT void multiply_static_neon_dot(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes,
+                                  StaticTile *tile) {
     const int8x16_t lowest = vdupq_n_s8(-128);
     for (int lane = 0; lane < lanes; lane += 16)
         for (int first = 0; first < TILE_ROWS; first += 4) {
@@ -166,12 +171,14 @@ DOT void multiply_static_neon_dot(const Quad *panel, const int8_t *const rows[TI
                 int8x16x4_t pixels = vld1q_s8_x4((const int8_t *)(panel[q].words + lane));
                 UNROLL for (int r = 0; r < 4; r++) {
                     int8x16_t weights = broadcast_word(rows[first + r] + 4 * q);
-                    UNROLL for (int j = 0; j < 4; j++) sums[r][j] = vdotq_s32(sums[r][j], veorq_s8(pixels.val[j], lowest), weights);
+                    UNROLL for (int j = 0; j < 4; j++)
+                        sums[r][j] = vdotq_s32(sums[r][j], veorq_s8(pixels.val[j], lowest), weights);
                     sums[r][4] = vdotq_s32(sums[r][4], lowest, weights);
                 }
             }
             UNROLL for (int r = 0; r < 4; r++)
-                UNROLL for (int j = 0; j < 4; j++) vst1q_s32(tile->sums[first + r] + lane + 4 * j, vsubq_s32(sums[r][j], sums[r][4]));
+                UNROLL for (int j = 0; j < 4; j++)
+                    vst1q_s32(tile->sums[first + r] + lane + 4 * j, vsubq_s32(sums[r][j], sums[r][4]));
         }
 }
 

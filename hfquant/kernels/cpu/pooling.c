@@ -7,13 +7,15 @@
 VECTORISED static inline float larger(float a, float b) { return (a > b) | (a != a) ? a : b; } /* a NaN wins */
 
 /* For each row of the output: the maxima down the window, into a padded line, and then along it. */
-VECTORISED static void pool_plane(const float *x, float *restrict y, const Window down, const Window across, float *restrict line) {
+VECTORISED static void pool_plane(const float *x, float *restrict y, const Window down, const Window across,
+                                  float *restrict line) {
     for (int64_t row = 0; row < down.output; row++, y += across.output) {
         for (int64_t i = 0; i < across.size + 2 * across.padding; i++) line[i] = -INFINITY;
         for (int64_t tap = 0; tap < down.kernel; tap++) {
             int64_t from = row * down.stride + tap * down.dilation - down.padding;
             if (from < 0 || from >= down.size) continue;
-            for (int64_t i = 0; i < across.size; i++) line[across.padding + i] = larger(line[across.padding + i], x[from * across.size + i]);
+            for (int64_t i = 0; i < across.size; i++)
+                line[across.padding + i] = larger(line[across.padding + i], x[from * across.size + i]);
         }
         for (int64_t i = 0; i < across.output; i++) y[i] = -INFINITY;
         for (int64_t tap = 0; tap < across.kernel; tap++) {

@@ -44,7 +44,9 @@ typedef struct {
 } Task;
 
 /* The loader refuses a column that is out of range. This only keeps one that was set later inside the row. */
-static int64_t outlier_column(const Matrix *w, int64_t i) { return smaller((uint32_t)w->outlier_columns[i], w->columns - 1); }
+static int64_t outlier_column(const Matrix *w, int64_t i) {
+    return smaller((uint32_t)w->outlier_columns[i], w->columns - 1);
+}
 
 /* All that follows the integer product, for a range of rows. */
 static void finish_rows(const Matrix *w, Task task, int64_t first, int64_t end) {
@@ -75,6 +77,12 @@ static int multiply_few(const Matrix *w, Task task) {
     return 0;
 }
 
+/* Shares out the stored codes of the strip at `row` among this strip's groups, for the tile loop to fetch. */
+static void aim_ahead(const Matrix *w, int64_t row, int64_t groups, StripGroup *strip) {
+    const int64_t pace = STRIP * w->row_bytes / groups;
+    for (int64_t g = 0; g < groups; g++) strip[g].ahead = (uintptr_t)w->codes + row * w->row_bytes + g * pace;
+}
+
 static int multiply_many(const Matrix *w, Task task, Loops loops) {
     int64_t groups = ceil_div(w->columns, GROUP), panel_count = ceil_div(task.tokens, PANEL);
     float shifts[MAX_BLOCK];
@@ -85,27 +93,31 @@ static int multiply_many(const Matrix *w, Task task, Loops loops) {
     int8_t *buffer = (int8_t *)(strips + SLAB / STRIP * groups);
 
     if (task.tokens % PANEL) memset(panels + (panel_count - 1) * groups, 0, groups * sizeof *panels);
-    for (int t = 0; t < task.tokens; t += PANEL)
-        loops.round_panel(w, task.x + t * w->columns, smaller(PANEL, task.tokens - t), panels + t / PANEL * groups, shifts + t);
+    for (int t = 0; t < task.tokens; t += PANEL) {
+        const int tokens = smaller(PANEL, task.tokens - t);
+        loops.round_panel(w, task.x + t * w->columns, tokens, panels + t / PANEL * groups, shifts + t);
+    }
 
-    const int64_t lead = task.tokens > TILES * PANEL ? SLAB : 2 * STRIP, pace = STRIP * w->row_bytes / groups;
+    /* With one pass over the tokens, a strip is used once, so all share one place and less is fetched ahead. */
+    const int keeps_strips = task.tokens > TILES * PANEL;
     for (int64_t slab = task.first_row, finished = slab; slab < task.end_row; slab += SLAB) {
+        const int64_t end = smaller(slab + SLAB, task.end_row);
         for (int t = 0; t < task.tokens; t += TILES * PANEL)
-            for (int64_t row = slab; row < smaller(slab + SLAB, task.end_row); row += STRIP) {
-                StripGroup *strip = strips + (task.tokens > TILES * PANEL ? (row - slab) / STRIP * groups : 0); /* used once, it need not be kept */
-                int tokens = smaller(TILES * PANEL, task.tokens - t);
+            for (int64_t row = slab; row < end; row += STRIP) {
+                StripGroup *strip = strips + (keeps_strips ? (row - slab) / STRIP * groups : 0);
+                const int tokens = smaller(TILES * PANEL, task.tokens - t);
+                float *y = task.y + t * w->rows;
                 Tile tiles[TILES];
                 if (t == 0) {
                     pack_strip(w, row, buffer, strip);
-                    for (int64_t g = 0; g < groups; g++) strip[g].ahead = (uintptr_t)w->codes + (row + lead) * w->row_bytes + g * pace;
+                    aim_ahead(w, row + (keeps_strips ? SLAB : 2 * STRIP), groups, strip);
                 }
-                for (int i = 0; row % (2 * STRIP) == 0 && i < tokens; i++) /* the lines that this tile and the next will store to */
-                    __builtin_prefetch(task.y + (t + i) * w->rows + row, 1);
+                if (row % (2 * STRIP) == 0) /* the lines that this tile and the next will store to */
+                    for (int i = 0; i < tokens; i++) __builtin_prefetch(y + i * w->rows + row, 1);
                 loops.multiply_tile(panels + t / PANEL * groups, strip, groups, tokens, tiles);
                 for (int i = 0; i < tokens; i += PANEL)
-                    store_tile(w, row, tiles + i / PANEL, shifts + t + i, smaller(PANEL, tokens - i), task.y + (t + i) * w->rows);
+                    store_tile(w, row, tiles + i / PANEL, shifts + t + i, smaller(PANEL, tokens - i), y + i * w->rows);
             }
-        int64_t end = smaller(slab + SLAB, task.end_row);
         if (end - finished >= BAND || end == task.end_row) finish_rows(w, task, finished, end), finished = end;
     }
     free(panels);
@@ -123,8 +135,8 @@ static int64_t block_size(int64_t tokens, int64_t columns, int threads) {
 
 /* y[tokens, rows] = x[tokens, columns] times the matrix, transposed. Every size is positive.
  * Returns nonzero if memory ran out. */
-EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set, int threads,
-                                  int activation, const float *residual, const float *factor) {
+EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set,
+                                  int threads, int activation, const float *residual, const float *factor) {
     const Epilogue epilogue = {y, residual, factor, activation, instruction_set};
     if (tokens * w->rows * w->columns < WORK_PER_THREAD) threads = 1;
     int64_t block = block_size(tokens, w->columns, threads), blocks = ceil_div(tokens, block);
@@ -135,7 +147,8 @@ EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t i = 0; i < blocks * shares; i++) {
         int64_t token = i / shares * block, row = i % shares * share;
-        Task task = {x + token * w->columns, y + token * w->rows, smaller(block, tokens - token), row, smaller(row + share, w->rows), &epilogue};
+        int64_t count = smaller(block, tokens - token), end_row = smaller(row + share, w->rows);
+        Task task = {x + token * w->columns, y + token * w->rows, count, row, end_row, &epilogue};
         failed |= tokens <= FEW_TOKENS ? multiply_few(w, task) : multiply_many(w, task, LOOPS[instruction_set]);
     }
     return failed;
@@ -156,7 +169,8 @@ EXPORT int hfquant_rotated_lookup(const Matrix *w, const int64_t *ids, float *y,
             if (!buffer) continue;
             float *weights = y + i * w->columns;
             decode_row(w, unpack_row(w, ids[i], buffer), w->scale[ids[i]], weights);
-            for (int64_t j = ids[i] * w->outliers; j < (ids[i] + 1) * w->outliers; j++) weights[outlier_column(w, j)] += w->outlier_values[j];
+            for (int64_t j = ids[i] * w->outliers; j < (ids[i] + 1) * w->outliers; j++)
+                weights[outlier_column(w, j)] += w->outlier_values[j];
         }
         free(buffer);
     }

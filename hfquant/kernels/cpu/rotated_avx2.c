@@ -97,7 +97,9 @@ INLINE void interleave_runs(const int8_t *codes, __m256i quads[2]) {
 }
 
 /* Past the last row, the last row again: its results are computed and never stored. */
-INLINE const int8_t *strip_row(const Matrix *w, int64_t row, int8_t *buffer) { return unpack_row(w, smaller(row, w->rows - 1), buffer); }
+INLINE const int8_t *strip_row(const Matrix *w, int64_t row, int8_t *buffer) {
+    return unpack_row(w, smaller(row, w->rows - 1), buffer);
+}
 
 AVX2 void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *strip) {
     int64_t groups = ceil_div(w->columns, GROUP);
@@ -106,7 +108,8 @@ AVX2 void pack_strip(const Matrix *w, int64_t row, int8_t *buffer, StripGroup *s
         for (int64_t g = 0; g < groups; g++) {
             __m256i quads[2];
             interleave_runs(codes + g * GROUP, quads);
-            UNROLL for (int i = 0; i < 2; i++) store(strip[g].codes[r][8 * i], _mm256_xor_si256(quads[i], _mm256_set1_epi8(-128)));
+            UNROLL for (int i = 0; i < 2; i++)
+                store(strip[g].codes[r][8 * i], _mm256_xor_si256(quads[i], _mm256_set1_epi8(-128)));
         }
     }
 }
@@ -115,11 +118,13 @@ AVX2 void decode_row(const Matrix *w, const int8_t *integers, float scale, float
     int64_t k = 0;
     for (; k + GROUP <= w->columns; k += GROUP) {
         __m256 v[8];
-        UNROLL for (int i = 0; i < 8; i++) v[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(integers + k + 8 * i)));
+        UNROLL for (int i = 0; i < 8; i++)
+            v[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(integers + k + 8 * i)));
         rotate(v);
         UNROLL for (int i = 0; i < 8; i++) {
-            __m256 scaled = _mm256_mul_ps(v[i], _mm256_set1_ps(scale)), offset = _mm256_loadu_ps(w->offset + k + 8 * i);
-            _mm256_storeu_ps(weights + k + 8 * i, _mm256_fmadd_ps(scaled, _mm256_loadu_ps(w->column_scale + k + 8 * i), offset));
+            __m256 scaled = _mm256_mul_ps(v[i], _mm256_set1_ps(scale));
+            __m256 columns = _mm256_loadu_ps(w->column_scale + k + 8 * i), offsets = _mm256_loadu_ps(w->offset + k + 8 * i);
+            _mm256_storeu_ps(weights + k + 8 * i, _mm256_fmadd_ps(scaled, columns, offsets));
         }
     }
     for (; k < w->columns; k++) weights[k] = fmaf(integers[k] * scale, w->column_scale[k], w->offset[k]);
@@ -129,7 +134,8 @@ AVX2 void decode_row(const Matrix *w, const int8_t *integers, float scale, float
 
 /* Four weight rows by `width` registers of eight tokens. Each int16 lane sums one run. It starts at
  * minus what the weights' added 128 will contribute, may wrap on the way, and ends exact. */
-INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int first, int width, Tile *tile) {
+INLINE void multiply_rows(const PanelGroup *panel, const StripGroup *strip, int64_t groups, int first, int width,
+                          Tile *tile) {
     UNROLL for (int r = 0; r < 4; r++)
         UNROLL for (int j = 0; j < width; j++) _mm256_store_ps(tile->sums[first + r] + 8 * j, _mm256_setzero_ps());
 

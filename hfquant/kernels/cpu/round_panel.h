@@ -29,7 +29,8 @@ INLINE Floats rotate_group(const Matrix *w, const float *const rows[WIDTH], int6
     for (int first = 0; first < GROUP; first += 8) {
         Floats dot = {0};
         load_columns(rows, k + first, v);
-        UNROLL for (int t = 0; t < WIDTH / 2; t++) prefetch(rows[2 * t + first / 8 % 2] + k + first, 2 * GROUP * sizeof(float));
+        UNROLL for (int t = 0; t < WIDTH / 2; t++)
+            prefetch(rows[2 * t + first / 8 % 2] + k + first, 2 * GROUP * sizeof(float));
         UNROLL for (int i = 0; i < 8; i++) {
             dot += v[i] * w->offset[k + first + i];
             v[i] *= w->column_scale[k + first + i];
@@ -73,7 +74,8 @@ INLINE void round_lanes(Floats *values, Floats peaks, PanelGroup *group, int lan
             Floats scaled = values[first + i % 4 + i / 4 * 32] *= gain;
             squares[i] += scaled * scaled;
         }
-    Floats norms = square_root(maximum(squares[0] + squares[1] + (squares[2] + squares[3]), squares[4] + squares[5] + (squares[6] + squares[7])));
+    UNROLL for (int i = 0; i < 8; i += 4) squares[i] += squares[i + 1] + (squares[i + 2] + squares[i + 3]);
+    Floats norms = square_root(maximum(squares[0], squares[4]));
     Floats shrink = (float)NORM_LIMIT / maximum(norms, spread(NORM_LIMIT)), steps = 1 / (gain * shrink);
 
     Halves run_sums = {0};
@@ -94,7 +96,8 @@ INLINE void round_panel(const Matrix *w, const float *x, int tokens, PanelGroup 
         for (int t = 0; t < WIDTH; t++) rows[t] = x + smaller(lane + t, tokens - 1) * w->columns;
         Floats values[GROUP], sums = {0};
         for (int64_t k = 0; k < w->columns; k += GROUP) {
-            Floats peaks = k + GROUP <= w->columns ? rotate_group(w, rows, k, values, &sums) : pad_short_group(w, rows, k, values, &sums);
+            Floats peaks = k + GROUP <= w->columns ? rotate_group(w, rows, k, values, &sums)
+                                                   : pad_short_group(w, rows, k, values, &sums);
             round_lanes(values, peaks, panel + k / GROUP, lane);
         }
         memcpy(shifts + lane, &sums, sizeof sums);

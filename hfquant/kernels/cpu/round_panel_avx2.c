@@ -18,6 +18,8 @@ INLINE void load_columns(const float *const rows[WIDTH], int64_t k, Floats v[8])
 
 #include "round_panel.h"
 
-AVX2 void round_panel_avx2(const Matrix *w, const float *x, int tokens, PanelGroup *panel, float *shifts) { round_panel(w, x, tokens, panel, shifts); }
+AVX2 void round_panel_avx2(const Matrix *w, const float *x, int tokens, PanelGroup *panel, float *shifts) {
+    round_panel(w, x, tokens, panel, shifts);
+}
 
 #endif

@@ -7,7 +7,7 @@
 #ifndef HFQUANT_STATIC_H
 #define HFQUANT_STATIC_H
 
-#include "common.h"
+#include "elementwise.h"
 
 enum {
     LANES = 32,    /* pixels in a tile */
@@ -30,6 +30,18 @@ typedef struct {
     int64_t size, kernel, stride, dilation, padding, output;
 } Window;
 
+/* Both layers, as a product over `pixels` places of the rounded input. A linear layer's are its tokens. */
+typedef struct {
+    const StaticMatrix *w;
+    const int8_t *codes; /* with each tap padded to whole words */
+    int64_t words;       /* in a tap */
+    uint32_t *input;
+    uint8_t *has_nan; /* for each image or token */
+    int64_t pixels;
+    const Window *down, *across; /* NULL for a linear layer */
+    Epilogue epilogue;
+} Product;
+
 typedef struct {
     _Alignas(64) uint32_t words[LANES];
 } Quad;
@@ -39,7 +51,8 @@ typedef struct {
 } StaticTile;
 
 /* Multiplies at least the first `lanes` pixels of a panel by eight rows: the loop that an instruction set adds. */
-typedef void MultiplyStatic(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile);
+typedef void MultiplyStatic(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes,
+                            StaticTile *tile);
 MultiplyStatic multiply_static_avx2, multiply_static_avx_vnni, multiply_static_avx512_vnni, multiply_static_neon_dot;
 
 #endif

@@ -4,7 +4,8 @@
 #if defined(__x86_64__)
 #include "avx2.h"
 
-AVX2 void multiply_static_avx2(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes, StaticTile *tile) {
+AVX2 void multiply_static_avx2(const Quad *panel, const int8_t *const rows[TILE_ROWS], int64_t quads, int lanes,
+                               StaticTile *tile) {
     const __m256i ones = _mm256_set1_epi16(1);
     for (int lane = 0; lane < lanes; lane += 16)
         for (int first = 0; first < TILE_ROWS; first += 4) {
@@ -14,7 +15,8 @@ AVX2 void multiply_static_avx2(const Quad *panel, const int8_t *const rows[TILE_
                 UNROLL for (int r = 0; r < 4; r++) {
                     __m256i weights = broadcast_word(rows[first + r] + 4 * q);
                     UNROLL for (int j = 0; j < 2; j++) {
-                        sums[r][j] = _mm256_add_epi32(sums[r][j], _mm256_madd_epi16(_mm256_maddubs_epi16(pixels[j], weights), ones));
+                        __m256i pairs = _mm256_maddubs_epi16(pixels[j], weights);
+                        sums[r][j] = _mm256_add_epi32(sums[r][j], _mm256_madd_epi16(pairs, ones));
                         __asm__("" : "+x"(sums[r][j])); /* or the compiler regroups the additions and spills */
                     }
                 }

@@ -8,7 +8,8 @@
 #include "avx2.h"
 #endif
 
-VECTORISED static inline void transpose_words(const uint32_t *from, int64_t from_pitch, uint32_t *to, int64_t to_pitch, int rows, int columns) {
+VECTORISED static inline void transpose_words(const uint32_t *from, int64_t from_pitch, uint32_t *to,
+                                              int64_t to_pitch, int rows, int columns) {
 #if defined(__x86_64__)
     if (rows == 8 && columns == 8) {
         __m256 v[8];

@@ -32,7 +32,8 @@ const int8_t *unpack_int4(const Matrix *w, int64_t row, int8_t *buffer) {
     int64_t groups = ceil_div(w->columns, GROUP);
     const uint8_t *codes = w->codes + row * groups * (GROUP / 2), *choices = w->choices + row * groups;
     for (int64_t g = 0; g < groups; g++) {
-        int8x16_t first = vld1q_s8(w->grids + (choices[g] & 15) * LEVELS), second = vld1q_s8(w->grids + (choices[g] >> 4) * LEVELS);
+        int8x16_t first = vld1q_s8(w->grids + (choices[g] & 15) * LEVELS);
+        int8x16_t second = vld1q_s8(w->grids + (choices[g] >> 4) * LEVELS);
         for (int i = 0; i < 32; i += 16, codes += 16) {
             uint8x16_t bytes = vld1q_u8(codes);
             vst1q_s8(buffer + g * GROUP + i, vqtbl1q_s8(first, vandq_u8(bytes, vdupq_n_u8(15))));

@@ -4,8 +4,10 @@
 #include "rotated.h"
 
 /* A constant `block` turns each copy into one move. */
-static inline __attribute__((always_inline)) void copy_centroids(const int8_t *codebook, const uint8_t *codes, int64_t blocks, int block, int8_t *buffer) {
-    _Pragma("GCC unroll 8") for (int64_t i = 0; i < blocks; i++) memcpy(buffer + i * block, codebook + codes[i] * block, block);
+static inline __attribute__((always_inline)) void copy_centroids(const int8_t *codebook, const uint8_t *codes,
+                                                                 int64_t blocks, int block, int8_t *buffer) {
+    _Pragma("GCC unroll 8") for (int64_t i = 0; i < blocks; i++)
+        memcpy(buffer + i * block, codebook + codes[i] * block, block);
 }
 
 #if defined(__x86_64__)
@@ -22,15 +24,18 @@ INLINE __m256i look_up(const int8_t *table, __m256i indices, int entries) {
     __m256i found[4];
     UNROLL for (int i = 0; i < entries / 16; i++)
         found[i] = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + i)), indices);
-    UNROLL for (int i = 0; i < entries / 16; i += 2) found[i] = _mm256_blendv_epi8(found[i], found[i + 1], _mm256_slli_epi16(indices, 3));
+    UNROLL for (int i = 0; i < entries / 16; i += 2)
+        found[i] = _mm256_blendv_epi8(found[i], found[i + 1], _mm256_slli_epi16(indices, 3));
     return entries == 32 ? found[0] : _mm256_blendv_epi8(found[0], found[2], _mm256_slli_epi16(indices, 2));
 }
 
 /* Codebooks of up to 128 bytes fit in registers. Returns how many blocks it decoded: whole runs of 32 weights,
  * for as long as its wide loads stay within the `available` bytes. */
-INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, int64_t available, int64_t columns, int block, int bits, int8_t *buffer) {
+INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, int64_t available, int64_t columns,
+                                 int block, int bits, int8_t *buffer) {
     uint16_t offsets[16], powers[16];
-    UNROLL for (int i = 0; i < 16; i++) offsets[i] = i * bits / 8 * 0x101 + 0x100, powers[i] = 1 << (16 - bits - i * bits % 8);
+    UNROLL for (int i = 0; i < 16; i++)
+        offsets[i] = i * bits / 8 * 0x101 + 0x100, powers[i] = 1 << (16 - bits - i * bits % 8);
     const __m256i places = load(offsets), shifts = load(powers);
     int64_t k = 0;
     for (; k + 32 <= columns && (k + 32) / block * bits / 8 + 16 <= available; k += 32, codes += 4 * bits / block) {
@@ -40,17 +45,22 @@ INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, i
             __m256i indices = _mm256_packus_epi16(words, spread_codes(codes + 2 * bits, places, shifts, bits));
             store(buffer + k, look_up(codebook, _mm256_permute4x64_epi64(indices, 0xD8), 1 << bits));
         } else { /* the two bytes of centroid c are entries 2c and 2c + 1 of 128 */
-            __m256i indices = _mm256_add_epi16(_mm256_mullo_epi16(words, _mm256_set1_epi16(0x202)), _mm256_set1_epi16(0x100));
-            store(buffer + k, _mm256_blendv_epi8(look_up(codebook, indices, 64), look_up(codebook + 64, indices, 64), _mm256_slli_epi16(indices, 1)));
+            __m256i doubled = _mm256_mullo_epi16(words, _mm256_set1_epi16(0x202));
+            __m256i indices = _mm256_add_epi16(doubled, _mm256_set1_epi16(0x100));
+            __m256i low = look_up(codebook, indices, 64), high = look_up(codebook + 64, indices, 64);
+            store(buffer + k, _mm256_blendv_epi8(low, high, _mm256_slli_epi16(indices, 1)));
         }
     }
     return k / block;
 }
 
 AVX2 static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *codes, int64_t available, int8_t *buffer) {
-    if (w->block == 1 && w->centroids == 32) return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 5, buffer);
-    if (w->block == 1 && w->centroids == 64) return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 6, buffer);
-    if (w->block == 2 && w->centroids == 64) return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 6, buffer);
+    if (w->block == 1 && w->centroids == 32)
+        return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 5, buffer);
+    if (w->block == 1 && w->centroids == 64)
+        return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 6, buffer);
+    if (w->block == 2 && w->centroids == 64)
+        return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 6, buffer);
     return 0;
 }
 #else
@@ -74,7 +84,7 @@ const int8_t *unpack_pq(const Matrix *w, int64_t row, int8_t *buffer) {
         codes += done * bits / 8;
         for (int64_t i = done, held = 0; i < blocks; i++, held -= bits, window >>= bits) {
             for (; held < bits; held += 8) window |= (uint32_t)*codes++ << held;
-            /* The loader refuses a code that is out of range. This only keeps one that was set later inside the codebook. */
+            /* The loader refuses a code that is out of range. This keeps one set later inside the codebook. */
             const int8_t *centroid = codebook + smaller(window & ((1u << bits) - 1), last) * block;
             for (int64_t j = 0; j < smaller(block, w->columns - i * block); j++) buffer[i * block + j] = centroid[j];
         }
