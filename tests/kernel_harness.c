@@ -5,12 +5,14 @@
 #include <stdlib.h>
 
 #include "rotated.h"
+#include "rowwise.h"
 #include "static.h"
 
 int hfquant_supports(int);
 int hfquant_rotated_linear(const Matrix *, const float *, float *, int64_t, int, int, int, const float *, const float *);
 int hfquant_rotated_lookup(const Matrix *, const int64_t *, float *, int64_t, int);
 int hfquant_static_product(const StaticMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *, const Window *);
+int hfquant_rowwise_linear(const RowwiseMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *);
 int hfquant_max_pool(const float *, float *, int64_t, const Window *, int);
 void hfquant_rms_norm(const float *, const float *, float *, int64_t, int64_t, float, int);
 
@@ -125,12 +127,27 @@ static void check_static(int set) {
     EXPECT(!hfquant_max_pool(x, pooled, count * channels, axes, 1) && !isnan(pooled[count * channels * plane - 1]));
 }
 
+static void check_rowwise(int set) {
+    int64_t rows = between(1, 70), columns = between(1, 1100), tokens = between(1, 4);
+    ARRAY(int8_t, codes, rows * columns, rand());
+    ARRAY(float, scale, rows, i % 2 + 1);
+    ARRAY(float, x, tokens * columns, between(-9, 9));
+    ARRAY(float, y, tokens * rows, NAN);
+    RowwiseMatrix w = {INT8_CODES, rows, columns, (uint8_t *)codes, scale, scale};
+    EXPECT(!hfquant_rowwise_linear(&w, x, y, tokens, set, between(1, 5), 0, NULL, NULL));
+    for (int64_t i = 0; i < tokens * rows; i++) {
+        float sum = 1;
+        for (int64_t k = 0; k < columns; k++) sum += x[i / rows * columns + k] * codes[i % rows * columns + k];
+        EXPECT(y[i] == sum * scale[i % rows]);
+    }
+}
+
 int main(void) {
     for (int set = 0; set < INSTRUCTION_SETS; set++) {
         if (!hfquant_supports(set)) continue;
         srand(1);
         for (int i = 0; i < 400; i++) {
-            (i % 2 ? check_static : check_rotated)(set);
+            (i % 2 ? check_static : i % 20 ? check_rotated : check_rowwise)(set);
             while (array_count) free(arrays[--array_count]);
         }
         printf("%d ", set);

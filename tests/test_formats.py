@@ -94,6 +94,15 @@ def test_an_epilogue_equals_the_same_steps_in_torch(name, activation):
         )
 
 
+@pytest.mark.parametrize("kind", ["e4m3", "e5m2"])
+def test_the_cpu_kernel_reads_every_finite_fp8_code_as_torch_does(kind):
+    matrix = encode("fp8", torch.ones(256, 1), kind=kind)
+    matrix.parts["codes"][:, 0], matrix.parts["scale"][:] = torch.arange(256), 1
+    expected, kernel = matrix.decode()[:, 0] * 448, kernels.bind(matrix)
+    finite = expected.isfinite()
+    assert kernel.name != "torch" and torch.equal(kernel.linear(torch.tensor([448.0]))[finite], expected[finite])
+
+
 def test_wrong_inputs_never_reach_c():
     matrix = encode("int8", normal(8, 64))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):

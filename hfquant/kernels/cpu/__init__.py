@@ -7,12 +7,13 @@ from torch import Tensor
 
 from hfquant.formats import Matrix
 from hfquant.kernels.base import Kernel
-from hfquant.kernels.cpu import library, rotated, self_check
+from hfquant.kernels.cpu import library, rotated, rowwise, self_check
 from hfquant.kernels.cpu.native import NativeKernel
 from hfquant.kernels.cpu.static import StaticKernel
 
 KERNELS: dict[str, type[NativeKernel]] = {
     **dict.fromkeys(rotated.FORMATS, rotated.RotatedKernel),
+    **dict.fromkeys(rowwise.FORMATS, rowwise.RowwiseKernel),
     "int8-static": StaticKernel,
 }
 

@@ -8,6 +8,7 @@ import torch
 from hfquant.formats import Matrix
 from hfquant.formats.int8 import Int8
 from hfquant.formats.rotated import rotate
+from hfquant.formats.rowwise import RowInt8
 from hfquant.formats.static import StaticInt8
 from hfquant.kernels.cpu.library import Backend
 from hfquant.kernels.cpu.native import NativeKernel
@@ -31,9 +32,10 @@ def _passes(kernels: Mapping[str, type[NativeKernel]], backend: Backend) -> bool
     dynamic = Matrix(Int8(), ROWS, COLUMNS, shared | {"column_scale": ones, "offset": 0 * ones})
     ranges = {"input_gain": ones, "input_zero": torch.tensor([192], dtype=torch.uint8)}
     static = Matrix(StaticInt8(), ROWS, COLUMNS, shared | ranges | {"code_sums": codes.sum(1).int()})
+    rowwise = Matrix(RowInt8(weight_only=True), ROWS, COLUMNS, shared)
     expected = integers @ codes.float().T
     return all(
         torch.equal(kernels[matrix.format.name](matrix, None, backend).linear(x[:count]), expected[:count])
-        for matrix, x in ((dynamic, rotate(integers)), (static, integers))
+        for matrix, x in ((dynamic, rotate(integers)), (static, integers), (rowwise, integers))
         for count in (1, TOKENS)
     )
