@@ -40,6 +40,8 @@ static inline void prefetch(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead));
 }
 
+void ask_for_huge_pages(float *y, int64_t count);
+
 /* To the nearest integer, ties to even, for magnitudes under 2^22. Unlike rintf, it vectorises everywhere. */
 static inline float nearest_integer(float x) { return x + 0x1.8p23f - 0x1.8p23f; }
 

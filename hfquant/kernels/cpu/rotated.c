@@ -143,6 +143,7 @@ EXPORT int hfquant_rotated_linear(const Matrix *w, const float *x, float *y, int
     int64_t threads_per_block = ceil_div(threads, blocks);
     int64_t share = round_up(ceil_div(w->rows, threads_per_block), STRIP), shares = ceil_div(w->rows, share);
     int failed = 0;
+    ask_for_huge_pages(y, tokens * w->rows);
 
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
     for (int64_t i = 0; i < blocks * shares; i++) {

@@ -141,6 +141,7 @@ EXPORT int hfquant_static_product(const StaticMatrix *w, const float *x, float *
     p.input = malloc((count * p.words * plane + 8) * sizeof *p.input);
     p.has_nan = calloc(count, 1);
     int failed = !(p.codes && p.input && p.has_nan);
+    ask_for_huge_pages(y, p.pixels * w->rows);
 
     if (!failed)
 #pragma omp parallel num_threads(threads) reduction(| : failed)
