@@ -6,6 +6,7 @@ python benchmarks/peers.py MODEL [--recipe NAME] [--calibration DATA] [--eval-da
 import argparse
 import copy
 import io
+import logging
 import tempfile
 import time
 import warnings
@@ -55,14 +56,17 @@ class OnnxRuntime(torch.nn.Module):
         self.config, self.names = model.config, ["pixel_values"] if images else ["input_ids", "attention_mask"]
         self.stand_in = torch.nn.Parameter(torch.zeros(1))
         wrapper = torch.nn.Sequential(model).eval()
-        wrapper.forward = lambda *values: model(**dict(zip(self.names, values, strict=True)))[0]
+        has_head = subject.task.name == "masked language modelling"  # its fidelity is also on the last hidden state
+
+        def forward(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            result = model(**dict(zip(self.names, values, strict=True)), output_hidden_states=has_head)
+            return (result[0], result.hidden_states[-1]) if has_head else (result[0],)
+
+        wrapper.forward = forward
         example = tuple(subject.bench.batches[0].arguments[name] for name in self.names)
         with tempfile.TemporaryDirectory() as folder:
-            plain, small, options = (
-                f"{folder}/float.onnx",
-                f"{folder}/int8.onnx",
-                {"per_channel": True, "reduce_range": True},
-            )
+            plain, small = f"{folder}/float.onnx", f"{folder}/int8.onnx"
+            options = {"per_channel": True, "reduce_range": True}
             axes = {name: [0] if images else [0, 1] for name in self.names}
             torch.onnx.export(wrapper, example, plain, input_names=self.names, dynamic_axes=axes, dynamo=False)
             if images:
@@ -85,8 +89,8 @@ class OnnxRuntime(torch.nn.Module):
         return {name: arguments[name].numpy() for name in self.names}
 
     def forward(self, **arguments: Any) -> Any:
-        result = torch.from_numpy(self.runtime.run(None, self.feed(arguments))[0])
-        return transformers.modeling_outputs.SequenceClassifierOutput(logits=result)
+        first, *states = map(torch.from_numpy, self.runtime.run(None, self.feed(arguments)))
+        return transformers.modeling_outputs.SequenceClassifierOutput(logits=first, hidden_states=tuple(states))
 
 
 PEERS: dict[str, Callable[[Subject], Any]] = {
@@ -112,13 +116,10 @@ def print_row(name: str, subject: Subject, model: Any, size: int, times: str) ->
     bench = subject.bench
     fidelity = bench.fidelity(model)[0]
     figure = next(figure for figure in ("cosine", "kl") if figure in fidelity)
-    speeds = [
-        timing.time_against(work, "float32", bench.reference, model) for work in subject.task.workloads(bench.samples)
-    ]
+    workloads = subject.task.workloads(bench.samples)
+    speeds = [timing.time_against(work, "float32", bench.reference, model) for work in workloads]
     cells = [f"{speed.speedup:.2f}" if name != "float32" else f"{speed.seconds * 1e3:.0f} ms" for speed in speeds]
-    print(
-        f"| {name} | {size / 1e6:.0f} | {figure} {fidelity[figure]:.4f} | {' | '.join(cells)} | {times} |", flush=True
-    )
+    print(f"| {name} | {size / 1e6:.0f} | {figure} {fidelity[figure]:.4f} | {' | '.join(cells)} | {times} |")
 
 
 @torch.no_grad()
@@ -132,7 +133,7 @@ def main() -> None:
     parser.add_argument("--no-limits", action="store_true", help="leave out the kernels' share of the machine's peak")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
 
     subject = Subject(locate(args.model))
@@ -147,13 +148,8 @@ def main() -> None:
             lambda: hfquant.convert(args.model, args.recipe, f"{folder}/out", benchmark=False, **data)
         )
         model, loading = timed(lambda: subject.load(result.folder))
-        print_row(
-            f"hfquant {args.recipe}",
-            subject,
-            model,
-            int(result.figures["megabytes"] * 1e6),
-            f"{converting:.1f} s | {loading:.1f} s",
-        )
+        size, times = int(result.figures["megabytes"] * 1e6), f"{converting:.1f} s | {loading:.1f} s"
+        print_row(f"hfquant {args.recipe}", subject, model, size, times)
     for name in args.peers:
         try:
             model, converting = timed(lambda: PEERS[name](subject))  # noqa: B023
