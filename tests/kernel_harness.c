@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "attention.h"
 #include "rotated.h"
 #include "rowwise.h"
 #include "static.h"
@@ -13,10 +14,11 @@ int hfquant_rotated_linear(const Matrix *, const float *, float *, int64_t, int,
 int hfquant_rotated_lookup(const Matrix *, const int64_t *, float *, int64_t, int);
 int hfquant_static_product(const StaticMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *, const Window *);
 int hfquant_rowwise_linear(const RowwiseMatrix *, const float *, float *, int64_t, int, int, int, const float *, const float *);
+void hfquant_attention(const Attention *, int, int);
 int hfquant_max_pool(const float *, float *, int64_t, const Window *, int);
 void hfquant_rms_norm(const float *, const float *, float *, int64_t, int64_t, float, int);
 
-static void *arrays[32];
+static void *arrays[48];
 static int array_count;
 
 static int between(int low, int high) { return low + rand() % (high - low + 1); }
@@ -142,12 +144,34 @@ static void check_rowwise(int set) {
     }
 }
 
+/* Every key is the same, so each query gets the mean of the values that it may see. */
+static void check_attention(int set) {
+#if defined(__x86_64__)
+    int64_t queries = between(1, 40), keys = between(1, 140), depth = 8 * between(1, 3), causal = rand() % 2;
+    ARRAY(float, q, queries * depth, between(-2, 2));
+    ARRAY(float, k, keys * depth, i % depth % 3);
+    ARRAY(float, v, keys * depth, between(-9, 9));
+    ARRAY(float, y, queries * depth, NAN);
+    ARRAY(uint8_t, allowed, queries * keys, causal ? i % keys <= i / keys : rand() % 2);
+    Strided mask = {causal ? NULL : allowed, 0, 0, keys};
+    Attention a = {{q, 0, 0, depth}, {k, 0, 0, depth}, {v, 0, 0, depth}, {y, 0, 0, depth}, mask, 1, 1, 1, queries, keys, depth, causal, 1};
+    hfquant_attention(&a, set, between(1, 5));
+    for (int64_t i = 0; i < queries * depth; i++) {
+        float sum = 0, seen = 0;
+        for (int64_t key = 0; key < keys; key++)
+            if (allowed[i / depth * keys + key]) sum += v[key * depth + i % depth], seen++;
+        EXPECT(fabsf(y[i] - (seen ? sum / seen : 0)) < 1e-4);
+    }
+#endif
+}
+
 int main(void) {
     for (int set = 0; set < INSTRUCTION_SETS; set++) {
         if (!hfquant_supports(set)) continue;
         srand(1);
         for (int i = 0; i < 400; i++) {
-            (i % 2 ? check_static : i % 20 ? check_rotated : check_rowwise)(set);
+            (i % 2 ? check_static : check_rotated)(set);
+            if (i % 20 == 0) check_rowwise(set), check_attention(set);
             while (array_count) free(arrays[--array_count]);
         }
         printf("%d ", set);

@@ -23,6 +23,7 @@ from hfquant.kernels.base import Window
 from hfquant.kernels.cpu.native import is_plain
 from hfquant.kernels.cpu.operations import max_pool_kernel, rms_norm_kernel
 from hfquant.kernels.epilogue import ACTIVATIONS, Epilogue
+from hfquant.layers.attention import route_attention
 from hfquant.layers.base import QuantizedLayer
 from hfquant.layers.tracing import Step, Trace, trace
 
@@ -36,6 +37,7 @@ Shortcut = Callable[..., Tensor]
 def fuse(model: Any) -> None:
     if os.environ.get("HFQUANT_FUSE") == "0":
         return
+    route_attention(model)
     for module in model.modules():
         if module is not model and not hasattr(module, "unfused_class") and _may_qualify(module):
             module.__class__ = _fusing_class(module.__class__)

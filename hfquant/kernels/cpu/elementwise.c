@@ -4,11 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-/* 2^x, for x within +-100: the integer part goes into the exponent, and a minimax polynomial gives the rest. */
+/* 2^x, for x within +-100: the integer part goes into the exponent. */
 WIDENED float power_of_two(float x) {
     float shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
-    float high_terms = 0.0555071341f + r * (0.0096755619f + r * 0.00132764862f);
-    float power = 1.00000007f + r * (0.693146967f + r * (0.240221194f + r * high_terms));
+    float power = FRACTIONAL_POWER_OF_TWO(r);
     uint32_t bits, integer;
     memcpy(&bits, &power, sizeof bits), memcpy(&integer, &shifted, sizeof integer);
     bits += integer << 23;

@@ -6,6 +6,10 @@
 
 enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU }; /* numbered as ACTIVATIONS in kernels/epilogue.py */
 
+/* 2^r for r within +-1/2, by a minimax polynomial, of a float or of a vector of them. */
+#define FRACTIONAL_POWER_OF_TWO(r) \
+    (1.00000007f + r * (0.693146967f + r * (0.240221194f + r * (0.0555071341f + r * (0.0096755619f + r * 0.00132764862f)))))
+
 /* y = activation(y + residual) * factor. Both arrays are laid out as y, and either may be NULL. */
 typedef struct {
     float *y;

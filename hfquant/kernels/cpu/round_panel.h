@@ -1,8 +1,8 @@
 /* round_token for many tokens, a token to each lane. The rotation then needs no shuffles, the limits need no
  * reductions, and the codes come out in the panel's layout. It is written once for any width of register.
  *
- * The including file gives WIDTH, the types Floats and Words, and INLINE functions `maximum`, `square_root` and
- * `load_columns`, which reads eight columns of WIDTH rows, a column to each register. */
+ * The including file gives WIDTH, the types Floats and Words, and INLINE functions `spread`, `maximum`,
+ * `square_root` and `load_columns`, which reads eight columns of WIDTH rows, a column to each register. */
 #ifndef HFQUANT_ROUND_PANEL_H
 #define HFQUANT_ROUND_PANEL_H
 
@@ -10,7 +10,6 @@
 
 #include "rotated.h"
 
-INLINE Floats spread(float value) { return value - (Floats){0}; }
 INLINE Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7FFFFFFF); }
 
 INLINE void three_butterflies(Floats v[8]) {
