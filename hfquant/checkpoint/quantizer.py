@@ -2,20 +2,25 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
 
 from hfquant.checkpoint import loading
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.naming import Renamer
-from hfquant.checkpoint.reader import open_tensors
+from hfquant.checkpoint.reader import Stored, open_tensors
 from hfquant.checkpoint.verify import check_headers
-from hfquant.errors import CheckpointError
+from hfquant.errors import CheckpointError, some
 from hfquant.layers.swap import install
+
+# transformers 5.17 loads a tensor of the wrong shape as it is, if the model has a quantizer.
+CHECKS_SHAPES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 
 
 class CheckpointQuantizer(HfQuantizer):
@@ -42,6 +47,8 @@ class CheckpointQuantizer(HfQuantizer):
             config.dtype = getattr(torch, source.dtype) if self.on_gpu else torch.float32
         return config
 
+    update_tp_plan = update_attn_implementation  # the hook in its place in transformers 5.17
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         manifest: Manifest = self.quantization_config.manifest
         renamer = self._choose_renamer(model, manifest)
@@ -56,6 +63,8 @@ class CheckpointQuantizer(HfQuantizer):
         self.folded = loading.fold(model, manifest, rename)
         for names, stored in loading.match_weights(model, manifest, rename):
             install(model, names, manifest.weights[stored])
+        if checkpoint_files and not CHECKS_SHAPES:
+            _refuse_other_shapes(model, tensors, rename)
 
         guards = {*manifest.weights, *map(rename, manifest.weights)}
         ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), *(f"^{re.escape(name)}$" for name in guards)}
@@ -89,6 +98,14 @@ class CheckpointQuantizer(HfQuantizer):
         config = model.config.quantization_config = self.quantization_config
         state, config.manifest = loading.snapshot(model, config.manifest)
         return state, {}
+
+
+def _refuse_other_shapes(model: Any, tensors: dict[str, Stored], rename: Callable[[str], str]) -> None:
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    if misfits := [key for key, stored in tensors.items() if shapes.get(rename(key), stored.shape) != stored.shape]:
+        raise CheckpointError(
+            f"The checkpoint's {some(misfits)} does not fit this model. A head of another size needs transformers 5.27."
+        )
 
 
 def _own_files(checkpoint_files: list[str], name_or_path: str) -> list[Path]:

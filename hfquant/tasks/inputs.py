@@ -106,7 +106,10 @@ class Images(Inputs):
     batch_size = 8
 
     def load(self, location: str | Path, **options: Any) -> Any:
-        return transformers.AutoImageProcessor.from_pretrained(location, **options)
+        # transformers 5.17 hides the top-level name without torchvision, though its Pillow processors work.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return AutoImageProcessor.from_pretrained(location, **options)
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:
