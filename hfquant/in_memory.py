@@ -80,7 +80,7 @@ def calibrator(model: Any, data: Any) -> Calibrate:
         task = task_for(model, getattr(model, "name_or_path", None))
         if data is not None:
             return task, Reader(task.inputs.modality).read(data)
-        if task.inputs.modality == "text" and task.inputs.processor is not None:
+        if task.inputs.reads_text:
             return task, built_in_text("calibration")
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")
 

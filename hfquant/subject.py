@@ -78,7 +78,7 @@ class Subject:
                 raise InputError("Every evaluation sample is also a calibration sample. Give --eval-data other ones.")
             if shared := given - len(evaluation):
                 log.warning("%d evaluation samples are also calibration samples, and are left out.", shared)
-        if inputs.modality == "text" and inputs.processor is not None:
+        if inputs.reads_text:
             calibration, evaluation = calibration or built_in_text("calibration"), evaluation or built_in_text("probe")
         elif calibration and not evaluation and len(calibration) >= HELD_OUT:
             calibration, evaluation = calibration.split(HELD_OUT)

@@ -55,9 +55,8 @@ class _Observer:
         low, high = x.amin(1), x.amax(1)
         self.low, self.high = (low, high) if self.low is None else (low.minimum(self.low), high.maximum(self.high))
         peaks = torch.maximum(-low, high)[None]
-        self.records = torch.cat([peaks, torch.zeros_like(peaks) if self.records is None else self.records]).topk(2, 0)[
-            0
-        ]
+        earlier = torch.zeros_like(peaks) if self.records is None else self.records
+        self.records = torch.cat([peaks, earlier]).topk(2, 0).values
         self.sums = self.sums + torch.stack([x.sum(1), x.abs().sum(1)]).double()
         self.positions, self.samples = self.positions + x.shape[1], self.samples + 1
 
@@ -71,12 +70,9 @@ class _Observer:
 
     def between(self, smoother: Smoother | None) -> None:
         """The leap from a channel's second peak to its first shows how far unseen data can go in any channel."""
-        leap = (
-            (self.records[0] - self.records[1]).quantile(LEAP_QUANTILE, interpolation="lower")
-            if self.samples > 1
-            else 0
-        )
-        peaks = self.records[0] + leap
+        peaks, runners_up = self.records
+        if self.samples > 1:
+            peaks = peaks + (peaks - runners_up).quantile(LEAP_QUANTILE, interpolation="lower")
         self.smoothing = smoother(peaks.cpu()).to(peaks) if smoother else torch.ones_like(peaks)
         self.range = float((self.low / self.smoothing).min()), float((self.high / self.smoothing).max())
         self.mean = float((self.sums[0] / self.smoothing).mean()) / self.positions

@@ -111,8 +111,7 @@ class Bench:
     def shown(self) -> Samples:
         """A card is public, so its example texts are never the user's."""
         assert self.samples is not None
-        inputs = self.task.inputs
-        return built_in_text("probe") if inputs.modality == "text" and inputs.processor else self.samples
+        return built_in_text("probe") if self.task.inputs.reads_text else self.samples
 
     @cached_property
     def _examples(self) -> list[tuple[str, str]]:

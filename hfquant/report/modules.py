@@ -20,7 +20,7 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: Any = None) -> di
     if original.training or quantized.training:
         raise InputError("Call .eval() on both models first, or dropout would count as error.")
     task = task_for(original, getattr(original, "name_or_path", None))
-    if data is None and (task.inputs.modality != "text" or task.inputs.processor is None):
+    if data is None and not task.inputs.reads_text:
         raise InputError("Pass some real inputs of this model, such as one batch.")
     samples = built_in_text("probe") if data is None else Reader(task.inputs.modality).read(data)
     measured = Bench(task, samples, lambda dtype: original, "float32").measure(quantized)

@@ -37,6 +37,11 @@ class Inputs:
                 first_line = str(error).strip().partition("\n")[0].replace(str(location), "the source")
                 self.missing += f" that loads ({first_line[:160]})"
 
+    @property
+    def reads_text(self) -> bool:
+        """If so, the texts that ship with hfquant can stand in for the user's data."""
+        return self.modality == "text" and self.processor is not None
+
     def load(self, location: str | Path, **options: Any) -> Any:
         return None
 

@@ -27,13 +27,7 @@ static void rotate(float *values) {
         v[i] = vfmaq_f32(vrev64q_f32(v[i]), v[i], signs1);
         v[i] = vfmaq_f32(vextq_f32(v[i], v[i], 2), v[i], signs2);
     }
-    UNROLL for (int span = 1; span < 16; span *= 2)
-        UNROLL for (int i = 0; i < 16; i++)
-            if (!(i & span)) {
-                float32x4_t sum = vaddq_f32(v[i], v[i + span]);
-                v[i + span] = vsubq_f32(v[i], v[i + span]);
-                v[i] = sum;
-            }
+    BUTTERFLIES(v, 16)
     UNROLL for (int i = 0; i < 16; i++) vst1q_f32(values + 4 * i, v[i]);
 }
 

@@ -49,6 +49,16 @@ typedef struct {
 typedef const int8_t *Unpack(const Matrix *w, int64_t row, int8_t *buffer);
 Unpack unpack_row, unpack_int8, unpack_int4, unpack_pq;
 
+/* The stages of the Walsh-Hadamard transform that run across an array of `count` registers, of any vector type. */
+#define BUTTERFLIES(v, count)                              \
+    UNROLL for (int span = 1; span < (count); span *= 2)   \
+        UNROLL for (int i = 0; i < (count); i++)           \
+            if (!(i & span)) {                             \
+                __typeof__(v[0]) sum = v[i] + v[i + span]; \
+                v[i + span] = v[i] - v[i + span];          \
+                v[i] = sum;                                \
+            }
+
 /* One group of one token. */
 typedef struct {
     int8_t codes[GROUP];

@@ -24,13 +24,7 @@ INLINE void rotate(__m256 v[8]) {
         v[i] = _mm256_fmadd_ps(v[i], signs2, _mm256_shuffle_ps(v[i], v[i], 0x4E));
         v[i] = _mm256_fmadd_ps(v[i], signs4, _mm256_permute2f128_ps(v[i], v[i], 1));
     }
-    UNROLL for (int span = 1; span < 8; span *= 2)
-        UNROLL for (int i = 0; i < 8; i++)
-            if (!(i & span)) {
-                __m256 sum = _mm256_add_ps(v[i], v[i + span]);
-                v[i + span] = _mm256_sub_ps(v[i], v[i + span]);
-                v[i] = sum;
-            }
+    BUTTERFLIES(v, 8)
 }
 
 INLINE float run_norm_squared(const __m256 v[4]) {
@@ -67,7 +61,6 @@ AVX2 float round_token(const Matrix *w, const float *x, TokenGroup *token) {
     for (; k + GROUP <= w->columns; k += GROUP) {
         UNROLL for (int i = 0; i < 8; i++) {
             __m256 values = _mm256_loadu_ps(x + k + 8 * i);
-            if (i % 2) prefetch(x + k + 8 * i, PREFETCH_BYTES);
             shifts[i % 2] = _mm256_fmadd_ps(values, _mm256_loadu_ps(w->offset + k + 8 * i), shifts[i % 2]);
             v[i] = _mm256_mul_ps(values, _mm256_loadu_ps(w->column_scale + k + 8 * i));
         }

@@ -12,16 +12,6 @@
 
 INLINE Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7FFFFFFF); }
 
-INLINE void three_butterflies(Floats v[8]) {
-    UNROLL for (int span = 1; span < 8; span *= 2)
-        UNROLL for (int i = 0; i < 8; i++)
-            if (!(i & span)) {
-                Floats sum = v[i] + v[i + span];
-                v[i + span] = v[i] - v[i + span];
-                v[i] = sum;
-            }
-}
-
 /* Each of these two fills `values` with the group that starts at column k, adds to the shifts, and returns the peaks. */
 INLINE Floats rotate_group(const Matrix *w, const float *const rows[WIDTH], int64_t k, Floats *values, Floats *shifts) {
     Floats v[8], peaks = {0};
@@ -35,12 +25,12 @@ INLINE Floats rotate_group(const Matrix *w, const float *const rows[WIDTH], int6
             v[i] *= w->column_scale[k + first + i];
         }
         *shifts += dot;
-        three_butterflies(v);
+        BUTTERFLIES(v, 8)
         UNROLL for (int i = 0; i < 8; i++) values[first + i] = v[i] * 0.125f;
     }
     for (int first = 0; first < 8; first++) {
         UNROLL for (int i = 0; i < 8; i++) v[i] = values[first + 8 * i];
-        three_butterflies(v);
+        BUTTERFLIES(v, 8)
         UNROLL for (int i = 0; i < 8; i++) values[first + 8 * i] = v[i], v[i] = magnitude(v[i]);
         UNROLL for (int i = 7; i > 0; i--) v[(i - 1) / 2] = maximum(v[(i - 1) / 2], v[i]);
         peaks = maximum(v[0], peaks);

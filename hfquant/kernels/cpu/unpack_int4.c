@@ -13,7 +13,7 @@ INLINE __m256i look_up(const int8_t *grid, __m256i nibbles) {
 
 AVX2 const int8_t *unpack_int4(const Matrix *w, int64_t row, int8_t *buffer) {
     int64_t groups = ceil_div(w->columns, GROUP);
-    const uint8_t *codes = w->codes + row * groups * (GROUP / 2), *choices = w->choices + row * groups;
+    const uint8_t *codes = w->codes + row * w->row_bytes, *choices = w->choices + row * groups;
     const int8_t *grids = w->grids;
     for (int64_t g = 0; g < groups; g++, codes += GROUP / 2) {
         __m256i bytes = load(codes);
@@ -30,7 +30,7 @@ AVX2 const int8_t *unpack_int4(const Matrix *w, int64_t row, int8_t *buffer) {
 
 const int8_t *unpack_int4(const Matrix *w, int64_t row, int8_t *buffer) {
     int64_t groups = ceil_div(w->columns, GROUP);
-    const uint8_t *codes = w->codes + row * groups * (GROUP / 2), *choices = w->choices + row * groups;
+    const uint8_t *codes = w->codes + row * w->row_bytes, *choices = w->choices + row * groups;
     for (int64_t g = 0; g < groups; g++) {
         int8x16_t first = vld1q_s8(w->grids + (choices[g] & 15) * LEVELS);
         int8x16_t second = vld1q_s8(w->grids + (choices[g] >> 4) * LEVELS);
