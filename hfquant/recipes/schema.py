@@ -91,6 +91,7 @@ class Recipe(Settings):
     search: bool = False  # choose each layer's format to meet `require`, as `auto` does
     finetune: Finetune | None = None
     calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None is ten times the widest layer's columns
+    sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
     embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
     require: Requirements = []
@@ -134,6 +135,7 @@ class Recipe(Settings):
         deciding = {"finetune", "calibration_tokens", "embedding_percentile"}
         settings = self.model_dump(mode="json", include=deciding, exclude_none=True)
         settings |= {"search": True} if self.search else {}
+        settings |= {} if self.sampled_text else {"sampled_text": False}
         return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
 
