@@ -17,7 +17,7 @@
 
 /* For plain loops that the compiler vectorises. Nothing calls them before hfquant_supports has said yes. */
 #if defined(__x86_64__)
-#define VECTORISED __attribute__((target("avx2,fma")))
+#define VECTORISED __attribute__((target("avx2,fma,prfchw")))
 #else
 #define VECTORISED
 #endif
@@ -35,6 +35,12 @@ static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b
 /* The address may lie past the end of the array, which a prefetch allows and pointer arithmetic does not. */
 static inline void prefetch(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead));
+}
+
+/* A line that another core has read must be taken from it before a store, which a prefetch for reading does not do.
+ * It is always inlined, since only a caller's TARGET allows the instruction. */
+static inline __attribute__((always_inline)) void prefetch_to_write(const void *address, int64_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + ahead), 1);
 }
 
 /* For weights that are needed microseconds from now, and would only crowd L1. */

@@ -89,7 +89,7 @@ TARGET static void store_tile(const Product *p, const Thread *thread, const Tile
 /* The cache lines that store_tile will touch. Asking for them all at once would stall the core, so the loop that
  * multiplies the tile asks for the lines of a few tokens in each of its `turns`. */
 typedef struct {
-    const void *operands[3];
+    const void *y, *residual, *factor;
     int64_t at, stride; /* in bytes */
     int left, pace;     /* in tokens */
 } Lines;
@@ -97,15 +97,17 @@ typedef struct {
 INLINE Lines lines_of_tile(const Product *p, const Thread *thread, int64_t token, int tokens, int64_t row,
                            int64_t turns) {
     const int64_t stride = p->w->rows * sizeof(float);
-    return (Lines){{data_of(thread, p->y), data_of(thread, p->epilogue.residual), data_of(thread, p->epilogue.factor)},
+    return (Lines){data_of(thread, p->y), data_of(thread, p->epilogue.residual), data_of(thread, p->epilogue.factor),
                    token * stride + row * sizeof(float), stride, tokens, turns < PANEL ? 2 : 1};
 }
 
 INLINE void prefetch_some(Lines *lines) {
     for (int t = 0; t < lines->pace && lines->left; t++, lines->left--, lines->at += lines->stride)
-        UNROLL for (int i = 0; i < 3; i++)
-            if (lines->operands[i])
-                prefetch(lines->operands[i], lines->at), prefetch(lines->operands[i], lines->at + 64);
+        UNROLL for (int64_t line = 0; line < STRIP * sizeof(float); line += 64) {
+            prefetch_to_write(lines->y, lines->at + line);
+            if (lines->residual) prefetch(lines->residual, lines->at + line);
+            if (lines->factor) prefetch(lines->factor, lines->at + line);
+        }
 }
 
 #endif

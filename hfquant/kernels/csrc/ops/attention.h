@@ -12,6 +12,7 @@ enum { BLOCK_VECTORS = KEY_BLOCK / WIDTH };
 typedef struct {
     float *keys, *values;
     int64_t depth, padded_depth;
+    int64_t next; /* bytes to the next head */
 } Head;
 
 INLINE Head head_in_cache(const KeyValues *memory, const Thread *thread, int64_t item, int64_t head) {
@@ -20,7 +21,7 @@ INLINE Head head_in_cache(const KeyValues *memory, const Thread *thread, int64_t
     const int64_t size = round_up(cache->length, KEY_BLOCK) * padded_depth;
     const int64_t all_heads = cache->batch * memory->heads;
     float *keys = (float *)cache->data + (2 * memory->layer * all_heads + item * memory->heads + head) * size;
-    return (Head){keys, keys + all_heads * size, memory->depth, padded_depth};
+    return (Head){keys, keys + all_heads * size, memory->depth, padded_depth, size * sizeof(float)};
 }
 
 /* ---- Storing ---- */
@@ -34,6 +35,11 @@ INLINE void store_block(Head head, int64_t position, int count, const float *key
         for (int64_t d = 0; d < head.padded_depth; d += WIDTH) {
             const Floats v = d < head.depth ? load_up_to(values + t * stride + d, head.depth - d) : spread(0);
             store(head.values + (position + t) * head.padded_depth + d, v);
+            /* The next task is usually the next head. */
+            prefetch_to_write(head.values + (position + t) * head.padded_depth + d, head.next);
+            prefetch_to_write(block + t * head.padded_depth + d, head.next);
+            prefetch(values + t * stride + d, head.depth * sizeof(float));
+            prefetch(keys + t * stride + d, head.depth * sizeof(float));
         }
     if (lane) { /* the block holds earlier keys */
         for (int t = 0; t < count; t++)

@@ -17,8 +17,7 @@
 enum {
     CODE_LIMIT = 63,
     NORM_LIMIT = 125, /* rounding 32 values adds at most sqrt(32) / 2, which stays under 128 */
-    GROUP_VECTORS = GROUP / WIDTH,
-    STAGED = 8 /* groups that go through each stage of rounding together, so that their long latencies overlap */
+    GROUP_VECTORS = GROUP / WIDTH
 };
 
 /* Eight times the orthonormal Walsh-Hadamard transform of a group: stages within each vector, then across them. */
@@ -36,8 +35,8 @@ INLINE void hadamard(Floats v[GROUP_VECTORS]) {
 }
 
 /* The group of x that starts at column k, in the matrix's basis. Adds to the dot product with the matrix's offset, and
- * returns the peak magnitude. A last, short group is padded with zeros and not rotated. */
-INLINE float rotate_group(const Matrix *w, const float *x, int64_t k, Floats *shift, Floats v[GROUP_VECTORS]) {
+ * returns each lane's peak magnitude. A last, short group is padded with zeros and not rotated. */
+INLINE Floats rotate_group(const Matrix *w, const float *x, int64_t k, Floats *shift, Floats v[GROUP_VECTORS]) {
     const int64_t left = smaller(GROUP, w->columns - k);
     Floats dot = spread(0), peaks = spread(1e-30f);
     if (left == GROUP) {
@@ -57,53 +56,74 @@ INLINE float rotate_group(const Matrix *w, const float *x, int64_t k, Floats *sh
     }
     *shift += dot;
     UNROLL for (int i = 0; i < GROUP_VECTORS; i++) peaks = maximum(magnitude(v[i]), peaks);
-    return max_lanes(peaks);
+    return peaks;
 }
 
-/* The largest gain that keeps a group's codes within CODE_LIMIT and the norm of each of its two runs within NORM_LIMIT.
- * The values are scaled to CODE_LIMIT before they are squared, so that the squares cannot overflow. */
-INLINE float gain_within_limits(const Floats v[GROUP_VECTORS], float peak) {
-    const float gain = CODE_LIMIT / peak;
-    Floats squares[2] = {spread(0), spread(0)};
-    UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
-        const int run = 2 * i / GROUP_VECTORS;
-        squares[run] = multiply_add(v[i] * gain, v[i] * gain, squares[run]);
+typedef enum { LARGEST, SUM, CODE_SUM } Reduction;
+
+/* Lane i of the result reduces the lanes of v[i]. Each step folds two vectors into the halves of one, so this takes a
+ * quarter of the shuffles of reducing them one by one. */
+INLINE Floats reduce_each(const Floats vectors[WIDTH], Reduction kind) {
+    Floats v[WIDTH];
+    UNROLL for (int i = 0; i < WIDTH; i++) v[i] = vectors[i];
+    UNROLL for (int span = WIDTH / 2; span; span /= 2) {
+        const Integers low = (lane_numbers() & span) == 0;
+        UNROLL for (int i = 0; i < span; i++) {
+            const Floats a = choose(low, v[i], v[i + span]), b = swap_lanes(choose(low, v[i + span], v[i]), span);
+            v[i] = kind == LARGEST ? maximum(a, b) : kind == SUM ? a + b : (Floats)add_sums((Words)a, (Words)b);
+        }
     }
-    /* The low half of the lanes sums one run, and the high half the other. */
-    const Integers low = lane_numbers() < WIDTH / 2;
-    Floats sums = choose(low, squares[0], squares[1]) + swap_lanes(choose(low, squares[1], squares[0]), WIDTH / 2);
-    UNROLL for (int span = WIDTH / 4; span; span /= 2) sums += swap_lanes(sums, span);
-    sums = maximum(maximum(sums, swap_lanes(sums, WIDTH / 2)), spread(NORM_LIMIT * NORM_LIMIT));
-    return gain * (NORM_LIMIT / sqrtf(sums[0]));
+    return v[0];
 }
 
-INLINE void store_codes(const Floats v[GROUP_VECTORS], float gain, int for_tiles, TokenGroup *group) {
+/* Lane g is the largest gain that keeps group g's codes within CODE_LIMIT and the norm of each of its two runs within
+ * NORM_LIMIT. The values are scaled to CODE_LIMIT before they are squared, so that the squares cannot overflow. */
+INLINE Floats gains_within_limits(Floats values[WIDTH][GROUP_VECTORS], const Floats peaks[WIDTH], int count) {
+    Floats gains = CODE_LIMIT / reduce_each(peaks, LARGEST), squares[2][WIDTH];
+    for (int g = count; g < WIDTH; g++) squares[0][g] = squares[1][g] = spread(0);
+    for (int g = 0; g < count; g++) {
+        Floats sums[2] = {spread(0), spread(0)};
+        UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
+            const Floats scaled = values[g][i] * gains[g];
+            sums[2 * i / GROUP_VECTORS] = multiply_add(scaled, scaled, sums[2 * i / GROUP_VECTORS]);
+        }
+        squares[0][g] = sums[0], squares[1][g] = sums[1];
+    }
+    Floats norms = maximum(reduce_each(squares[0], SUM), reduce_each(squares[1], SUM));
+    norms = maximum(norms, spread(NORM_LIMIT * NORM_LIMIT));
+    UNROLL for (int g = 0; g < WIDTH; g++) norms[g] = sqrtf(norms[g]);
+    return gains * (NORM_LIMIT / norms);
+}
+
+/* Stores a group's codes, and returns the lanes of its `start`. */
+INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, int for_tiles, TokenGroup *group) {
     Words codes[PARTS];
     UNROLL for (int i = 0; i < PARTS; i++)
         codes[i] = as_bytes(v[4 * i] * gain, v[4 * i + 1] * gain, v[4 * i + 2] * gain, v[4 * i + 3] * gain);
-    if (for_tiles) {
-        order_for_tiles(codes);
-        Words start = bias_correction(codes);
-        UNROLL for (int span = WIDTH / 2; span; span /= 2)
-            start = add_sums(start, (Words)swap_lanes((Floats)start, span));
-        group->start = start[0];
-    }
+    if (for_tiles) order_for_tiles(codes);
     memcpy(group->codes, codes, GROUP);
-    group->step = 1 / gain;
+    return bias_correction(codes);
 }
 
-/* A NaN or an infinity reaches the shift, and through it every output of this token and of no other. */
+/* Takes WIDTH groups through each stage together, so that one vector holds all their gains.
+ * A NaN or an infinity reaches the shift, and through it every output of this token and of no other. */
 INLINE void round_token(const Matrix *w, const float *x, int for_tiles, TokenGroup *groups) {
-    Floats shift = spread(0), values[STAGED][GROUP_VECTORS];
-    float gains[STAGED];
-    for (int64_t first = 0; first < groups_in(w); first += STAGED) {
-        const int count = smaller(STAGED, groups_in(w) - first);
+    Floats shift = spread(0), values[WIDTH][GROUP_VECTORS], peaks[WIDTH], corrections[WIDTH];
+    const int64_t next_panel = groups_in(w) * PANEL * sizeof(TokenGroup);
+    UNROLL for (int g = 0; g < WIDTH; g++) peaks[g] = spread(1), corrections[g] = spread(0);
+    for (int64_t first = 0; first < groups_in(w); first += WIDTH) {
+        const int count = smaller(WIDTH, groups_in(w) - first);
+        TokenGroup *group = groups + first * PANEL;
         for (int g = 0; g < count; g++) {
-            UNROLL for (int line = 0; line < 4; line++) prefetch(x + (first + g) * GROUP, 2048 + 64 * line);
-            gains[g] = rotate_group(w, x, (first + g) * GROUP, &shift, values[g]);
+            UNROLL for (int line = 0; line < 4; line++) prefetch(x + (first + g) * GROUP, 4096 + 64 * line);
+            UNROLL for (int line = 0; line < 2; line++) prefetch_to_write(group + g * PANEL, next_panel + 64 * line);
+            peaks[g] = rotate_group(w, x, (first + g) * GROUP, &shift, values[g]);
         }
-        for (int g = 0; g < count; g++) gains[g] = gain_within_limits(values[g], gains[g]);
-        for (int g = 0; g < count; g++) store_codes(values[g], gains[g], for_tiles, groups + (first + g) * PANEL);
+        const Floats gains = gains_within_limits(values, peaks, count), steps = 1 / gains;
+        for (int g = 0; g < count; g++)
+            corrections[g] = (Floats)store_codes(values[g], gains[g], for_tiles, group + g * PANEL);
+        const Words starts = (Words)reduce_each(corrections, CODE_SUM);
+        for (int g = 0; g < count; g++) group[g * PANEL].step = steps[g], group[g * PANEL].start = starts[g];
     }
     groups->shift = sum_lanes(shift);
 }

@@ -7,7 +7,7 @@
 
 #include "../common.h"
 
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vnni,avx2,fma")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vnni,avx2,fma,prfchw")))
 #define INLINE TARGET static inline __attribute__((always_inline))
 
 enum { WIDTH = 16, FLOAT_VECTORS = 4 };
