@@ -1,6 +1,7 @@
 """`hfquant.explain`."""
 
 import os
+from typing import NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -8,6 +9,11 @@ from transformers import PreTrainedModel
 from hfquant import kernels
 from hfquant.engine.forward import EngineForward
 from hfquant.kernels.cpu.isolation import isolated
+
+
+class Line(NamedTuple):
+    text: str
+    is_native: bool
 
 
 def explain(model: nn.Module) -> str:
@@ -21,10 +27,10 @@ def explain(model: nn.Module) -> str:
         calls under `torch.no_grad()`. If the latest call took the plain layers all the same, a sentence says why.
     """
     lines = _lines(model) or [_plain(model, "the engine runs only transformers models")]
-    return "\n".join(lines)
+    return "\n".join(line.text for line in lines)
 
 
-def _lines(module: nn.Module) -> list[str]:
+def _lines(module: nn.Module) -> list[Line]:
     forward = vars(module).get("forward")
     forward = forward if isinstance(forward, EngineForward) else vars(module).get("_old_forward")  # under accelerate
     if isinstance(forward, EngineForward):
@@ -32,8 +38,9 @@ def _lines(module: nn.Module) -> list[str]:
         verdict = forward.current_verdict()
         if verdict.runner is not None:
             latest = f" Its latest call did not, because {forward.last_refusal}." if forward.last_refusal else ""
-            return [f"{type(module).__name__} runs in the engine ({kernels.describe(module)}).{latest}"]
-        return [_plain(module, verdict.refusal), *filter(_is_native, _lines_inside(module))]
+            text = f"{type(module).__name__} runs in the engine ({kernels.describe(module)}).{latest}"
+            return [Line(text, is_native=True)]
+        return [_plain(module, verdict.refusal), *(line for line in _lines_inside(module) if line.is_native)]
     if not isinstance(module, PreTrainedModel):
         return _lines_inside(module)
     is_off = os.environ.get("HFQUANT_FUSE") == "0"
@@ -41,13 +48,10 @@ def _lines(module: nn.Module) -> list[str]:
     return _lines_inside(module) or [_plain(module, reason)]
 
 
-def _lines_inside(module: nn.Module) -> list[str]:
+def _lines_inside(module: nn.Module) -> list[Line]:
     return [line for child in module.children() for line in _lines(child)]
 
 
-def _is_native(line: str) -> bool:
-    return " runs in the engine" in line
-
-
-def _plain(module: nn.Module, reason: str) -> str:
-    return f"{type(module).__name__} runs layer by layer ({kernels.describe(module)}), because {reason}."
+def _plain(module: nn.Module, reason: str) -> Line:
+    text = f"{type(module).__name__} runs layer by layer ({kernels.describe(module)}), because {reason}."
+    return Line(text, is_native=False)

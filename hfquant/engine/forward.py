@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hfquant.engine import understanding
-from hfquant.engine.errors import UnsupportedError
+from hfquant.engine.errors import HookedError, UnsupportedError
 from hfquant.engine.families import runner_class_for
 from hfquant.engine.runner import Runner
 from hfquant.engine.snapshot import Snapshot, watched_modules
@@ -26,6 +26,7 @@ class Verdict(NamedTuple):
     runner: Runner | None
     arguments: frozenset[str] = frozenset()  # that the runner takes
     refusal: str = ""
+    is_hooked: bool = False  # whether a hook is the cause of the refusal
 
 
 class StandIn:
@@ -141,7 +142,7 @@ class EngineForward(StandIn):
         """Programs often add a hook for one call, and an examination costs as much as many calls."""
         earlier = self.verdict if self.verdict and self.verdict.runner else self._before_hooks
         verdict = earlier if earlier and earlier.snapshot.holds() else self._examine()
-        self._before_hooks = earlier if verdict.refusal.endswith("has a hook") else None
+        self._before_hooks = earlier if verdict.is_hooked else None
         return verdict
 
     @torch.no_grad()
@@ -161,7 +162,7 @@ class EngineForward(StandIn):
             snapshot = Snapshot(model, runner.delegated, attributes)
             return Verdict(snapshot, runner, frozenset(inspect.signature(runner).parameters))
         except UnsupportedError as error:
-            return Verdict(Snapshot(model), None, refusal=str(error))
+            return Verdict(Snapshot(model), None, refusal=str(error), is_hooked=isinstance(error, HookedError))
         except Exception as error:  # a release of transformers has reshaped the model, and its own code still runs
             return Verdict(Snapshot(model), None, refusal=f"it could not read the model ({error!r})")
         finally:

@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hfquant.engine.errors import UnsupportedError
+from hfquant.engine.errors import HookedError, UnsupportedError
 from hfquant.engine.runner import Runner
 from hfquant.engine.snapshot import (
     GLOBAL_HOOKS,
@@ -68,7 +68,7 @@ def require_no_hooks(modules: dict[str, nn.Module], is_own_forward: Callable[[An
         state = vars(module)
         hooks = [hook for table in HOOK_TABLES for hook in state[table].values()]
         if name and not all(map(_only_records_outputs, hooks)):
-            raise UnsupportedError(f"{name} has a hook")
+            raise HookedError(f"{name} has a hook")
         if module.training and (not name or isinstance(module, nn.Dropout | nn.BatchNorm2d) or _has_dropout(module)):
             raise UnsupportedError(f"{name or 'the model'} is in training mode")
         if isinstance(module, PreTrainedModel):  # it has many methods that users replace harmlessly, such as `generate`
