@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
@@ -24,6 +24,7 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 MethodName = Annotated[str, AfterValidator(_known_method)]
 Requirements = Annotated[list[Annotated[str, AfterValidator(lambda text: str(Requirement.parse(text)))]], OneOrMany]
 RuleKind = Literal["linear", "embedding", "conv", "experts", "recurrent", "head"]
+SameRecipe = TypeVar("SameRecipe", bound="BaseRecipe")
 
 
 class Traits(NamedTuple):
@@ -80,25 +81,51 @@ def name_matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"{start}{pattern.removeprefix('^')}.*")
 
 
-class Recipe(Settings):
-    """A validated recipe. docs/recipes.md explains each key."""
+class BaseRecipe(Settings):
+    """The keys that a recipe for any target may have. docs/recipes.md explains each."""
 
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] = "custom"
     description: str = ""
-    method: MethodName
-    options: dict[str, Any] = {}
-    rules: list[Rule] = []
-    search: bool = False  # choose each layer's format to meet `require`, as `auto` does
-    finetune: Finetune | None = None
+    to: str | None = None  # the runtime to write for; None is hfquant's own checkpoint
     calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None is ten times the widest layer's columns
     sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
-    embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
     require: Requirements = []
     expect: Requirements = []  # a miss warns and blocks a push; figures that the model lacks are ignored
     source: str | None = None
     revision: str | None = None
     destination: str | None = None
+
+    def requiring(self: SameRecipe, require: Iterable[str], max_size: str | int | None = None) -> SameRecipe:
+        """A copy with the requirements of `--require` and `--max-size` added to its own."""
+        added = [*map(Requirement.parse, require), *([] if max_size is None else [size_limit(max_size)])]
+        return self.model_copy(update={"require": [*self.require, *map(str, added)]})
+
+    def sampling_text(self: SameRecipe, allowed: bool) -> SameRecipe:
+        """The recipe as it is, or as `--no-sampled-text` leaves it."""
+        return self if allowed else self.model_copy(update={"sampled_text": False})
+
+    @property
+    def required_figures(self) -> set[str]:
+        return {Requirement.parse(text).figure for text in self.require}
+
+    def resolved(self) -> dict[str, Any]:
+        """The keys that affect the weights, with every default written out. The result is itself a valid recipe."""
+        raise NotImplementedError
+
+    def _calibration_keys(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include={"calibration_tokens", "sampled_text"}, exclude_defaults=True)
+
+
+class Recipe(BaseRecipe):
+    """A recipe in hfquant's own formats. With `to`, its checkpoint is then exported."""
+
+    method: MethodName
+    options: dict[str, Any] = {}
+    rules: list[Rule] = []
+    search: bool = False  # choose each layer's format to meet `require`, as `auto` does
+    finetune: Finetune | None = None
+    embedding_percentile: Annotated[float, Field(gt=50, le=100)] = 100.0
 
     @model_validator(mode="after")
     def _valid_options(self) -> "Recipe":
@@ -123,19 +150,11 @@ class Recipe(Settings):
                 options = options | rule.options
         return None if skip else build_method(method, options)
 
-    def requiring(self, require: Iterable[str], max_size: str | int | None = None) -> "Recipe":
-        """A copy with the requirements of `--require` and `--max-size` added to its own."""
-        added = [*map(Requirement.parse, require), *([] if max_size is None else [size_limit(max_size)])]
-        return self.model_copy(update={"require": [*self.require, *map(str, added)]})
-
     def resolved(self) -> dict[str, Any]:
-        """The keys that affect the weights, with every default written out. The result is itself a valid recipe."""
         rules = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
         options = build_method(self.method, self.options).model_dump(mode="json")
-        deciding = {"finetune", "calibration_tokens", "embedding_percentile"}
-        settings = self.model_dump(mode="json", include=deciding, exclude_none=True)
-        settings |= {"search": True} if self.search else {}
-        settings |= {} if self.sampled_text else {"sampled_text": False}
+        settings = self.model_dump(mode="json", include={"to", "finetune", "embedding_percentile"}, exclude_none=True)
+        settings |= self._calibration_keys() | ({"search": True} if self.search else {})
         return {"name": self.name, "method": self.method, "options": options, "rules": rules, **settings}
 
 

@@ -1,0 +1,59 @@
+"""What a recipe with `to: gguf` may say."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, model_validator
+
+from hfquant.common.resources import built_in_recipes
+from hfquant.errors import suggest
+from hfquant.recipes.schema import BaseRecipe, OneOrMany, Recipe
+from hfquant.recipes.targets import DEFAULT_RECIPES, GGUF_TYPES, gguf_type
+
+CHECKPOINT_KEYS = ("extends", *(key for key in Recipe.model_fields if key not in BaseRecipe.model_fields))
+
+
+def _known_types(given: list[str]) -> list[str]:
+    """Each type once, and in one order, so that the order in which they were given makes no repo stale."""
+    names = [name.strip() for item in given for name in item.split(",") if name.strip()]
+    for name in names:
+        if not gguf_type(name) and name.lower() in built_in_recipes():
+            raise ValueError(
+                f"{name} is a recipe for hfquant's own checkpoints. A GGUF file takes one of llama.cpp's types, "
+                "such as Q4_K_M or Q8_0: see `hfquant recipes`."
+            )
+        if not gguf_type(name):
+            raise ValueError(f"{name} is not a GGUF type that hfquant writes. {suggest(name.upper(), GGUF_TYPES)}")
+    types = [name for name in GGUF_TYPES if name in map(gguf_type, names)]
+    if not types:
+        raise ValueError("name at least one type, such as Q4_K_M.")
+    if "auto" in types and types[1:]:
+        raise ValueError("auto cannot be listed with other types, since its goal would apply to every file.")
+    return types
+
+
+class GgufRecipe(BaseRecipe):
+    """One GGUF file for each of `types`. Each file must meet the requirements."""
+
+    to: Literal["gguf"] = "gguf"
+    types: Annotated[list[str], OneOrMany, Field(max_length=100), AfterValidator(_known_types)] = [
+        DEFAULT_RECIPES["gguf"]
+    ]
+    gguf_base: str | None = None  # a float GGUF of the same model, which gives the metadata and the layout
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_checkpoint_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (found := [key for key in CHECKPOINT_KEYS if data.get(key) is not None]):
+            raise ValueError(f"`{found[0]}:` is for hfquant's own checkpoints. For GGUF, write `types: [Q4_K_M]`.")
+        return data
+
+    @property
+    def search(self) -> bool:
+        return self.types == ["auto"]
+
+    def default_expectations(self, type_name: str) -> list[str]:
+        """What a file of this type is expected to meet, unless the recipe has an `expect` of its own."""
+        return [] if "expect" in self.model_fields_set else list(GGUF_TYPES[type_name].expect)
+
+    def resolved(self) -> dict[str, Any]:
+        return {"name": self.name, "to": self.to, "types": self.types, **self._calibration_keys()}
