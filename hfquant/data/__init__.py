@@ -10,11 +10,14 @@ from typing import Any
 from hfquant.common.progress import log
 from hfquant.common.text_files import TextFile, check_encoding
 from hfquant.data import iterables, records, remote, tables
+from hfquant.data.built_in import built_in_text
 from hfquant.data.delimited import read_delimited
 from hfquant.data.folders import SUFFIXES, passed_over, read_media_folder, visible_files
 from hfquant.data.json_files import read_json
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import InputError
+
+__all__ = ["Reader", "built_in_text"]
 
 TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 TEXTS = {".txt", ".md", ".text", ".raw"}
@@ -141,10 +144,3 @@ def _lines(file: TextFile) -> Samples:
     for i, line in enumerate(lines):  # in place, so that the text is never held twice
         lines[i] = line.strip().lstrip("\ufeff")
     return Samples(file.name, [Sample(line) for line in lines if line], notes=tuple(notes))
-
-
-def built_in_text(name: str) -> Samples:
-    """Paragraphs written for this project: `probe` to measure on, and `calibration` to calibrate on."""
-    lines = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").splitlines()
-    samples = [Sample(line.replace("\\n", "\n")) for line in lines if line]
-    return Samples(f"hfquant's {name} text", samples, built_in=True)

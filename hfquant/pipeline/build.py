@@ -1,6 +1,7 @@
 """One recipe on one model, from the plan to a finished folder: weights, files, measurements and card."""
 
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,8 @@ class Build:
         source = self.source
         plan = make_plan(source.float_weights, self.recipe, source.data.calibration is not None)
         require_finite_source(plan, plan.float_weights.tensors if plan.needs_data else plan.plain_tensors())
-        return encode(plan, source.calibration, lambda: source.load(source.files.folder))
+        calibrate = cache(partial(source.calibration, sampled=plan.samples_text))
+        return encode(plan, calibrate, lambda: source.load(source.files.folder))
 
     def write(self, folder: Path) -> Report:
         """Writes and verifies the checkpoint. The report has no measurements until `finish`."""
@@ -142,12 +144,13 @@ class Build:
         for card in cards:
             metadata |= source_metadata(card)
         samples = source.calibration_samples
+        ranges_from = samples.name if samples and self.fits_embedding_ranges else None
         return Report(
             name=files.name,
             source=manifest.source,
             recipe=manifest.recipe,
             command=self.command(),
-            calibration=samples.name if samples and (plan.needs_data or self.fits_embedding_ranges) else None,
+            calibration=source.calibrated_on if plan.needs_data else ranges_from,
             only_ranges=not plan.needs_data,
             metadata=metadata,
             usage=usage_snippet(source.task, None, source.trust_remote_code),

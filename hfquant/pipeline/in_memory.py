@@ -1,7 +1,7 @@
 """Quantizes a model that is already loaded."""
 
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -21,7 +21,9 @@ from hfquant.layers.swap import install
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.quantizer import mark_quantized
 from hfquant.methods.base import Job
+from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.batches import Calibration, evaluating
+from hfquant.pipeline.sampled_text import calibration_mixture
 from hfquant.pipeline.stream_to_disk import require_finite_source
 from hfquant.recipes.execute import Calibrate, encode
 from hfquant.recipes.load import DEFAULT_RECIPE, load_recipe
@@ -62,8 +64,9 @@ def quantize_in_place(
     require_finite_source(plan, plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
+    calibrate = calibrator(body, calibration, hub_arguments, plan.samples_text)
     with evaluating(body):
-        plan, encoded = encode(plan, calibrator(body, calibration, hub_arguments), lambda: deepcopy(body))
+        plan, encoded = encode(plan, calibrate, lambda: deepcopy(body))
         weights = list(encoded)
     apply_plan(body, plan, weights)
     return model
@@ -95,7 +98,9 @@ def transformer_of(model: nn.Module) -> nn.Module:
     return model
 
 
-def calibrator(model: nn.Module, data: DataLike | None, hub_arguments: dict[str, Any] | None = None) -> Calibrate:
+def calibrator(
+    model: nn.Module, data: DataLike | None, hub_arguments: dict[str, Any] | None = None, sampled: bool = False
+) -> Calibrate:
     """A function from a token budget to calibration batches. It reads `data` once, since that may be a generator."""
 
     @cache
@@ -110,6 +115,7 @@ def calibrator(model: nn.Module, data: DataLike | None, hub_arguments: dict[str,
     @cache
     def calibrate(tokens: int) -> Calibration:
         task, samples = read()
-        return Calibration(model, task, task.calibration_batches(samples, model, tokens))
+        complete = partial(sampling.complete, model) if sampled else None
+        return Calibration(model, task, calibration_mixture(task, samples, model, tokens, complete).batches)
 
     return calibrate

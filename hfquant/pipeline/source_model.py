@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from hfquant.loader.architecture import infer_head_class
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, model_class, read_config
 from hfquant.methods.calibration.batches import Calibration, work_device
+from hfquant.pipeline.sampled_text import Mixture, calibration_mixture, complete_in_int8
 from hfquant.report.bench import Bench, free_memory
 from hfquant.tasks import Task, task_for
 
@@ -61,7 +63,8 @@ class SourceModel:
         self.data = DataOptions()
         self.calibration_samples: Samples | None = None
         self.evaluation_samples: Samples | None = None
-        self._calibrations: dict[int, Calibration] = {}
+        self.calibrated_on: str | None = None  # what the latest calibration read, for the card
+        self._mixtures: dict[tuple[int, bool], Mixture] = {}
 
     def _restore_head(self) -> None:
         """The config names no class that transformers knows, so the skeleton may lack a head that the weights hold."""
@@ -131,12 +134,12 @@ class SourceModel:
     def float_weights(self) -> FloatWeights:
         return FloatWeights.on_disk(self.skeleton, open_tensors(self.files.fetch(self.files.weight_names())))
 
-    def runnable(self, device: torch.device) -> PreTrainedModel:
+    def runnable(self, device: torch.device, weights: FloatWeights | None = None) -> PreTrainedModel:
         """A float model that leaves its matrices on disk, and reads each one when an operation needs it."""
         model = build_skeleton(self.config, self.trust_remote_code)
         if "generation_config.json" in self.files.listing and model.can_generate():
             model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
-        self.float_weights.fill(model, device)
+        (weights or self.float_weights).fill(model, device)
         return model
 
     def require_calibration(self, recipe: str) -> Samples:
@@ -147,15 +150,25 @@ class SourceModel:
             raise InputError(f"Recipe {recipe} needs data. Give --calibration a folder of 100 or so {inputs.unit}.")
         return self.calibration_samples
 
-    def calibration(self, tokens: int) -> Calibration:
-        """The float model with calibration batches that hold about this many tokens."""
-        if tokens not in self._calibrations:
+    def calibration(self, tokens: int, sampled: bool = False, weights: FloatWeights | None = None) -> Calibration:
+        """The float model, or one with other `weights`, and calibration batches that hold about this many tokens.
+
+        With `sampled`, a language model also calibrates on text that it writes itself.
+        """
+        model = self.runnable(work_device(), weights)
+        if (tokens, sampled) not in self._mixtures:
             assert self.calibration_samples is not None
-            model = self.runnable(work_device())
-            with torch.no_grad():
-                batches = self.task.calibration_batches(self.calibration_samples, model, tokens)
-            self._calibrations[tokens] = Calibration(model, self.task, batches)
-        return self._calibrations[tokens]
+            complete = self._complete if sampled else None
+            mixture = calibration_mixture(self.task, self.calibration_samples, model, tokens, complete)
+            self._mixtures[tokens, sampled] = mixture
+        batches, self.calibrated_on = self._mixtures[tokens, sampled]
+        return Calibration(model, self.task, batches)
+
+    def _complete(self, given: torch.Tensor) -> torch.Tensor:
+        needed = HEADROOM * sum(prod(stored.shape) for stored in self.float_weights.tensors.values())
+        if needed > free_memory():
+            raise MemoryError(f"its int8 copy takes {needed / 1e9:.1f} GB")
+        return complete_in_int8(self.float_weights, lambda: self.runnable(torch.device("cpu")), given)
 
     def load(self, folder: Path, dtype: str = "float32") -> PreTrainedModel:
         """Loads the source or a checkpoint of it. The seed is fixed, so that missing weights start alike in both."""

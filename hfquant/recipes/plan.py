@@ -1,5 +1,6 @@
 """Applies a recipe to a model's shapes. That fixes each weight's format and the checkpoint's size in advance."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 
@@ -33,10 +34,13 @@ class Plan:
         return self.recipe.finetune is not None or any(job.method.observes for job in self.jobs)
 
     @property
+    def samples_text(self) -> bool:
+        """Whether a language model adds its own text to the calibration data. Fine-tuning keeps to the user's."""
+        return self.recipe.sampled_text and self.recipe.finetune is None
+
+    @property
     def calibration_tokens(self) -> int:
-        """A Hessian of [columns, columns] is well estimated only from several times `columns` tokens."""
-        widest = max(job.encoding.columns for job in self.jobs)
-        return self.recipe.calibration_tokens or min(max(FEWEST_TOKENS, 10 * widest), MOST_TOKENS)
+        return self.recipe.calibration_tokens or enough_tokens(job.weight for job in self.jobs)
 
     def manifest(self, provenance: Provenance) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}
@@ -65,6 +69,12 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return file_bytes(self.slots())
+
+
+def enough_tokens(weights: Iterable[Weight]) -> int:
+    """A Hessian of [columns, columns] is well estimated only from several times `columns` tokens."""
+    widest = max(weight.geometry.columns for weight in weights)
+    return min(max(FEWEST_TOKENS, 10 * widest), MOST_TOKENS)
 
 
 def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = False) -> Plan:

@@ -56,8 +56,7 @@ class CausalLanguage(Task):
         if is_ready(samples):
             return [batch for sample in samples.items for batch in self._given_windows(sample, count)]
         self.inputs.encode(samples.items[:1])  # raises if there is no tokenizer
-        tokenizer, width = self.inputs.processor, self.inputs.limit
-        start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+        tokenizer, width, start = self.inputs.processor, self.inputs.limit, self.inputs.start_ids
         room = width - len(start)
         if samples.items[0].turns and tokenizer.chat_template:
             rows = self._chat_rows(samples, count, room)

@@ -105,6 +105,11 @@ class Text(Inputs):
         # RoBERTa and its relatives number positions from 2, so two of their position embeddings are unusable.
         return self.max_tokens if positions < 3 or positions == self.max_tokens else min(self.max_tokens, positions - 2)
 
+    @property
+    def start_ids(self) -> list[int]:
+        """The BOS token, if the tokenizer begins a text with one."""
+        return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
+
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:
             return super().encode(samples)
@@ -188,6 +193,11 @@ class Images(Inputs):
 
         return AutoImageProcessor.from_pretrained(location, **options)
 
+    @property
+    def start_ids(self) -> list[int]:
+        """The BOS token, if the tokenizer begins a text with one."""
+        return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
+
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:
             return super().encode(samples)
@@ -207,6 +217,11 @@ class Audio(Inputs):
 
     def load(self, location: str | Path, **options: Any) -> Processor:
         return transformers.AutoFeatureExtractor.from_pretrained(location, **options)
+
+    @property
+    def start_ids(self) -> list[int]:
+        """The BOS token, if the tokenizer begins a text with one."""
+        return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:

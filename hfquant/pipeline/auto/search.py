@@ -88,7 +88,7 @@ class Search:
     def allocator(self) -> Allocator:
         jobs = make_plan(self.source.float_weights, self.asked).jobs
         tokens = min(SEARCH_TOKENS, self.asked.calibration_tokens or SEARCH_TOKENS)
-        return Allocator.of(jobs, measure_sensitivity(jobs, self.source.calibration(tokens)))
+        return Allocator.of(jobs, measure_sensitivity(jobs, self.source.calibration(tokens, self.asked.sampled_text)))
 
     def run(self, folder: Path) -> Report:
         self.scratch = folder.parent

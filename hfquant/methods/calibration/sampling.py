@@ -1,0 +1,94 @@
+"""Calibration text that a language model writes itself, as in LLM-QAT (Liu et al., 2023, arXiv:2305.17888).
+
+GPTQ moves error into the input directions that its data leaves unused, so narrow data harms every other kind of text.
+A model's own samples are broad, if their openings are: prose, chats through its template, code, maths and languages.
+"""
+
+import random
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, PreTrainedModel
+
+from hfquant.common.progress import track
+from hfquant.data.built_in import built_in_openings
+from hfquant.data.samples import Sample, Turn
+from hfquant.formats.base import ceil_div
+from hfquant.tasks import Batch
+from hfquant.tasks.causal import generate
+from hfquant.tasks.inputs import Text
+
+LENGTH = 256  # tokens in a sample
+KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn
+TOP_K = 50
+CACHE_BYTES = 1 << 29  # of keys and values, which decides how many samples are written at once
+FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 64
+PLAIN = {  # in place of what the model's generation config may set
+    **dict.fromkeys(("eos_token_id", "stop_strings", "forced_eos_token_id", "max_time")),
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "use_cache": True,
+}
+
+
+def openings(inputs: Text, tokens: int) -> Tensor:
+    """[samples, length], enough for `tokens`. Each row starts with an opening's ids, and is -1 where the model writes.
+
+    More tokens only add rows, so a small set is the start of a large one.
+    """
+    length = min(LENGTH, inputs.limit)
+    given = torch.full((ceil_div(tokens, length), length), -1)
+    for row, ids in zip(given, _opening_ids(inputs), strict=False):
+        ids = ids[: max(1, length // 2)]
+        row[: len(ids)] = torch.tensor(ids)
+    return given
+
+
+def _opening_ids(inputs: Text) -> Iterator[list[int]]:
+    shuffled = {kind: random.Random(0).sample(texts, len(texts)) for kind, texts in built_in_openings().items()}
+    texts = {kind: cycle(some) for kind, some in shuffled.items()}
+    for kind in cycle(KINDS):
+        text, chat = next(texts[kind]), None
+        if kind == "chat":  # it stops after the user's turn, and the model opens its own
+            chat = inputs.chat_text(Sample(text, turns=(Turn("user", text),)))
+            text = chat or f"User: {text}\nAssistant:"
+        ids = inputs.processor(text, add_special_tokens=False, verbose=False).input_ids
+        yield ids if ids[:1] == inputs.start_ids else inputs.start_ids + ids
+
+
+@torch.no_grad()
+def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
+    """Fills in the rows of `openings` by top-k sampling at temperature 1. A row goes on past an end-of-text token."""
+    config: Any = model.config.get_text_config()
+    # Grouped-query attention needs less than this, and a model with no attention less still.
+    bytes_per_token = 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+    at_once = min(max(CACHE_BYTES // (bytes_per_token * given.shape[1]), FEWEST_AT_ONCE), MOST_AT_ONCE)
+    # Drawn beforehand, so that a sample does not depend on those beside it.
+    draws = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))
+    groups = list(zip(given.split(at_once), draws.split(at_once), strict=True))
+    description = f"Sampling {given.numel():,} tokens from the model to calibrate on"
+    return torch.cat([_complete_together(model, *group) for group in track(groups, description)])
+
+
+def _complete_together(model: PreTrainedModel, given: Tensor, draws: Tensor) -> Tensor:
+    """Openings are fed a token at a time too, so that rows of any length stay in step with no padding."""
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        """A logits processor that leaves greedy decoding one choice."""
+        wanted, draw = (tensor[:, ids.shape[1], None].to(ids.device) for tensor in (given, draws))
+        logits, tokens = scores.topk(min(TOP_K, scores.shape[1]))
+        rank = (logits.softmax(1).cumsum(1)[:, :-1] < draw).sum(1, keepdim=True)
+        return torch.zeros_like(scores).scatter_(1, torch.where(wanted < 0, tokens.gather(1, rank), wanted), 1.0)
+
+    first = Batch({"input_ids": given[:, :1], "attention_mask": torch.ones_like(given[:, :1])})
+    processors = LogitsProcessorList([choose])
+    return generate(model, first, given.shape[1] - 1, exactly=False, logits_processor=processors, **PLAIN).cpu()
+
+
+def as_batches(ids: Tensor, tokens_per_batch: int) -> list[Batch]:
+    return [Batch({"input_ids": rows}) for rows in ids.split(max(1, tokens_per_batch // ids.shape[1]))]

@@ -1,0 +1,99 @@
+"""Mixes a language model's own text into its calibration batches, and keeps that text for later conversions."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from huggingface_hub import cached_assets_path
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hfquant import __version__
+from hfquant.common.atomic import replacing
+from hfquant.common.progress import log
+from hfquant.data.samples import Samples, digest
+from hfquant.engine.attach import attach_engine
+from hfquant.errors import HfquantError
+from hfquant.layers.swap import install
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.methods.calibration import sampling
+from hfquant.methods.calibration.fingerprint import is_library_code
+from hfquant.recipes.load import load_recipe
+from hfquant.recipes.plan import make_plan
+from hfquant.tasks import Batch, Task
+from hfquant.tasks.causal import CausalLanguage
+
+Complete = Callable[[Tensor], Tensor]  # `sampling.complete`, on some copy of the model
+
+
+class Mixture(NamedTuple):
+    batches: list[Batch]
+    name: str  # for the card
+
+
+def calibration_mixture(
+    task: Task, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
+) -> Mixture:
+    """Up to `tokens` of `samples`. A language model adds as many of its own, which replace the built-in text."""
+    own = None
+    if complete and isinstance(task, CausalLanguage) and task.inputs.processor is not None:
+        try:
+            own = complete(sampling.openings(task.inputs, tokens))
+        except HfquantError:
+            raise
+        except Exception as error:  # `generate` runs the model's own code, which may not support it
+            log.warning("The model could not write text to calibrate on (%r), so only %s is used.", error, samples.name)
+    with torch.no_grad():
+        given = [] if own is not None and samples.built_in else task.calibration_batches(samples, model, tokens)
+    if own is None:
+        return Mixture(given, samples.name)
+    name = f"{own.numel():,} tokens that the model wrote"
+    batches = [*given, *sampling.as_batches(own, task.inputs.limit)]  # type: ignore[attr-defined]
+    return Mixture(batches, f"{samples.name} and {name}" if given else name)
+
+
+def complete_in_int8(float_weights: FloatWeights, runnable: Callable[[], PreTrainedModel], given: Tensor) -> Tensor:
+    """Samples from an int8 copy, which takes a byte a weight and is several times as fast as float.
+
+    `runnable` gives a float model whose matrices are still on disk.
+    """
+    path = _saved_path(float_weights, given)
+    if path and (saved := _read(path, given)) is not None:
+        log.info("Reusing the text that this model wrote earlier")
+        return saved
+    model = runnable()
+    for job in make_plan(float_weights, load_recipe("int8-dynamic")).jobs:
+        install(model, [use.name for use in job.weight.uses], job.encoding, job.method.encode(job, None))
+    attach_engine(model)
+    ids = sampling.complete(model, given)
+    if path:
+        try:
+            with replacing(path) as partial:
+                save_file({"ids": ids}, partial)
+        except (OSError, HfquantError) as error:
+            log.info("The sampled text could not be kept for later conversions: %s", error)
+    return ids
+
+
+def _saved_path(float_weights: FloatWeights, given: Tensor) -> Path | None:
+    """None for a model with code of its own, whose output its files do not determine."""
+    if not is_library_code(float_weights.model):
+        return None
+    weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in float_weights.tensors.items()}
+    settings = float_weights.model.config.to_dict() | {"_name_or_path": ""}  # type: ignore[union-attr, operator]
+    key = digest((__version__, Path(sampling.__file__), repr(settings), weights, given))
+    try:
+        return cached_assets_path("hfquant", "sampled") / f"{key}.safetensors"
+    except OSError:
+        return None
+
+
+def _read(path: Path, given: Tensor) -> Tensor | None:
+    try:
+        ids = load_file(path)["ids"].clone()
+    except (OSError, KeyError, SafetensorError):
+        return None
+    return ids if ids.shape == given.shape and bool(((ids == given) | (given < 0)).all()) else None
