@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.yaml_file import Settings
 from hfquant.errors import InputError
-from hfquant.formats import AnyFormat, Parts
+from hfquant.formats import AnyFormat, Format, Parts
 from hfquant.formats.base import ceil_div, row_chunks
 from hfquant.layers.find import Weight
 from hfquant.layers.geometry import Encoding, Geometry
@@ -42,7 +42,7 @@ class Method(Settings, Generic[Observed]):
         return None
 
     @abstractmethod
-    def format(self) -> AnyFormat:
+    def format(self) -> Format:
         """The format that it writes. It is known before any weight is read, so a plan can be sized."""
 
     @abstractmethod
@@ -73,7 +73,8 @@ class Job:
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(self.weight.geometry.shape, self.weight.geometry.axes, self.method.format())
+        format = cast(AnyFormat, self.method.format())  # or a ggml one, which never reaches a manifest
+        return Encoding(self.weight.geometry.shape, self.weight.geometry.axes, format)
 
     def chunks(self) -> Iterator[Tensor]:
         """The matrix in float32, a few rows at a time."""

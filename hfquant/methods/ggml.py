@@ -1,0 +1,168 @@
+"""The GGUF types: rounds each block on several grids at once, by GPTQ or to nearest, and keeps the best.
+
+GPTQ moves a block's values while it rounds them, so a scale that suits the values as they stand is not the best one.
+Each candidate is therefore carried through the whole block, and judged by the output error that it really leaves.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.ggml import GGML_FORMATS, GgmlFormat
+from hfquant.methods.base import Job
+from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.slabs import Chunk, map_in_slabs
+
+CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
+SPREAD = 0.6  # candidates' ranges differ from the block's own by up to SPREAD / sqrt(number of levels)
+CENTER = 0.0
+HEADROOM = 1.0
+SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
+
+
+class RoundGgml(GptqMethod):
+    type: str
+
+    def format(self) -> GgmlFormat:
+        return GGML_FORMATS[self.type]
+
+    def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        format, gptq = self.format(), None
+        order = torch.arange(job.weight.geometry.columns)
+        if observed is not None:
+            # Gptq puts whole blocks in act-order. This does the same for the columns inside each.
+            within = observed.diagonal().view(-1, format.block).argsort(descending=True, stable=True).cpu()
+            order = order.view_as(within).gather(1, within).flatten()
+            gptq = Gptq.prepare(observed[order][:, order], format.block, self.damping)
+        names = list(job.encoding.layout)
+
+        def round_rows(rows: Tensor) -> Chunk:
+            parts = Rounder(format, rows).round(gptq)
+            parts["codes"] = parts["codes"][:, order.argsort()]
+            return tuple(parts[name] for name in names)
+
+        rounded = map_in_slabs(round_rows, ((rows[:, order],) for rows in job.chunks()), observed)
+        return job.gather({}, (dict(zip(names, chunk, strict=True)) for chunk in rounded))
+
+
+@dataclass
+class Rounder:
+    """Rounds some rows of a matrix. Inside a block, values are [columns, rows, candidates]."""
+
+    format: GgmlFormat
+    rows: Tensor
+
+    def round(self, gptq: Gptq | None) -> Parts:
+        format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
+        codes = torch.empty_like(blocks, dtype=torch.uint8)
+        scales, offsets = torch.empty_like(blocks[:, :, 0]), torch.empty_like(blocks[:, :, 0])
+
+        def round_block(number: int, values: Tensor, factor: Tensor | None) -> Tensor:
+            values = values.float()
+            scale, offset = self.storable(number, *self.candidates(values))
+            levels, cost = self.try_grids(values, scale, offset, factor)
+            best = cost.argmin(1, keepdim=True)
+            scale, offset = scale.gather(1, best), offset.gather(1, best)
+            levels = levels.gather(2, best.expand(format.block, -1, -1))[:, :, 0].T.contiguous()
+            codes[:, number] = torch.bucketize(levels, self.levels)
+            scales[:, number], offsets[:, number] = scale[:, 0], offset[:, 0]
+            return levels * scale + offset
+
+        if gptq:
+            gptq.round(self.rows, round_block)
+        else:
+            for number in range(blocks.shape[1]):
+                round_block(number, blocks[:, number], None)
+
+        parts = {"codes": codes.flatten(1)}
+        for name, values, units in zip(("scale", "offset"), (scales, offsets), self.units or (None, None), strict=True):
+            if units is None:
+                parts |= {name: values, f"block_{name}": torch.ones_like(values)}
+            else:
+                integers = values.unflatten(1, (units.shape[1], -1)) / units[:, :, None]
+                parts |= {name: units, f"block_{name}": integers.round().flatten(1)}
+        return parts
+
+    def candidates(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """For blocks of [..., columns], the scales and offsets to try, each of [..., candidates]."""
+        levels, (low, high) = self.format.levels, values.aminmax(dim=-1, keepdim=True)
+        reach = SPREAD / len(levels) ** 0.5
+        if self.format.has_offset:
+            low = low.clamp(max=0) if self.format.block_scales else low  # the K types' offsets cannot be positive
+            cuts = (CENTER + torch.linspace(-0.25, 0.5, round(CANDIDATES**0.5), device=values.device)) * reach
+            from_low, from_high = torch.cartesian_prod(cuts, cuts).T
+            return (high - low) * (1 - from_low - from_high) / levels[-1], low + (high - low) * from_low
+        # The lowest level is further from zero than the highest. A scale may be negative, so either can take the peak.
+        peak = torch.where(high > -low, high, low)
+        stretches = 1 + (CENTER + torch.linspace(-1, 1, CANDIDATES, device=values.device)) * reach
+        ends = torch.tensor([levels[0], levels[-1]], device=values.device).repeat(CANDIDATES // 2)
+        scales = peak / (ends * stretches)
+        return scales, torch.zeros_like(scales)
+
+    @cached_property
+    def units(self) -> tuple[Tensor, Tensor] | None:
+        """The super-blocks' scales and offsets, each [rows, super-blocks]: just large enough for all their blocks."""
+        format = self.format
+        if format.block_scales is None:
+            return None
+        blocks = self.rows.unflatten(1, (-1, format.super_block // format.block, format.block))
+        scales, offsets = (tried.abs().median(-1).values.amax(-1) for tried in self.candidates(blocks))
+        scale, offset = (
+            _half(HEADROOM * x / format.block_scales[-1]).clamp(min=SMALLEST_HALF) for x in (scales, offsets)
+        )
+        return scale, -offset
+
+    def storable(self, number: int, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """The nearest scales and offsets that the format can give block `number`."""
+        if self.units is None or self.format.block_scales is None:
+            return _half(scale), _half(offset)
+        allowed, at = self.format.block_scales, number * self.format.block // self.format.super_block
+        scale, offset = (
+            (wanted / unit[:, at, None]).round_().clamp_(allowed[0], allowed[-1]) * unit[:, at, None]
+            for wanted, unit in zip((scale, offset), self.units, strict=True)
+        )
+        return scale, offset
+
+    def try_grids(self, values: Tensor, scale: Tensor, offset: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each candidate's levels, and its cost as [rows, candidates]. `factor` is GPTQ's U for this block."""
+        # The work is in units of each candidate's scale. A scale of zero takes a tiny unit, to keep its cost right.
+        unit = torch.where(scale == 0, SMALLEST_HALF / 256, scale)
+        pending = (values.T[:, :, None] - offset).div_(unit).contiguous()
+        if factor is None:
+            levels = self.nearest(pending)
+            return levels, pending.sub_(levels).square_().sum(0) * unit.square()
+        feedback, weights = (factor / factor.diagonal()[:, None]).float(), factor.diagonal().float() ** -2
+        levels, errors = torch.empty_like(pending), pending.flatten(1)  # each column is overwritten by its error
+        for i, (column, rounded) in enumerate(zip(errors, levels.flatten(1), strict=True)):
+            if i:
+                column.addmv_(errors[:i].T, feedback[:i, i], alpha=-1)
+            column -= self.nearest(column, out=rounded)
+        return levels, (weights @ errors.square_()).view_as(scale) * unit.square()
+
+    def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
+        levels = self.format.levels
+        if levels[-1] - levels[0] < len(levels):
+            return torch.round(values, out=out).clamp_(levels[0], levels[-1])
+        halves = torch.add(self.table_start, values, alpha=2).clamp_(0, len(self.table) - 1).int()
+        return self.table[halves] if out is None else torch.index_select(self.table, 0, halves, out=out)
+
+    @cached_property
+    def levels(self) -> Tensor:
+        return torch.tensor(self.format.levels, dtype=torch.float32, device=self.rows.device)
+
+    @cached_property
+    def table_start(self) -> Tensor:
+        return -2 * self.levels[0]
+
+    @cached_property
+    def table(self) -> Tensor:
+        """The nearest level for each half unit from the lowest level up. Levels are integers, so this is exact."""
+        centers = torch.arange(self.format.levels[0], self.format.levels[-1], 0.5, device=self.rows.device) + 0.25
+        return self.levels[(centers[:, None] - self.levels).abs().argmin(1)]
+
+
+def _half(x: Tensor) -> Tensor:
+    return x.clamp(-LARGEST_HALF, LARGEST_HALF).half().float()

@@ -1,0 +1,136 @@
+"""Encodes a model's weights into GGUF files, a tensor at a time, and checks each file with the gguf package."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from hfquant.checkpoint.reader import Stored
+from hfquant.common.progress import track
+from hfquant.errors import HfquantError, InputError
+from hfquant.exports.gguf.blocks import pack
+from hfquant.exports.gguf.equivalences import easier_weights
+from hfquant.exports.gguf.layout import FileTensor, Layout
+from hfquant.exports.gguf.writer import GgufWriter
+from hfquant.formats import Matrix, Parts
+from hfquant.formats.base import row_chunks
+from hfquant.formats.ggml import GGML_FORMATS
+from hfquant.layers.find import Weight, find_weights
+from hfquant.layers.geometry import Geometry
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.methods.base import Job, require_finite
+from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.methods.ggml import RoundGgml
+from hfquant.pipeline.gguf.plan import FilePlan
+from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.plan import enough_tokens
+from hfquant.recipes.schema import Recipe
+from hfquant.report.results import Layer
+
+TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
+WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
+
+
+def write_files(source: SourceModel, recipe: Recipe, plans: dict[Path, FilePlan]) -> dict[Path, list[Layer]]:
+    """Writes each file, and returns its matrices' sizes and errors. All have one layout, and share one calibration."""
+    encoder = Encoder(source, recipe, next(iter(plans.values())).layout)
+    return {path: encoder.write(plan, path) for path, plan in plans.items()}
+
+
+@dataclass
+class Encoder:
+    source: SourceModel
+    recipe: Recipe
+    layout: Layout
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """The model's matrices whose rows are the file's rows, so that calibration can serve them."""
+        floats = self.source.float_weights
+        found = {weight.name: weight for weight in find_weights(floats.model, floats.groups)[0]}
+        for tensor in self.layout.tensors:
+            if tensor.source in found and not _has_rows_of(tensor, found[tensor.source].geometry):
+                del found[tensor.source]
+        return found
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.recipe.calibration_tokens or enough_tokens(self.weights.values())
+
+    def calibration(self, weights: FloatWeights | None = None) -> Calibration:
+        self.source.require_calibration(self.recipe.name)
+        return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
+
+    @cached_property
+    def easier(self) -> FloatWeights:
+        """The same float function, in weights that round better."""
+        return easier_weights(self.source.float_weights, self.layout, self.calibration)
+
+    def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
+        weight = self.weights[name]
+        tied = {"damping": TIED_DAMPING, "correct_drift": False} if "embedding" in weight.kinds else {}
+        return Job(weight, RoundGgml(type=type, feedback=calibrates, **tied), floats.tensors[name])
+
+    def write(self, plan: FilePlan, path: Path) -> list[Layer]:
+        floats = self.easier if plan.needs_data else self.source.float_weights
+        writer = GgufWriter(path, plan.metadata, plan.slots)
+        encoded = self._encoded(plan, floats)
+        for name, data in track(encoded, f"Writing {plan.name}", len(self.layout.tensors)):
+            writer.write(name, data)
+        writer.finish()
+        return _checked(path, plan, floats)
+
+    def _encoded(self, plan: FilePlan, floats: FloatWeights) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor's name and bytes."""
+        cut_from: dict[str, list[FileTensor]] = defaultdict(list)
+        for tensor in self.layout.tensors:
+            if plan.types[tensor.name] in GGML_FORMATS and tensor.source in self.weights:
+                cut_from[str(tensor.source)].append(tensor)
+            else:
+                yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
+        jobs = [self.job(name, plan.types[some[0].name], floats, plan.needs_data) for name, some in cut_from.items()]
+        for job, parts in encode_jobs(jobs, lambda: self.calibration(floats)):
+            packed = _packed(job, parts)
+            for tensor in cut_from[job.weight.name]:
+                yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
+
+
+def _has_rows_of(tensor: FileTensor, geometry: Geometry) -> bool:
+    is_plain = len(tensor.shape) == len(geometry.shape) == 2 and not tensor.offset
+    return is_plain and geometry.axes == ("in_out" if tensor.transposed else "out_in")
+
+
+def _packed(job: Job, parts: Parts) -> Tensor:
+    return pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
+
+
+def _without_calibration(tensor: FileTensor, values: Tensor, type: str) -> Tensor:
+    require_finite(tensor.source or tensor.name, values)
+    if type == "F16" and values.abs().max() > torch.finfo(torch.float16).max:
+        raise InputError(f"{tensor.source} has values too large for F16. Choose a quantized type, such as Q8_0.")
+    if type not in GGML_FORMATS:
+        return values.half() if type == "F16" else values
+    rows = values.flatten(0, -2)
+    job = Job(Weight((), Geometry(tuple(rows.shape), "out_in")), RoundGgml(type=type), Stored.of(rows))
+    return _packed(job, job.method.encode(job, None))
+
+
+def _checked(path: Path, plan: FilePlan, floats: FloatWeights) -> list[Layer]:
+    """Decodes the file with the gguf package, and compares each tensor with its float values."""
+    written, errors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}, {}
+    for tensor in track(plan.layout.tensors, f"Checking {plan.name}"):
+        expected, found = tensor.read(floats.tensors).reshape(-1, tensor.shape[-1]), written[tensor.name]
+        data, squared_error = found.data.reshape(len(expected), -1), 0.0
+        for rows in row_chunks(*expected.shape):
+            decoded = torch.tensor(gguf.dequantize(data[rows], found.tensor_type))
+            squared_error += float(torch.linalg.vector_norm(decoded - expected[rows], dtype=torch.float64)) ** 2
+        error = errors[tensor.name] = squared_error**0.5 / max(float(expected.norm()), 1e-20)
+        if not error <= (0 if plan.types[tensor.name] == "F32" else WORST_ERROR):
+            raise HfquantError(f"{path.name} came out broken, and was not kept: {tensor.name} is off by {error:.0%}.")
+    return [layer.model_copy(update={"error": round(errors[layer.name], 6)}) for layer in plan.layers()]
