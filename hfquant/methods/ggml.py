@@ -10,21 +10,26 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hfquant.formats import Parts
+from hfquant.checkpoint.reader import Stored
+from hfquant.formats import Matrix, Parts
 from hfquant.formats.ggml import GGML_FORMATS, GgmlFormat
+from hfquant.layers.find import Use, Weight
+from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.slabs import Chunk, map_in_slabs
 
 CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
-SPREAD = 0.6  # candidates' ranges differ from the block's own by up to SPREAD / sqrt(number of levels)
-CENTER = 0.0
-HEADROOM = 1.0
+REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
+LEAST_SHRINK = 0.04  # with many levels, candidates that are only a step apart would round most values alike
+HEADROOM = 1.1  # of a super-block's largest scale, since GPTQ widens the blocks that it reaches late
+RATED_WEIGHTS = 1 << 14
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
 class RoundGgml(GptqMethod):
     type: str
+    damping: float = 0.1
 
     def format(self) -> GgmlFormat:
         return GGML_FORMATS[self.type]
@@ -46,6 +51,21 @@ class RoundGgml(GptqMethod):
 
         rounded = map_in_slabs(round_rows, ((rows[:, order],) for rows in job.chunks()), observed)
         return job.gather({}, (dict(zip(names, chunk, strict=True)) for chunk in rounded))
+
+
+def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matrix:
+    """For a matrix that is no module's weight."""
+    weight = Weight((Use("", torch.nn.Module(), "matrix", "linear"),), Geometry(tuple(rows.shape), "out_in"))
+    job = Job(weight, RoundGgml(type=type), Stored.of(rows))
+    return Matrix(GGML_FORMATS[type], *rows.shape, job.method.encode(job, hessian))
+
+
+def relative_error(format: GgmlFormat, rows: Tensor) -> float:
+    """The squared error of rounding some of these rows' super-blocks to nearest, relative to their squares."""
+    some = torch.nn.functional.normalize(rows[:: len(rows) // 256 + 1]).reshape(-1, format.super_block)
+    some = some[torch.randperm(len(some), generator=torch.Generator().manual_seed(0))[: RATED_WEIGHTS // some.shape[1]]]
+    decoded = format.decode(Rounder(format, some).round(None), format.super_block)
+    return float((decoded - some).square().sum() / some.square().sum().clamp(min=1e-30))
 
 
 @dataclass
@@ -89,15 +109,15 @@ class Rounder:
     def candidates(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """For blocks of [..., columns], the scales and offsets to try, each of [..., candidates]."""
         levels, (low, high) = self.format.levels, values.aminmax(dim=-1, keepdim=True)
-        reach = SPREAD / len(levels) ** 0.5
+        reach = REACH / len(levels)
         if self.format.has_offset:
             low = low.clamp(max=0) if self.format.block_scales else low  # the K types' offsets cannot be positive
-            cuts = (CENTER + torch.linspace(-0.25, 0.5, round(CANDIDATES**0.5), device=values.device)) * reach
+            cuts = torch.linspace(-reach / 4, reach / 2, round(CANDIDATES**0.5), device=values.device)
             from_low, from_high = torch.cartesian_prod(cuts, cuts).T
             return (high - low) * (1 - from_low - from_high) / levels[-1], low + (high - low) * from_low
         # The lowest level is further from zero than the highest. A scale may be negative, so either can take the peak.
         peak = torch.where(high > -low, high, low)
-        stretches = 1 + (CENTER + torch.linspace(-1, 1, CANDIDATES, device=values.device)) * reach
+        stretches = torch.linspace(1 - max(reach, LEAST_SHRINK), 1 + reach, CANDIDATES, device=values.device)
         ends = torch.tensor([levels[0], levels[-1]], device=values.device).repeat(CANDIDATES // 2)
         scales = peak / (ends * stretches)
         return scales, torch.zeros_like(scales)

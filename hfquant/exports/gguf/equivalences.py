@@ -29,7 +29,7 @@ from hfquant.tasks.outputs import Fidelity
 PRE_NORM = ("llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2")  # a norm's output goes only into matrices
 ARCHITECTURES = (*PRE_NORM, "bert")
 MEASURED_BATCHES = 10
-INPUT_POWER, WEIGHT_POWER = 0.5, 0.5
+INPUT_POWER, WEIGHT_POWER = 0.2, 0.5
 SCALE_RANGE = 30.0  # a channel's RMS counts as at most this many times above or below the mean
 MEAN_MUST_SAVE = 0.02  # of the head's norm
 SAME_FUNCTION = 1e-5  # the KL, or one minus the cosine, that float32's rounding stays well under

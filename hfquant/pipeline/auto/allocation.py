@@ -6,6 +6,7 @@ be the sum over its weights. Picking the rungs is then a multiple-choice knapsac
 """
 
 import glob
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,11 +78,22 @@ class Allocator:
             cost, gain = self.sizes - self.sizes[rows, choice, None], self.losses[rows, choice, None] - self.losses
             gain = np.minimum(gain, self.loss(choice) - enough)  # overshooting the target is not worth any bytes
             worth = np.where((gain > 0) & (cost <= max_size - self.size(choice)), gain / np.maximum(cost, 1), 0)
-            worth[:, FLOAT] *= (choice != FLOAT).sum() > 1  # something must stay quantized
+            worth[:, -1] *= (choice != worth.shape[1] - 1).sum() > 1  # the last rung is float, and not for all
             if not worth.any():
                 break
             weight, rung = np.unravel_index(worth.argmax(), worth.shape)
             choice[weight] = rung
+        return choice
+
+    def fit(self, limit: int, real_size: Callable[[np.ndarray], int]) -> np.ndarray:
+        """The best choice whose files are within `limit` bytes, as the smallest choice's must be.
+
+        `sizes` counts neither biases, norms and other plain tensors, nor the exact header. So the budget is lowered by
+        the excess until the real size fits.
+        """
+        budget = float(limit)
+        while (size := real_size(choice := self.solve(budget))) > limit:
+            budget = self.size(choice) - (size - limit)
         return choice
 
     def choice_of(self, plan: Plan) -> np.ndarray:

@@ -10,34 +10,32 @@ import gguf
 import torch
 from torch import Tensor
 
-from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
 from hfquant.exports.gguf.blocks import pack
 from hfquant.exports.gguf.equivalences import easier_weights
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.writer import GgufWriter
-from hfquant.formats import Matrix, Parts
+from hfquant.formats import Matrix
 from hfquant.formats.base import row_chunks
 from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.layers.find import Weight, find_weights
-from hfquant.layers.geometry import Geometry
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.methods.ggml import RoundGgml
+from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.pipeline.gguf.plan import FilePlan
 from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.gguf import GgufRecipe
 from hfquant.recipes.plan import enough_tokens
-from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer
 
 TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
 
 
-def write_files(source: SourceModel, recipe: Recipe, plans: dict[Path, FilePlan]) -> dict[Path, list[Layer]]:
+def write_files(source: SourceModel, recipe: GgufRecipe, plans: dict[Path, FilePlan]) -> dict[Path, list[Layer]]:
     """Writes each file, and returns its matrices' sizes and errors. All have one layout, and share one calibration."""
     encoder = Encoder(source, recipe, next(iter(plans.values())).layout)
     return {path: encoder.write(plan, path) for path, plan in plans.items()}
@@ -46,18 +44,20 @@ def write_files(source: SourceModel, recipe: Recipe, plans: dict[Path, FilePlan]
 @dataclass
 class Encoder:
     source: SourceModel
-    recipe: Recipe
+    recipe: GgufRecipe
     layout: Layout
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """The model's matrices whose rows are the file's rows, so that calibration can serve them."""
         floats = self.source.float_weights
-        found = {weight.name: weight for weight in find_weights(floats.model, floats.groups)[0]}
-        for tensor in self.layout.tensors:
-            if tensor.source in found and not _has_rows_of(tensor, found[tensor.source].geometry):
-                del found[tensor.source]
-        return found
+        return {weight.name: weight for weight in find_weights(floats.model, floats.groups)[0]}
+
+    def shares_rows(self, tensor: FileTensor) -> bool:
+        """Whether the tensor's rows are rows of one of the model's matrices, so that calibration can serve it."""
+        if (weight := self.weights.get(str(tensor.source))) is None or tensor.offset:
+            return False
+        is_plain = len(tensor.shape) == len(weight.geometry.shape) == 2
+        return is_plain and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
     @cached_property
     def tokens(self) -> int:
@@ -90,24 +90,15 @@ class Encoder:
         """Each tensor's name and bytes."""
         cut_from: dict[str, list[FileTensor]] = defaultdict(list)
         for tensor in self.layout.tensors:
-            if plan.types[tensor.name] in GGML_FORMATS and tensor.source in self.weights:
+            if plan.types[tensor.name] in GGML_FORMATS and self.shares_rows(tensor):
                 cut_from[str(tensor.source)].append(tensor)
             else:
                 yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
         jobs = [self.job(name, plan.types[some[0].name], floats, plan.needs_data) for name, some in cut_from.items()]
         for job, parts in encode_jobs(jobs, lambda: self.calibration(floats)):
-            packed = _packed(job, parts)
+            packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
             for tensor in cut_from[job.weight.name]:
                 yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
-
-
-def _has_rows_of(tensor: FileTensor, geometry: Geometry) -> bool:
-    is_plain = len(tensor.shape) == len(geometry.shape) == 2 and not tensor.offset
-    return is_plain and geometry.axes == ("in_out" if tensor.transposed else "out_in")
-
-
-def _packed(job: Job, parts: Parts) -> Tensor:
-    return pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
 
 
 def _without_calibration(tensor: FileTensor, values: Tensor, type: str) -> Tensor:
@@ -116,9 +107,7 @@ def _without_calibration(tensor: FileTensor, values: Tensor, type: str) -> Tenso
         raise InputError(f"{tensor.source} has values too large for F16. Choose a quantized type, such as Q8_0.")
     if type not in GGML_FORMATS:
         return values.half() if type == "F16" else values
-    rows = values.flatten(0, -2)
-    job = Job(Weight((), Geometry(tuple(rows.shape), "out_in")), RoundGgml(type=type), Stored.of(rows))
-    return _packed(job, job.method.encode(job, None))
+    return pack(round_matrix(type, values.flatten(0, -2)))
 
 
 def _checked(path: Path, plan: FilePlan, floats: FloatWeights) -> list[Layer]:
