@@ -4,7 +4,9 @@ branding: {icon: minimize-2, color: blue}
 
 inputs:
   source: {description: A Hub id or a folder. A recipe file may name it instead., default: ""}
-  recipe: {description: A built-in recipe or a file., default: ""}
+  to: {description: "The runtime to write for: gguf or compressed-tensors. By default, hfquant's own checkpoint.", default: ""}
+  recipe: {description: "A built-in recipe or a file. For GGUF, a type or several with commas.", default: ""}
+  gguf-base: {description: "A float GGUF of the same model, for other architectures.", default: ""}
   revision: {description: "The source's branch, tag or commit.", default: ""}
   require: {description: "Requirements such as cosine>=0.99, one a line.", default: ""}
   max-size: {description: "A limit on the weight files, such as 90MB.", default: ""}
@@ -29,7 +31,7 @@ inputs:
   token: {description: A Hub token with write access., default: ""}
   trusted-repo: {description: "The repo for which to use trusted publishing. The job needs id-token: write.", default: ""}
   source-token: {description: A Hub token that can read a private or gated source., default: ""}
-  extras: {description: "hfquant's extras to install.", default: "data,peft"}
+  extras: {description: "hfquant's extras to install. A target's own packages are added.", default: "data,peft"}
   cache: {description: Cache downloads between runs. Never done when source-token is given., default: "true"}
 
 outputs:
@@ -55,12 +57,19 @@ runs:
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
         EXTRAS: ${{ inputs.extras }}
+        TO: ${{ inputs.to }}
+        RECIPE: ${{ inputs.recipe }}
+        FLEET: ${{ inputs.fleet }}
       run: |
         # A container mounts this Python away from where it was built, so it must be told where its libpython is.
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -m venv "$RUNNER_TEMP/hfquant-venv"
         pip=("$RUNNER_TEMP/hfquant-venv/bin/python" -m pip install --quiet)
         "${pip[@]}" torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+        # The target may be named by the input, or in the recipe's or the fleet's file.
+        mentions() { grep -qi -e "$1" <<<"$TO" || grep -qsi -e "$1" -- "$RECIPE" "$FLEET"; }
+        if mentions gguf; then EXTRAS=${EXTRAS:+$EXTRAS,}gguf; fi
+        if mentions compressed-tensors; then "${pip[@]}" compressed-tensors; fi
         "${pip[@]}" "${GITHUB_ACTION_PATH}${EXTRAS:+[$EXTRAS]}"
 
     # A cache key is the checksum of which models were asked for, then that of the weights which they brought.
@@ -94,6 +103,8 @@ runs:
         SOURCE: ${{ inputs.source }}
         RECIPE: ${{ inputs.recipe }}
         REVISION: ${{ inputs.revision }}
+        TO: ${{ inputs.to }}
+        GGUF_BASE: ${{ inputs.gguf-base }}
         REQUIRE: ${{ inputs.require }}
         MAX_SIZE: ${{ inputs.max-size }}
         CALIBRATION: ${{ inputs.calibration }}
@@ -173,7 +184,9 @@ runs:
         fi
 
         # These describe one model. With a fleet, `value` and `switch` now refuse them.
+        value to "$TO"
         value recipe "$RECIPE"
+        value gguf-base "$GGUF_BASE"
         value revision "$REVISION"
         value calibration "$CALIBRATION"
         value eval-data "$EVAL_DATA"

@@ -10,14 +10,22 @@ from hfquant.cli import github as actions
 from hfquant.cli import options, terminal
 from hfquant.cli.options import reserving_stdout
 from hfquant.errors import InputError
+from hfquant.recipes.targets import DEFAULT_RECIPES, TARGETS
 
 if TYPE_CHECKING:
     from hfquant.pipeline.convert import Converted
 
+RECIPE_HELP = (
+    f"See `hfquant recipes`. By default, {DEFAULT_RECIPES[None]}. "
+    f"For GGUF, a type or several with commas, and by default {DEFAULT_RECIPES['gguf']}."
+)
+
 
 def convert(
     source: Annotated[str | None, Argument(help="A Hub id or a folder. A recipe may name it instead.")] = None,
-    recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `hfquant recipes`.")] = "int8-dynamic",
+    to: Annotated[str | None, Option(help=f"Write for another runtime: {' or '.join(TARGETS)}.")] = None,
+    recipe: Annotated[str | None, Option(metavar="NAME|FILE", help=RECIPE_HELP)] = None,
+    gguf_base: Annotated[Path | None, Option(help="A float GGUF of the model, for other architectures.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, MODEL-RECIPE here.")] = None,
     revision: options.Revision = None,
     require: options.Require = None,
@@ -30,6 +38,7 @@ def convert(
     json: options.Json = False,
     github: options.Github = False,
     calibration: options.Calibration = None,
+    no_sampled_text: options.NoSampledText = False,
     eval_data: options.EvalData = None,
     column: options.Column = None,
     label_column: options.LabelColumn = None,
@@ -48,9 +57,10 @@ def convert(
         from hfquant.hub.publish import Destination
         from hfquant.pipeline.convert import Conversion
         from hfquant.pipeline.source_model import DataOptions
-        from hfquant.recipes.load import load_recipe
+        from hfquant.recipes.load import load_for_target
 
-        chosen = load_recipe(recipe).requiring(require or (), max_size)
+        chosen = load_for_target(recipe, to, gguf_base).sampling_text(not no_sampled_text)
+        chosen = chosen.requiring(require or (), max_size)
         data = DataOptions(calibration, eval_data, column, label_column, encoding)
         conversion = Conversion(chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line)
         destination = None

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from hfquant.common.text import code, markdown, masked
@@ -30,14 +31,22 @@ def _strict_json(value: Any) -> str:
 
 
 def summarize(report: "Report") -> None:
-    from hfquant.report import table
+    from hfquant.report import table, variants
 
     lines = [f"### {markdown(report.name)}, {markdown(report.recipe.get('name'))}", ""]
-    lines += [markdown(table.verdict(report)), ""]
-    lines += ["| | Source | This model | Change |", "|---|--:|--:|---|"]
-    lines += [f"| {' | '.join(map(markdown, row))} |" for row in table.rows(report)]
+    if report.variants:
+        header, rows = variants.table(report)
+        lines += [markdown(variants.verdict(report)), "", _row(header), "|---|" + "--:|" * (len(header) - 1)]
+        lines += map(_row, rows)
+    else:
+        lines += [markdown(table.verdict(report)), "", "| | Source | This model | Change |", "|---|--:|--:|---|"]
+        lines += map(_row, table.rows(report))
     lines += ["", *(f"- {'Meets' if check.met else '**Misses**'} {code(check)}" for check in report.checks), ""]
     _append("GITHUB_STEP_SUMMARY", "\n".join(lines) + "\n")
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(markdown, cells))} |"
 
 
 def summarize_failure(name: str, error: object) -> None:

@@ -30,6 +30,9 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the Python code 
 Require = Annotated[list[str] | None, Option(help="Such as 'cosine>=0.99'. May be repeated.")]
 MaxSize = Annotated[str | None, Option(help="For the weight files, such as 90MB. The goal of --recipe auto.")]
 NoBenchmark = Annotated[bool, Option("--no-benchmark", help="Measure only what a requirement names.")]
+NoSampledText = Annotated[
+    bool, _data("--no-sampled-text", help="Do not calibrate a language model on text that it writes itself.")
+]
 Calibration = Annotated[str | None, _data(help="To calibrate on: a file, folder, https URL or Hub dataset.")]
 EvalData = Annotated[str | None, _data(help="To measure on, in the same forms. Labels add the task's own metric.")]
 Column = Annotated[str | None, _data(help="The data's input column, or two with a comma.")]

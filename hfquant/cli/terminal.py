@@ -52,10 +52,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def print_report(report: "Report") -> None:
-    from hfquant.report import table
+    from hfquant.report import table, variants
 
-    print_table(("", "Source", str(report.recipe.get("name", "")), "Change"), table.rows(report))
-    say(f"{report.name}: {table.verdict(report)}")
+    if report.variants:
+        print_table(*variants.table(report))
+        say(f"{report.name}: {variants.verdict(report)}")
+    else:
+        print_table(("", "Source", str(report.recipe.get("name", "")), "Change"), table.rows(report))
+        say(f"{report.name}: {table.verdict(report)}")
     if measured := report.measurements:
         paths = [line for speed in measured.speeds if speed.path for line in speed.path.splitlines()]
         for line in (*paths, *measured.notes):
@@ -66,6 +70,9 @@ def print_layers(report: "Report") -> None:
     """Prints what was quantized and what was not. Layers whose names differ only in an index share a row."""
     from hfquant.report.table import megabytes
 
+    for variant in report.variants:
+        say(variant.file)
+        print_layers(report.of(variant))
     layers, float_layers, dropped = report.layers, report.float_layers, report.dropped
     groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
     for layer in layers:
@@ -92,7 +99,8 @@ def print_preview(report: "Report", as_json: bool) -> None:
     if as_json:
         return print_json(report_json(report, layers=True))
     print_layers(report)
-    say(f"The weights would go from {megabytes(report.source_bytes)} to {megabytes(report.weight_bytes)}.")
+    sizes = ", ".join(f"{megabytes(variant.bytes)} as {variant.name}" for variant in report.variants)
+    say(f"The weights would go from {megabytes(report.source_bytes)} to {sizes or megabytes(report.weight_bytes)}.")
 
 
 def print_pushed(pushed: "Pushed") -> None:
@@ -114,4 +122,15 @@ def print_comparison(reports: "list[Report]") -> None:
 def report_json(report: "Report", layers: bool = False) -> dict[str, Any]:
     details = {"layers", "float_layers", "dropped", "measurements"} if layers else set()
     found = report.model_dump(mode="json", include={"source", "recipe", *details})
-    return found | {"figures": report.figures, "requirements": [check.model_dump() for check in report.checks]}
+    checks = [check.model_dump(exclude_defaults=True) for check in report.checks]
+    found |= {"figures": report.figures, "requirements": checks}
+    if report.variants:
+        from hfquant.report.variants import recommend
+
+        found["recommended"] = recommend(report).variant.file
+        found["variants"] = [
+            variant.model_dump(mode="json", include={"name", "label", "file", "bytes", *details})
+            | {"figures": report.of(variant).figures}
+            for variant in report.variants
+        ]
+    return found

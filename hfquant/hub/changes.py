@@ -86,6 +86,8 @@ def plan_changes(remote: Remote, uploads: dict[str, Upload], card: str, report: 
         raise _would_be_lost(remote, lost)
     if kept:
         log.warning("Keeping the Hub's edited %s, which was not measured. --overwrite-repo replaces it.", some(kept))
+    if removed := [name for name in stale if name.endswith(".gguf")]:
+        log.warning("The push removes %s. To keep several types in a repo, convert them together.", some(removed))
 
     written = {name: upload for name, upload in uploads.items() if name not in kept}
     if by_hand and isinstance(path := uploads[REPORT_FILE].content, Path):
@@ -111,7 +113,7 @@ def _hashes(remote: Remote, key: str) -> dict[str, str]:
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".safetensors.index.json"))
+    return name.endswith((".safetensors", ".safetensors.index.json", ".gguf"))
 
 
 def _would_be_lost(remote: Remote, names: list[str]) -> InputError:

@@ -14,13 +14,14 @@ from hfquant.checkpoint.reader import open_tensors, read_json, sentence_modules
 from hfquant.checkpoint.writer import write_json
 from hfquant.hub.model_files import ModelFiles
 
+LICENCE = r"(.*[-_.])?(licen[cs]e|copying|notice|use_policy)([-_][\w-]*)?(\.(txt|md|rst|pdf))?"
 COMPANION = re.compile(
-    r"""
+    rf"""
     .*(tokenizer|vocab|merges|processor|chat_template|tokens).*\.(json|txt|jinja|src|tgt)
     | .*\.(model|spm|bpe|tiktoken|tokenizer|codes) | tokenizer\.model\.v\d+ | dict(\.\w+)?\.txt
     | (generation|feature_extractor|sentence_\w+)_config\.json | config_sentence_transformers\.json | modules\.json
     | (normalizer|tekken|emoji|byte_maps|word_shape|word_pronunciation|alphabet)\.json
-    | (.*[-_.])?(licen[cs]e|copying|notice|use_policy)([-_][\w-]*)?(\.(txt|md|rst|pdf))?
+    | {LICENCE}
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -70,6 +71,13 @@ def copy_companions(files: ModelFiles, output: Path, trust_remote_code: bool) ->
         (output / folder).mkdir(parents=True, exist_ok=True)
         tensors = {name: stored.load().contiguous() for name, stored in open_tensors(files.fetch(names)).items()}
         save_file(tensors, output / folder / "model.safetensors", {"format": "pt"})
+
+
+def copy_licences(files: ModelFiles, output: Path) -> None:
+    """The only companions of a file that holds its own tokenizer."""
+    for name in files.listing:
+        if "/" not in name and re.fullmatch(LICENCE, name, re.IGNORECASE):
+            shutil.copyfile(files.fetch([name])[0], output / name)
 
 
 def require_hfquant(folder: Path, required: bool = True) -> None:

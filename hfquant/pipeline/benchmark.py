@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from hfquant.codec import EmbeddingCodec
-from hfquant.errors import InputError
+from hfquant.errors import InputError, optional_package
 from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.pipeline.inspect import inspect
@@ -34,6 +34,8 @@ def remeasure(
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
         raise InputError(f"--device must be cpu, or cuda where torch sees a GPU. Here {device!r} is neither.")
     report = inspect(checkpoint)
+    if report.variants and device != "cpu":
+        raise InputError("GGUF files are timed on the CPU. For a GPU, run llama-bench itself.")
     if update:
         check_edits(checkpoint.folder)
     manifest = None if report.exported else read_manifest(checkpoint.folder)
@@ -43,6 +45,14 @@ def remeasure(
     source = open_source(files, scratch, data, trust_remote_code)
     if data.evaluation is not None and getattr(source.evaluation_samples, "name", None) == report.calibration:
         raise InputError(f"This checkpoint was calibrated on {report.calibration}. Measure it on other data.")
+    if report.variants:
+        optional_package("gguf", "gguf")
+        from hfquant.pipeline.gguf.benchmark import remeasure_files
+
+        remeasure_files(report, checkpoint, source, scratch)
+        if update:
+            write_card(report, checkpoint.folder, report.files)
+        return report
     indexes = [name for name in checkpoint.listing if name.endswith("safetensors.index.json")]
     model_files = [*companion_names(checkpoint, trust_remote_code), *indexes, *checkpoint.weight_names()]
     model_files += [name for names in module_weights(checkpoint).values() for name in names]

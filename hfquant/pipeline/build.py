@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -15,17 +14,18 @@ from hfquant.common.progress import log
 from hfquant.common.resources import built_in_recipes
 from hfquant.errors import HfquantError, InputError, suggest
 from hfquant.hub.companions import copy_companions, require_hfquant
+from hfquant.pipeline.lineage import convert_command, inherited_metadata
 from hfquant.pipeline.source_model import HEADROOM, SourceModel
 from hfquant.pipeline.stream_to_disk import check_written, require_finite_source, write_config, write_weights
 from hfquant.recipes.execute import Encoded, encode
-from hfquant.recipes.load import load_recipe
+from hfquant.recipes.load import load_for_target
 from hfquant.recipes.plan import Plan, make_plan
-from hfquant.recipes.requirements import FIDELITY_FIGURES, SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS, Requirement
+from hfquant.recipes.requirements import FIDELITY_FIGURES, SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS
 from hfquant.recipes.schema import Recipe
 from hfquant.report.bench import free_memory
 from hfquant.report.card import usage_snippet, write_card
-from hfquant.report.inherit import install_line, source_metadata
-from hfquant.report.inspection import read_manifest
+from hfquant.report.inherit import install_line
+from hfquant.report.inspection import describe_manifest, read_manifest
 from hfquant.report.results import RECIPE_FILE, FloatLayer, Report, weight_bytes
 from hfquant.tasks.embedding import Embedding
 
@@ -54,16 +54,20 @@ class Build:
         lacking_data: tuple[str, ...] = () if source.data.evaluation is not None else TASK_METRICS
         if source.evaluation_samples is None:
             lacking_data = (*FIDELITY_FIGURES, *TASK_METRICS)
-        for figure in self.required_figures:
+        for figure in self.recipe.required_figures:
             if figure not in possible:
                 raise InputError(f"A model for {task.name} has no figure {figure}. {suggest('', possible)}")
             if figure in lacking_data:
                 raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
         return plan.nbytes
 
-    @property
-    def required_figures(self) -> set[str]:
-        return {Requirement.parse(text).figure for text in self.recipe.require}
+    def preview(self) -> Report:
+        source, files = self.source, self.source.files
+        plan = make_plan(source.outline(), self.recipe, source.data.calibration is not None)
+        report = describe_manifest(files.name, plan.manifest(files.provenance), plan.float_weights.tensors, plan.nbytes)
+        report.source_bytes = plan.float_weights.nbytes + source.module_bytes
+        report.weight_bytes += source.module_bytes
+        return report
 
     @property
     def fits_embedding_ranges(self) -> bool:
@@ -102,7 +106,7 @@ class Build:
 
     def measure(self, report: Report, manifest: Manifest, folder: Path) -> None:
         """Reloads the checkpoint from disk, fits its embedding ranges, and adds its measurements to `report`."""
-        source, figures = self.source, self.required_figures
+        source, figures = self.source, self.recipe.required_figures
         measures = self.benchmark or bool(figures - set(SIZE_FIGURES))
         report.unmeasured = "" if measures else "the conversion ran with --no-benchmark"
         if not (measures or self.fits_embedding_ranges):
@@ -139,10 +143,6 @@ class Build:
 
     def describe(self, plan: Plan, manifest: Manifest, folder: Path) -> Report:
         source, files = self.source, self.source.files
-        cards = files.fetch(name for name in ("BASE_README.md", "README.md") if name in files.listing)
-        metadata: dict[str, Any] = {"pipeline_tag": source.task.pipeline_tag} if source.task.pipeline_tag else {}
-        for card in cards:
-            metadata |= source_metadata(card)
         samples = source.calibration_samples
         ranges_from = samples.name if samples and self.fits_embedding_ranges else None
         return Report(
@@ -152,7 +152,7 @@ class Build:
             command=self.command(),
             calibration=source.calibrated_on if plan.needs_data else ranges_from,
             only_ranges=not plan.needs_data,
-            metadata=metadata,
+            metadata=inherited_metadata(source),
             usage=usage_snippet(source.task, None, source.trust_remote_code),
             install=install_line(self.install),
             source_bytes=source.float_weights.nbytes + source.module_bytes,
@@ -166,26 +166,10 @@ class Build:
 
     def command(self) -> list[str]:
         """The command line that reproduces this build, for the card."""
-        source, provenance, name = self.source, self.source.files.provenance, self.recipe.name
-        is_built_in = name in built_in_recipes() and load_recipe(name).resolved() == self.recipe.resolved()
-        words = [
-            "hfquant",
-            "convert",
-            *([provenance.id, "--revision", str(provenance.commit)] if provenance.id else ["SOURCE"]),
-        ]
-        words += ["--recipe", name if is_built_in else RECIPE_FILE]
-        for flag, given, samples in (
-            ("--calibration", source.data.calibration, source.calibration_samples),
-            ("--eval-data", source.data.evaluation, source.evaluation_samples),
-        ):
-            words += [flag, samples.name] if given is not None and samples else []
-        for flag, value in (
-            ("--column", source.data.column),
-            ("--label-column", source.data.label_column),
-            ("--encoding", source.data.encoding),
-        ):
-            words += [flag, value] if value else []
-        return [*words, *(["--trust-remote-code"] if source.trust_remote_code else [])]
+        name, to = self.recipe.name, self.recipe.to
+        is_built_in = name in built_in_recipes() and load_for_target(name, to).resolved() == self.recipe.resolved()
+        options = [*(["--to", to] if to else []), "--recipe", name if is_built_in else RECIPE_FILE]
+        return convert_command(self.source, options)
 
 
 def float_layers(plan: Plan) -> list[FloatLayer]:

@@ -7,9 +7,9 @@ from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.hub.model_files import ModelFiles
-from hfquant.pipeline.convert import builder
 from hfquant.pipeline.output_folder import check_output, result_folder
 from hfquant.pipeline.source_model import DataOptions, open_source
+from hfquant.pipeline.targets import builder
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.schema import Recipe
 from hfquant.report.plots import plot_comparison
@@ -21,7 +21,13 @@ PLOT = "comparison.svg"
 
 
 def compare(
-    files: ModelFiles, recipes: list[Recipe], output: Path, data: DataOptions, overwrite: bool, trust_remote_code: bool
+    files: ModelFiles,
+    recipes: list[Recipe],
+    output: Path,
+    data: DataOptions,
+    overwrite: bool,
+    trust_remote_code: bool,
+    sampled_text: bool = True,
 ) -> list[Report]:
     """Writes each recipe's checkpoint to `output / recipe.name`, and one plot of them all beside those."""
     output = output.expanduser().resolve()
@@ -29,7 +35,7 @@ def compare(
         source = open_source(files, Path(scratch), data, trust_remote_code)
         usual = USUAL_RECIPES if source.calibration_samples else WITHOUT_DATA
         recipes = recipes or list(map(load_recipe, usual))
-        builds = {output / recipe.name: builder(source, recipe) for recipe in recipes}
+        builds = {output / recipe.name: builder(source, recipe.sampling_text(sampled_text)) for recipe in recipes}
         if len(builds) < len(recipes):
             raise InputError("Two of the recipes have the same name. Give one a `name:` of its own.")
         if (output / PLOT).exists() and not overwrite:

@@ -14,15 +14,13 @@ from hfquant.errors import InputError, RequirementError, some
 from hfquant.hub.adapters import base_of, has_quantized_base, is_adapter
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.hub.publish import Destination, Pushed
-from hfquant.pipeline.auto.search import Search
 from hfquant.pipeline.build import Build
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.pipeline.source_model import DataOptions, SourceModel, open_source
-from hfquant.recipes.load import DEFAULT_RECIPE, load_recipe
-from hfquant.recipes.plan import make_plan
+from hfquant.pipeline.targets import builder, previewer
+from hfquant.recipes.load import AnyRecipe, load_for_target
 from hfquant.recipes.schema import Recipe
 from hfquant.report.inherit import source_metadata
-from hfquant.report.inspection import describe_manifest
 from hfquant.report.results import Report
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes of disk to allow for the tokenizer, the card and the plots
@@ -35,7 +33,8 @@ class Result:
     Attributes:
         folder: The absolute path of the checkpoint.
         figures: The sizes and measurements, under the names that requirements use, such as `megabytes`, `cosine` and
-            `speedup`. Empty on a process that only helped to fine-tune (a rank other than 0).
+            `speedup`. Of several GGUF files, they are the recommended one's.
+            Empty on a process that only helped to fine-tune (a rank other than 0).
         repo: The Hub repo that was pushed to, if any.
         commit: The commit in `repo` that holds the checkpoint, if it was pushed.
     """
@@ -48,7 +47,7 @@ class Result:
 
 def convert(
     source: str | PathLike[str] | None = None,
-    recipe: RecipeLike = DEFAULT_RECIPE,
+    recipe: RecipeLike | None = None,
     output: str | PathLike[str] | None = None,
     *,
     revision: str | None = None,
@@ -64,6 +63,9 @@ def convert(
     overwrite: bool = False,
     trust_remote_code: bool = False,
     encoding: str | None = None,
+    to: str | None = None,
+    gguf_base: str | PathLike[str] | None = None,
+    sampled_text: bool = True,
 ) -> Result:
     """Quantizes a model from the Hub or a folder, measures it, writes its card, and pushes it if asked.
 
@@ -71,8 +73,9 @@ def convert(
 
     Args:
         source: A Hub id or a folder. By default, the recipe's `source:`.
-        recipe: A built-in recipe's name, the path of a YAML file, or the dict that such a file would hold.
-        output: The folder to write. By default, `./MODEL-RECIPE`.
+        recipe: A built-in recipe's name, the path of a YAML file, or the dict that such a file would hold. For
+            GGUF, also a llama.cpp type, or several with commas. By default, `int8-dynamic`, or the target's own.
+        output: The folder to write. By default, `./MODEL-RECIPE`, with the target's name at its end.
         revision: The source's branch, tag or commit on the Hub.
         push: The Hub repo to push the result to. By default, the recipe's `destination:`, if it has one.
         private: Whether a new repo is private. By default it is if the source is private or gated. Pushing such a
@@ -88,6 +91,12 @@ def convert(
         overwrite: Whether to replace an earlier hfquant result in `output`. Other files are never replaced.
         trust_remote_code: Whether to run the Python code in the source's repo.
         encoding: The text encoding of the data files, such as cp1251, for files that are not Unicode.
+        to: The runtime to write for: `"gguf"` or `"compressed-tensors"`. By default, the recipe's `to:`, or else
+            hfquant's own checkpoint.
+        gguf_base: A float GGUF file of the same model, to take the metadata and layout from, for an architecture that
+            hfquant does not describe itself.
+        sampled_text: Whether a language model may also calibrate on text that it writes itself. `False` overrules
+            the recipe.
 
     Returns:
         The folder, the measured figures, and the repo and commit if the result was pushed.
@@ -97,7 +106,8 @@ def convert(
         RequirementError: The model misses `require` or `max_size`. The folder is kept, and nothing is pushed.
         HfquantError: The work could not be finished.
     """
-    chosen = load_recipe(recipe).requiring([require] if isinstance(require, str) else require, max_size)
+    chosen = load_for_target(recipe, to, gguf_base).sampling_text(sampled_text)
+    chosen = chosen.requiring([require] if isinstance(require, str) else require, max_size)
     data = DataOptions(calibration, eval_data, column, label_column, encoding)
     conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)
     files, repo = conversion.locate(source, revision), push or chosen.destination
@@ -134,7 +144,7 @@ class Converted:
 class Conversion:
     """A recipe with its settings. The command line, `hfquant.convert` and `sync` all go through `run`."""
 
-    recipe: Recipe
+    recipe: AnyRecipe
     data: DataOptions = DataOptions()
     benchmark: bool = True
     overwrite: bool = False
@@ -150,7 +160,9 @@ class Conversion:
         return locate(source or str(self.recipe.source), revision or (self.recipe.revision if is_own_source else None))
 
     def output_folder(self, files: ModelFiles, output: str | PathLike[str] | None) -> Path:
-        return Path(output or f"{files.name}-{self.recipe.name}").expanduser().resolve()
+        name, to = self.recipe.name, self.recipe.to
+        ending = f"-{to}" if to and not name.lower().endswith(to) else ""
+        return Path(output or f"{files.name}-{name}{ending}").expanduser().resolve()
 
     def run(
         self, files: ModelFiles, output: str | PathLike[str] | None, destination: Destination | None = None
@@ -173,9 +185,11 @@ class Conversion:
     @property
     def only_trains(self) -> bool:
         """Whether a launcher started this process as a rank other than the first, to fine-tune."""
-        return self.recipe.finetune is not None and launched_rank() not in (None, 0)
+        trains = isinstance(self.recipe, Recipe) and self.recipe.finetune is not None
+        return trains and launched_rank() not in (None, 0)
 
     def _share_training(self, files: ModelFiles) -> None:
+        assert isinstance(self.recipe, Recipe)
         with tempfile.TemporaryDirectory() as scratch:
             build = Build(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
             build.check()
@@ -188,19 +202,5 @@ class Conversion:
         if is_adapter(files) and has_quantized_base(files):
             raise InputError(f"{files.name} adapts a quantized model, which must be decoded, so it has no dry run.")
         source = SourceModel(base_of(files) if is_adapter(files) else files, self.trust_remote_code)
-        plan = make_plan(source.outline(), self.recipe, self.data.calibration is not None)
-        report = describe_manifest(files.name, plan.manifest(files.provenance), plan.float_weights.tensors, plan.nbytes)
-        report.source_bytes = plan.float_weights.nbytes + source.module_bytes
-        report.weight_bytes += source.module_bytes
-        return report
-
-
-def builder(
-    source: SourceModel,
-    recipe: Recipe,
-    benchmark: bool = True,
-    install: str | None = None,
-    inputs: dict[str, str] | None = None,
-) -> Build | Search:
-    build = Build(source, recipe, benchmark, install, inputs or {})
-    return Search(build) if recipe.search else build
+        source.data = self.data
+        return previewer(source, self.recipe).preview()

@@ -33,6 +33,7 @@ from hfquant.report.results import FloatLayer, Report, weight_bytes
 from hfquant.tasks import task_for
 
 TARGETS = ("compressed-tensors", "float", "hpvm-calib")
+NO_LOADER = "the compressed-tensors package, which loads this layout, was not installed"
 
 
 def export(
@@ -69,6 +70,11 @@ class Export:
     trust_remote_code: bool = False
 
     def run(self, checkpoint: str | PathLike[str] | nn.Module) -> Report | None:
+        if str(self.to).lower() == "gguf":
+            raise InputError(
+                "A checkpoint's weights are already rounded, and GGUF's types would round them again. "
+                "Start from the float model: `hfquant convert SOURCE --to gguf`."
+            )
         if self.to not in TARGETS:
             raise InputError(f"hfquant cannot export to {self.to!r}. {suggest(self.to, TARGETS)}")
         if isinstance(checkpoint, nn.Module):
@@ -150,7 +156,7 @@ class Export:
         elif not (self.source or report.source.id):
             report.unmeasured = "the source is a local model, which --source did not name"
         elif self.to == "compressed-tensors" and not find_spec("compressed_tensors"):
-            report.unmeasured = "the compressed-tensors package, which loads this layout, was not installed"
+            report.unmeasured = NO_LOADER
         else:
             report.write(folder)
             report = remeasure(

@@ -10,14 +10,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from hfquant.common.resources import built_in_recipes
 from hfquant.common.yaml_file import Settings, read_yaml
 from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.hub.publish import Destination
 from hfquant.pipeline.convert import Conversion
 from hfquant.pipeline.source_model import DataOptions
-from hfquant.recipes.load import DEFAULT_RECIPE, load_recipe
-from hfquant.recipes.schema import OneOrMany, Recipe, Requirements
+from hfquant.recipes.load import AnyRecipe, load_for_target
+from hfquant.recipes.schema import OneOrMany, Requirements
 
 PLACEHOLDERS = ("owner", "name", "recipe")
 MAX_BYTES = 10_000_000
@@ -31,7 +30,9 @@ class Entry(Settings):
 
     source: str
     destination: str
-    recipes: Annotated[list[str], OneOrMany, Field(min_length=1)] = [DEFAULT_RECIPE]
+    to: str | None = None
+    recipes: Annotated[list[str], OneOrMany, Field(min_length=1)] = []  # none is the target's default
+    gguf_base: str | None = None
     require: Annotated[Requirements, Field(max_length=MAX_REQUIREMENTS)] = []
     max_size: str | None = None
     revision: str | None = None
@@ -81,7 +82,7 @@ class Member:
     """One model of the fleet: a source, one of its recipes, and the repo that the result goes to."""
 
     entry: Entry
-    recipe: Recipe
+    recipe: AnyRecipe
     repo: str
     folder: Path  # holds the fleet file, whose paths are relative to it
 
@@ -120,14 +121,15 @@ def _members(path: Path, overrides: Overrides) -> list[Member]:
         fleet = FleetFile.model_validate({"models": data} if isinstance(data, list) else data)
     except ValidationError as error:
         raise InputError(f"{path.name} must hold `models:`, a list. {describe_invalid(error)}") from None
-    built_in, folder = built_in_recipes(), path.parent
-    recipe_named = cache(lambda name: load_recipe(name if name.lower() in built_in else folder / name))
+    folder = path.parent
+    recipe_named = cache(lambda name, to, base: load_for_target(name, to, _beside(folder, base), folder))
 
     members: list[Member] = []
     for number, own in enumerate(fleet.models, 1):
         try:
             entry = Entry.model_validate(fleet.defaults | ({"source": own} if isinstance(own, str) else own))
-            recipes = [recipe_named(name).requiring(entry.require, entry.max_size) for name in entry.recipes]
+            named = [recipe_named(name, entry.to, entry.gguf_base) for name in entry.recipes or (None,)]
+            recipes = [recipe.requiring(entry.require, entry.max_size) for recipe in named]
         except (ValidationError, InputError) as error:
             cause = describe_invalid(error) if isinstance(error, ValidationError) else error
             advice = ". Put it in quotes." if str(cause).endswith("a valid string") else ""  # YAML took it for a number
@@ -146,13 +148,15 @@ def _refuse_shared_destinations(members: list[Member], file_name: str) -> None:
     for member in members:
         place = (member.repo.casefold(), member.entry.branch or "main")
         if place in taken:
+            together = " For several GGUF types in one repo, write `recipes: Q4_K_M,Q8_0`, with no brackets."
             raise InputError(
                 f"{file_name} sends two models to {member.repo}. Put {{name}} and {{recipe}} in the destination."
+                + (together if member.recipe.to == "gguf" else "")
             )
         taken.add(place)
 
 
-def _repo(entry: Entry, recipe: Recipe) -> str:
+def _repo(entry: Entry, recipe: AnyRecipe) -> str:
     owner, _, name = entry.source.rstrip("/").rpartition("/")
     try:
         fields = [part[1:] for part in string.Formatter().parse(entry.destination) if part[1] is not None]

@@ -18,6 +18,7 @@ from hfquant.hub.model_files import ModelFiles
 from hfquant.hub.network import retrying, status_of
 from hfquant.pipeline.convert import Conversion
 from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.gguf import GgufRecipe
 from hfquant.report.inherit import install_line
 from hfquant.report.results import digests
 
@@ -40,6 +41,7 @@ class InputDigests:
             "encoding": data.encoding,
             "trust_remote_code": "true" if conversion.trust_remote_code else None,
             "install_line": install_line(conversion.install) if conversion.install else None,
+            "gguf_base": _base_digest(conversion.recipe) if isinstance(conversion.recipe, GgufRecipe) else None,
         }
         reads_media = any(name in model.listing for model in (files, base) if model for name in MEDIA_PROCESSORS)
         for key, given in (("calibration", data.calibration), ("eval_data", data.evaluation)):
@@ -50,6 +52,15 @@ class InputDigests:
             media = _listed_media(name, conversion, base or files) if reads_media else []
             inputs[key] = _combined([self._known[name], *media])
         return {key: value for key, value in inputs.items() if value}
+
+
+def _base_digest(recipe: GgufRecipe) -> str | None:
+    if recipe.gguf_base is None:
+        return None
+    path = Path(recipe.gguf_base).expanduser()
+    if not path.is_file():
+        raise InputError(f"gguf_base {path} is not a file. Give the path of a float GGUF of the same model.")
+    return digests(path.parent, [path.name])[path.name]
 
 
 def _data_digest(name: str) -> str:

@@ -20,7 +20,7 @@ def result_folder(output: Path, overwrite: bool, source: Path) -> Iterator[Path]
     """Yields a folder to build a result in. It then replaces `output`, keeping what a person added to the card."""
     with staged(output, partial(check_output, output, overwrite, source), partial(carry_edits, output)) as folder:
         if earlier := Report.read(output):
-            small = [name for name in earlier.files if name != CARD_FILE and not name.endswith(".safetensors")]
+            small = [name for name in earlier.files if name != CARD_FILE and not earlier.is_weights(name)]
             if edited := earlier.changed(output, small):
                 log.warning("%s changed since hfquant wrote it, and will be replaced.", some(edited))
         yield folder

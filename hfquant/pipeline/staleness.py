@@ -9,14 +9,14 @@ from pydantic import ValidationError
 
 from hfquant.checkpoint.manifest import FORMAT_VERSION, Provenance
 from hfquant.hub.publish import Destination
-from hfquant.recipes.load import load_recipe
-from hfquant.recipes.schema import Recipe
+from hfquant.recipes.load import AnyRecipe, load_for_target
 from hfquant.report.results import REPORT_FILE, Report
 
 INPUT_NAMES = {
     "base_model": "the adapter's base model",
     "calibration": "the calibration data",
     "eval_data": "the evaluation data",
+    "gguf_base": "the base GGUF file",
     "column": "the column",
     "label_column": "the label column",
     "encoding": "the encoding",
@@ -26,7 +26,7 @@ INPUT_NAMES = {
 UNRECORDED = "unrecorded"  # in place of a digest
 
 
-def staleness(destination: Destination, source: Provenance, recipe: Recipe, inputs: dict[str, str]) -> str | None:
+def staleness(destination: Destination, source: Provenance, recipe: AnyRecipe, inputs: dict[str, str]) -> str | None:
     """Why the repo needs a new conversion, or None if it is current. A current, open pull request also counts."""
     states = destination.states()
     if not states:
@@ -43,12 +43,14 @@ def staleness(destination: Destination, source: Provenance, recipe: Recipe, inpu
 
 
 def _difference(
-    read: Callable[[str], dict[str, Any]], source: Provenance, recipe: Recipe, inputs: dict[str, str]
+    read: Callable[[str], dict[str, Any]], source: Provenance, recipe: AnyRecipe, inputs: dict[str, str]
 ) -> str | None:
-    manifest = read("config.json").get("quantization_config")
-    if not isinstance(manifest, dict) or manifest.get("quant_method") != "hfquant":
+    record = _record(read)
+    if record is None:
         return "it is new"
-    converted = manifest.get("source", {})
+    if record.get("exported") != recipe.to:
+        return "the target changed"
+    converted = record.get("source", {})
     same_repo = str(converted.get("id")).casefold() == str(source.id).casefold()
     if source.commit is None or converted.get("commit") != source.commit or not same_repo:
         return "the source changed"
@@ -56,9 +58,9 @@ def _difference(
         report = Report.model_validate(read(REPORT_FILE))
     except ValidationError:
         return "its report is missing or damaged"
-    if _resolved(report.asked or manifest.get("recipe")) != recipe.resolved():
+    if _resolved(report.asked or record.get("recipe")) != recipe.resolved():
         return "the recipe changed"
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if not recipe.to and record.get("format_version") != FORMAT_VERSION:
         return "the format changed"
     if _requirements_differ(report, recipe):
         return "the requirements changed"
@@ -69,15 +71,24 @@ def _difference(
     return None
 
 
+def _record(read: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
+    """What names the repo's source and recipe: a checkpoint's manifest, or for another runtime the report."""
+    manifest = read("config.json").get("quantization_config")
+    if isinstance(manifest, dict) and manifest.get("quant_method") == "hfquant":
+        return manifest
+    report = read(REPORT_FILE)
+    return report if report.get("exported") and isinstance(report.get("source"), dict) else None
+
+
 def _resolved(recorded: Any) -> dict[str, Any] | None:
     """The recorded recipe with today's defaults filled in, so that a new option does not make every repo stale."""
     try:
-        return load_recipe(dict(recorded)).resolved()
+        return load_for_target(dict(recorded)).resolved()
     except (TypeError, ValueError):
         return None
 
 
-def _requirements_differ(report: Report, recipe: Recipe) -> bool:
+def _requirements_differ(report: Report, recipe: AnyRecipe) -> bool:
     """A new `expect` counts only if the model misses it, since built-in recipes may revise theirs in any release."""
     if set(report.asked.get("require", report.require)) != set(recipe.require):
         return True

@@ -17,15 +17,17 @@ from hfquant.common.atomic import replacing
 from hfquant.common.resources import MODEL_CARDS
 from hfquant.common.text_files import read_text
 from hfquant.errors import InputError
-from hfquant.report import table
+from hfquant.report import table, variants
 from hfquant.report.card_edits import check_card, mark_card, merge_card
 from hfquant.report.inherit import MAX_CARD_BYTES
-from hfquant.report.results import REPORT_FILE, Report, digests, visible_names
+from hfquant.report.results import REPORT_FILE, Layer, Report, Variant, digests, visible_names
 from hfquant.tasks import Task
 
 CARD_FILE = "README.md"
-PLOTS = {"before_and_after": "hfquant_summary.svg", "layers": "hfquant_layers.svg"}
+PLOTS = {"before_and_after": "hfquant_summary.svg", "layers": "hfquant_layers.svg", "variants": "hfquant_files.svg"}
 HERE = "."  # the model's id in a card, until a push replaces it with the repo's name
+SOME_REPO = "OWNER/REPO"  # the same, in the commands that can only fetch from the Hub
+TORCH_TAGS = ("transformers", "sentence-transformers", "safetensors", "pytorch", "text-embeddings-inference")
 
 
 def write_card(report: Report, folder: Path, written: Iterable[str] | None = None) -> None:
@@ -37,7 +39,9 @@ def write_card(report: Report, folder: Path, written: Iterable[str] | None = Non
 
     card = _with_edits(render(report), folder)
     drawn = {}
-    if report.measurements:
+    if report.variants:
+        drawn[PLOTS["variants"]] = plots.plot_variants
+    elif report.measurements:
         drawn[PLOTS["before_and_after"]] = plots.plot_before_and_after
     if report.layers and report.layers[0].error is not None:
         drawn[PLOTS["layers"]] = plots.plot_layers
@@ -102,20 +106,42 @@ def render(report: Report) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"text": text.markdown, "code": text.code, "megabytes": table.megabytes, "fenced": _fenced}
-    formats = defaultdict(list)
-    for layer in report.layers:
-        formats[layer.format].append(layer)
-    body = environment.get_template("card.md.jinja").render(
+    environment.filters |= {"text": _text_with_type_names} if report.variants else {}
+    template, own = ("gguf.md.jinja", _gguf_values) if report.variants else ("card.md.jinja", _checkpoint_values)
+    body = environment.get_template(template).render(
         report=report,
         measured=report.measurements,
         source_id=report.source.id if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", report.source.id or "") else None,
-        verdict=table.verdict(report),
-        rows=table.rows(report),
-        formats=formats,
         command=shlex.join(report.command),
         plots=PLOTS,
+        **own(report),
     )
     return mark_card(_metadata(report).to_yaml(), body)
+
+
+def _checkpoint_values(report: Report) -> dict[str, Any]:
+    return {"verdict": table.verdict(report), "rows": table.rows(report), "formats": _by_format(report.layers)}
+
+
+def _gguf_values(report: Report) -> dict[str, Any]:
+    return {
+        "verdict": variants.verdict(report),
+        "table": variants.table(report),
+        "recommended": variants.recommend(report),
+        "formats": {variant.name: _by_format(variant.layers) for variant in variants.by_size(report)},
+    }
+
+
+def _by_format(layers: list[Layer]) -> dict[str, list[Layer]]:
+    formats = defaultdict(list)
+    for layer in layers:
+        formats[layer.format].append(layer)
+    return formats
+
+
+def _text_with_type_names(content: object) -> str:
+    """Leaves Q4_K_M legible in the card's source. Between two letters or digits, an underscore is never markup."""
+    return re.sub(r"(?<=[A-Za-z0-9])&#95;(?=[A-Za-z0-9])", "_", text.markdown(content))
 
 
 def _fenced(content: str, language: str) -> str:
@@ -128,12 +154,15 @@ def _metadata(report: Report) -> ModelCardData:
     tags = data.pop("tags", [])
     own = [report.exported] if report.exported else ["hfquant", str(report.recipe.get("method"))]
     data["tags"] = [*([tags] if isinstance(tags, str) else tags), *own]
-    if data.get("library_name") != "sentence-transformers":
+    if report.variants:  # the Hub would offer snippets for the source's libraries, which cannot load these files
+        data["tags"] = [*(tag for tag in data["tags"] if tag not in TORCH_TAGS), "llama.cpp", "hfquant"]
+        data["library_name"] = report.exported
+    elif data.get("library_name") != "sentence-transformers":
         data["library_name"] = "transformers"
     if report.source.id:
         data |= {"base_model": report.source.id, "base_model_relation": "quantized"}
     measured = report.measurements
-    if measured and measured.metrics:
+    if measured and measured.metrics and not report.variants[1:]:  # a result in model-index is of the whole repo
         kind, dataset = str(data.get("pipeline_tag", "other")), " ".join(text.printable(measured.data).split())
         slug = dataset_type(dataset.partition(" from ")[2] or dataset.partition(" of ")[2])
         results = [
@@ -162,7 +191,23 @@ def usage_snippet(task: Task, loader: str | None, trust_remote_code: bool) -> st
     return "\n".join([*([] if loader else ["import hfquant"]), *imports, "", f'model_id = "{HERE}"', *statements])
 
 
+def gguf_usage(variant: Variant, embeds: bool, chats: bool, pooling: list[str]) -> str:
+    """The card's commands for one GGUF file. `pooling` holds llama.cpp's options for a file that names none."""
+    remote, sentence = f"{SOME_REPO}:{variant.label}", '"The ferry leaves at noon."'
+    if embeds:
+        options = "".join(f" {word}" for word in pooling)
+        lines = [] if pooling else [f"ollama run hf.co/{remote} {sentence}"]
+        lines += [f"llama-server -hf {remote} --embeddings{options}"]
+        lines += [f"llama-embedding -m {variant.file}{options} -p {sentence}  # the downloaded file"]
+    else:
+        lines = [f"ollama run hf.co/{remote}", f"llama-cli -hf {remote}"]
+        lines += [] if chats else [f"llama-completion -hf {remote} -n 64 -p {sentence}  # it has no chat template"]
+        lines += [f"llama-cli -m {variant.file}  # the downloaded file"]
+    return "\n".join(lines)
+
+
 def for_repo(card: str, repo: str) -> str:
     """The card with the repo's name in its snippets. Nothing else changes, so edits made by hand are kept."""
     card = re.sub(r'(?m)^model_id = "\."', f'model_id = "{repo}"', card)
+    card = re.sub(rf"(?m)^(ollama run hf\.co/|llama-\w+ -hf ){SOME_REPO}:", rf"\g<1>{repo}:", card)
     return re.sub(r"(?m)^hfquant benchmark \.(?= |\r?$)", f"hfquant benchmark {repo}", card)

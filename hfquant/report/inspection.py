@@ -40,7 +40,7 @@ def verify_files(report: Report, folder: Path) -> None:
     recorded = [name for name in report.files if name != "README.md"]
     if missing := [name for name in recorded if not (folder / name).is_file()]:
         raise CheckpointError(f"{folder} lacks {some(missing)}. Restore that, or convert the model again.")
-    others = report.changed(folder, (name for name in recorded if not name.endswith(".safetensors")))
+    others = report.changed(folder, (name for name in recorded if not report.is_weights(name)))
     edited = [name for name in others if _is_intact_text(folder / name)]
     if changed := [*report.changed_weights(folder), *(name for name in others if name not in edited)]:
         raise CheckpointError(

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from hfquant.report.results import Report
 from hfquant.report.table import duration, megabytes
+from hfquant.report.variants import by_size, main_figure, recommend
 
 INK, SOURCE = "#7d8590", "#8b949e"
 COLOURS = ("#2f81f7", "#db6d28", "#2ea043", "#a371f7", "#db61a2", "#1b9aaa", "#bb8009", "#e5534b")
@@ -62,6 +63,35 @@ def plot_layers(report: Report, path: Path) -> None:
         errors.set(ylabel="Weight error, %", xlabel="Layer, in the model's order", ylim=0)
         errors.xaxis.get_major_locator().set_params(integer=True)
         figure.legend(loc="outside upper left", ncols=5)
+
+
+def plot_variants(report: Report, path: Path) -> None:
+    """Each file's size beside its distance from the source, as bars, which stay readable where files nearly tie."""
+    variants, chosen = by_size(report), recommend(report).variant
+    sizes = [float(variant.bytes) for variant in variants]
+    panels = [("File size", sizes, list(map(megabytes, sizes)))]
+    if figure_name := main_figure(report):
+        values = [report.of(variant).figures[figure_name] for variant in variants]
+        title = "KL divergence, lower is better" if figure_name == "kl" else "1 − cosine, lower is better"
+        distances = [value if figure_name == "kl" else 1 - value for value in values]
+        panels.append((title, distances, [f"{distance:.2g}" for distance in distances]))
+    names = [
+        f"{variant.name} (recommended)" if variant is chosen and variants[1:] else variant.name for variant in variants
+    ]
+    colours = [COLOURS[0] if variant is chosen else SOURCE for variant in variants]
+    with _figure(path, 0.75 + 0.28 * len(variants)) as figure:
+        for i, (title, lengths, labels) in enumerate(panels):
+            axes = figure.add_subplot(1, len(panels), i + 1)
+            source = [report.source_bytes if i == 0 else 0]
+            bars = axes.barh(range(len(variants) + 1), [*source, *lengths], color=["none", *colours], height=0.7)
+            bars[0].set_edgecolor(SOURCE)
+            axes.bar_label(bars, [megabytes(report.source_bytes) if i == 0 else "0", *labels], padding=4)
+            axes.set(xlim=(0, 1.3 * max(*source, *lengths) or 1), xticks=[])
+            axes.set_yticks(range(len(variants) + 1), [name if i == 0 else "" for name in ("Source", *names)])
+            axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+            axes.invert_yaxis()
+            axes.tick_params(length=0)
+            axes.spines["bottom"].set_visible(False)
 
 
 def plot_comparison(reports: Sequence[Report], figure_name: str, path: Path) -> None:

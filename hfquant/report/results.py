@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, ValidationError, field_validator, model_validator
 
 from hfquant import __version__
 from hfquant.checkpoint.manifest import Provenance
@@ -57,9 +57,10 @@ class Precision(BaseModel):
 class Measurements(BaseModel):
     versions: dict[str, str]
     data: str | None = None  # what fidelity was measured on
+    runtime: str | None = None  # what ran the model for fidelity, if transformers did not
     fidelity: dict[str, float] = {}
     metrics: dict[str, tuple[float, float]] = {}  # task metrics: the source's, and this model's
-    memory: tuple[int, int]  # bytes of tensors: the source's, and this model's
+    memory: tuple[int, int] | None = None  # bytes of tensors: the source's, and this model's
     speeds: list[Speed] = []
     examples: list[tuple[str, str, str]] = []  # an input, the source's output, and this model's
     precisions: list[Precision] = []
@@ -67,7 +68,7 @@ class Measurements(BaseModel):
 
     @property
     def figures(self) -> dict[str, float]:
-        figures = {"memory_megabytes": self.memory[1] / 1e6, **self.fidelity}
+        figures = ({"memory_megabytes": self.memory[1] / 1e6} if self.memory else {}) | self.fidelity
         for name, (before, after) in self.metrics.items():
             figures |= {name: after, f"float_{name}": before}
         if timings := self.speeds[0].timings if self.speeds else []:
@@ -94,14 +95,28 @@ class FloatLayer(BaseModel):
     reason: str
 
 
+class Variant(BaseModel):
+    """One of a result's files that each hold the whole model, as GGUF files do."""
+
+    name: str  # as the recipe has it, such as Q4_K_M or auto
+    label: str  # the type in the file's name, by which the Hub and Ollama find it
+    file: str
+    bytes: int
+    layers: list[Layer] = []
+    measurements: Measurements | None = None
+    expect: list[str] = []  # its type's defaults
+
+
 class Check(BaseModel):
     requirement: str
     value: float | None
     met: bool
     explicit: bool  # from `require`, and not one of a recipe's defaults under `expect`
+    variant: str | None = None  # whose check it is, where a result has several
 
     def __str__(self) -> str:
-        return f"{self.requirement} ({'not measured' if self.value is None else f'measured {self.value:.6g}'})"
+        outcome = "not measured" if self.value is None else f"measured {self.value:.6g}"
+        return f"{self.requirement} ({outcome}{f' for {self.variant}' if self.variant else ''})"
 
 
 class Report(BaseModel):
@@ -125,6 +140,7 @@ class Report(BaseModel):
     float_layers: list[FloatLayer] = []
     dropped: list[str] = []
     measurements: Measurements | None = None
+    variants: list[Variant] = []  # if there are any, `weight_bytes` and `measurements` are the recommended one's
     unmeasured: str = ""  # why `measurements` is None
     require: list[str] = []
     expect: list[str] = []
@@ -139,6 +155,26 @@ class Report(BaseModel):
             raise ValueError(f"{outside[0]!r} is not a file of this folder")
         return files
 
+    @model_validator(mode="after")
+    def _variants_are_recorded(self) -> "Report":
+        if self.files and (unknown := [variant.file for variant in self.variants if variant.file not in self.files]):
+            raise ValueError(f"{unknown[0]!r} is not among its files")
+        return self
+
+    def of(self, variant: Variant) -> "Report":
+        """The report of a result that holds only this variant."""
+        own = {"weight_bytes": variant.bytes, "layers": variant.layers, "measurements": variant.measurements}
+        named = {"recipe": self.recipe | {"name": variant.name}, "expect": [*self.expect, *variant.expect]}
+        return self.model_copy(update=own | named | {"variants": []})
+
+    @property
+    def parts(self) -> list["Report"]:
+        """A report for each model in the result: its variants, or else itself."""
+        return list(map(self.of, self.variants)) or [self]
+
+    def is_weights(self, name: str) -> bool:
+        return any(name == variant.file for variant in self.variants) or name.endswith(".safetensors")
+
     @property
     def figures(self) -> dict[str, float]:
         sizes = {"megabytes": self.weight_bytes / 1e6, "compression": self.source_bytes / self.weight_bytes}
@@ -149,8 +185,14 @@ class Report(BaseModel):
         """Each requirement, with whether it is met.
 
         A recipe's default is skipped if the user has a requirement on the same figure, or if that figure was not
-        measured.
+        measured. Every variant is held to every requirement.
         """
+        if self.variants:
+            return [
+                check.model_copy(update={"variant": variant.name if self.variants[1:] else None})
+                for variant in self.variants
+                for check in self.of(variant).checks
+            ]
         figures, own = self.figures, [Requirement.parse(text) for text in self.require]
         applicable = figures.keys() - {requirement.figure for requirement in own}
         defaults = [found for found in map(Requirement.parse, self.expect) if found.figure in applicable]
@@ -189,8 +231,8 @@ class Report(BaseModel):
 
     def changed_weights(self, folder: Path) -> list[str]:
         """The weight files that are not the ones which this report describes."""
-        now = digests(folder, (path.relative_to(folder).as_posix() for path in weight_paths(folder)))
-        then = {name: digest for name, digest in self.files.items() if name.endswith(".safetensors")}
+        now = digests(folder, filter(self.is_weights, visible_names(folder)))
+        then = {name: digest for name, digest in self.files.items() if self.is_weights(name)}
         return sorted({name for name, _ in now.items() ^ then.items()})
 
 
@@ -201,12 +243,8 @@ def visible_names(folder: Path) -> list[str]:
     return [name.as_posix() for name in names if not any(part.startswith(litter) for part in name.parts)]
 
 
-def weight_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in visible_names(folder) if name.endswith(".safetensors")]
-
-
 def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in weight_paths(folder))
+    return sum((folder / name).stat().st_size for name in visible_names(folder) if name.endswith(".safetensors"))
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

@@ -40,11 +40,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.1 else f"{seconds * 1e3:.0f} ms"
 
 
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second >= 100 else 1}f}"
+
+
 def rows(report: Report) -> list[Row]:
     found = [_size_row("Weight files", report.source_bytes, report.weight_bytes, report.source.dtype)]
-    if report.measurements:
-        found += [_size_row("Memory for tensors", *report.measurements.memory, report.source.dtype)]
-        found += measured_rows(report.measurements)
+    if measured := report.measurements:
+        found += [_size_row("Memory for tensors", *measured.memory, report.source.dtype)] if measured.memory else []
+        found += measured_rows(measured)
     return found
 
 
@@ -59,7 +63,7 @@ def measured_rows(measured: Measurements) -> list[Row]:
             found += _timing_rows(timing, "" if speed.device == "cpu" else " on the GPU")
     for name, value in measured.fidelity.items():
         label, perfect, form = FIDELITY.get(name, (name, 1.0, "{:.4g}"))
-        found.append(Row(label, form.format(perfect), _figure(value, perfect, form)))
+        found.append(Row(label, form.format(perfect), fidelity_figure(name, value)))
     for name, (before, after) in measured.metrics.items():
         label, form = METRICS.get(name, (name, "{:.4g}"))
         change = form.replace(":", ":+").format(after - before)
@@ -67,8 +71,9 @@ def measured_rows(measured: Measurements) -> list[Row]:
     return found
 
 
-def _figure(value: float, perfect: float, form: str) -> str:
+def fidelity_figure(name: str, value: float) -> str:
     """Formats `value`, with more digits if it would otherwise round to the perfect value."""
+    _, perfect, form = FIDELITY.get(name, (name, 1.0, "{:.4g}"))
     if value == perfect or form.format(value) != form.format(perfect):
         return form.format(value)
     return f"{value:.1e}" if perfect == 0 else f"{value:.6f}"
@@ -77,8 +82,8 @@ def _figure(value: float, perfect: float, form: str) -> str:
 def _timing_rows(timing: Timing, where: str) -> list[Row]:
     change = f"{times(timing.speedup, 'faster', 'slower')} (speed {timing.lowest:.2f}–{timing.highest:.2f}×)"
     latency = f"{duration(timing.source_seconds)} ({timing.baseline})", duration(timing.seconds)
-    rates = (timing.count / seconds for seconds in (timing.source_seconds, timing.seconds))
-    throughput = (f"{rate:,.{0 if rate >= 100 else 1}f} {timing.unit}/s" for rate in rates)
+    both = (timing.source_seconds, timing.seconds)
+    throughput = (f"{rate(timing.count / seconds)} {timing.unit}/s" for seconds in both)
     found = [Row(f"Latency{where}, {timing.description}", *latency, change)]
     return found + ([Row(f"Throughput{where}, {timing.workload}", *throughput)] if timing.count > 1 else [])
 
@@ -106,7 +111,7 @@ def verdict(report: Report) -> str:
         "correlation": "a correlation of {} with its scores",
     }
     main = next((name for name in words if name in measured.fidelity), None)
-    fidelity = f", with {words[main].format(_figure(measured.fidelity[main], *FIDELITY[main][1:]))}" if main else ""
+    fidelity = f", with {words[main].format(fidelity_figure(main, measured.fidelity[main]))}" if main else ""
     absent = [name for name, found in (("speed", speeds), ("fidelity", main)) if not found]
     rest = f"; its {' and '.join(absent)} {'have' if absent[1:] else 'has'} not been measured" if absent else ""
     return f"{' and '.join([size, *speeds])}{fidelity}{rest}."

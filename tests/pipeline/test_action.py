@@ -83,7 +83,7 @@ def action(tmp_path):
         ({"source": "them/a"}, "plan only force"),
         (
             {"fleet": "models.yaml"},
-            "source recipe revision output push tag trust-remote-code "
+            "source to recipe gguf-base revision output push tag trust-remote-code "
             "calibration eval-data column label-column encoding",
         ),
     ],
@@ -110,6 +110,14 @@ def test_every_input_applies_or_is_refused(action, mode, refused):
         assert f"{name} must be true or false" in action(mode | {name: "yes; touch made"}).run.stderr
     assert "--public" in action(mode | {"private": "false"}).run.stdout
     assert action(mode | {"token": "a", "trusted-repo": "me/a"}).run.returncode == 2
+
+
+def test_a_targets_packages_are_installed_wherever_it_is_named(action, tmp_path):
+    (tmp_path / "models.yaml").write_text("- {source: them/a, destination: me/a, to: gguf}")
+    for inputs in ({"source": "them/a", "to": "GGUF"}, {"fleet": "models.yaml"}):
+        assert f"{ROOT}[data,peft,gguf]" in action(inputs).notes.splitlines()
+    assert f"{ROOT}[gguf]" in action({"to": "gguf", "extras": ""}).notes.splitlines()
+    assert "compressed-tensors" in action({"to": "compressed-tensors"}).notes.splitlines()
 
 
 def test_the_install_line_names_the_actions_own_checkout(action):

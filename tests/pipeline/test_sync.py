@@ -259,7 +259,9 @@ def test_a_failed_upload_keeps_the_folder_and_says_how_to_push_it(hub, fleet, ru
 
 def test_a_large_fleet_loads_each_recipe_once_and_has_a_limit(tmp_path, monkeypatch):
     loaded, path = [], tmp_path / "models.yaml"
-    monkeypatch.setattr("hfquant.pipeline.fleet.load_recipe", lambda name: loaded.append(name) or load_recipe(name))
+    monkeypatch.setattr(
+        "hfquant.pipeline.fleet.load_for_target", lambda name, *rest: loaded.append(name) or load_recipe(name)
+    )
     entry = (
         "- {{source: a/m{0}, destination: me/m{0}, recipes: [int4], require: [kl<1], encoding: gbk, private: true}}\n"
     )

@@ -1,0 +1,159 @@
+"""Runs llama.cpp's programs on a GGUF file, on the CPU, and reads what they print."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfquant.errors import HfquantError
+
+PERPLEXITY, EMBEDDING, BENCH = "llama-perplexity", "llama-embedding", "llama-bench"
+FEWEST_SCORED_TOKENS = 100  # llama-perplexity prints no statistics for fewer
+LOG_PROBABILITY_RANGE = 16.0  # below the top token's, in the base file; llama-perplexity ignores rarer tokens
+BASE_SECONDS, SECONDS_PER_GB = 600, 3600  # a program's time limit grows with the file
+CPU_ONLY = ("-ngl", "0", "-dev", "none")
+SEPARATOR = "<#hfquant-next-text#>"
+# The programs print from a logging thread, and exit without waiting for it, so the end of their output can be lost.
+# They are run again for what is missing, and the texts to embed are followed by some whose vectors can be spared.
+ATTEMPTS = 5
+SPARE_TEXTS = ("a",) * 64
+
+
+class Printed(NamedTuple):
+    status: int
+    out: str
+    log: str
+
+
+class Divergence(NamedTuple):
+    kl: float
+    agreement: float
+    perplexity: float
+
+
+def is_installed(program: str) -> bool:
+    return shutil.which(program) is not None
+
+
+def version(program: str) -> str:
+    printed = _start(program, ["--version"], Path(), BASE_SECONDS)
+    found = re.search(r"(?m)^version: (.{1,60})", printed.out + printed.log)
+    return found[1].strip() if found else "of an unknown version"
+
+
+def scored_positions(width: int) -> slice:
+    """The positions of a window whose predictions llama-perplexity scores: the second half, less the last."""
+    return slice(width // 2, width - 1)
+
+
+def write_base_header(file: BinaryIO, windows: Tensor, vocabulary: int) -> None:
+    """Starts the file that `--kl-divergence-base` reads, with the token ids [windows, width]."""
+    count, width = windows.shape
+    file.write(b"_logits_" + np.array([width, vocabulary, count], np.int32).tobytes())
+    file.write(windows.to(torch.int32).numpy().tobytes())
+
+
+def write_base_rows(file: BinaryIO, logits: Tensor) -> None:
+    """Adds logits [positions, vocabulary] to the base file.
+
+    A row is a float32 step and a float32 floor, then for each token a uint16 count of steps from the floor to its log
+    probability, padded to an even number of tokens.
+    """
+    log_probabilities = logits.float().log_softmax(-1)
+    top = log_probabilities.amax(-1, keepdim=True)
+    floor = log_probabilities.amin(-1, keepdim=True).maximum(top - LOG_PROBABILITY_RANGE)
+    step = ((top - floor) / 65535).clamp(min=1e-30)
+    counts = ((log_probabilities - floor) / step).round().clamp(0, 65535).numpy().astype(np.uint16)
+    scales = torch.cat([step, floor], 1).numpy().view(np.uint16)
+    file.write(np.concatenate([scales, np.pad(counts, ((0, 0), (0, counts.shape[1] % 2)))], 1).tobytes())
+
+
+def divergence(model: Path, base: Path, width: int) -> Divergence:
+    """How far the model's predictions are from those in the base file."""
+    # The ids must run as they are. Otherwise the first is replaced by BOS, and a model that adds EOS is refused.
+    as_given = ",".join(f"tokenizer.ggml.add_{token}_token=bool:false" for token in ("bos", "eos"))
+    options = ["--kl-divergence-base", base.resolve(), "--kl-divergence", "--override-kv", as_given]
+    for _ in range(ATTEMPTS):
+        printed = _run(PERPLEXITY, model, [*options, "-c", width, "-b", width])
+        if mismatch := re.search(r"inconsistent vocabulary \((\d+) vs (\d+)\)", printed.log):
+            raise HfquantError(f"{model.name} has {mismatch[2]} tokens, but its source predicts {mismatch[1]}.")
+        labels = (r"Mean +KLD", r"Same top p", r"Mean PPL\(Q\)")
+        found = [re.search(rf"{label} *: *(-?(?:[\d.]+|nan|inf))", printed.out + printed.log) for label in labels]
+        if all(found):
+            kl, percent, perplexity = (float(match[1]) for match in found if match)
+            return Divergence(max(kl, 0.0), percent / 100, perplexity)  # the base file's rounding can take 0 below
+    raise _failure(PERPLEXITY, model, "printed no result", printed.log)
+
+
+def embeddings(model: Path, texts: list[str], longest: int, pooling: list[str], scratch: Path) -> Tensor:
+    """[texts, width]. No text may have more than `longest` tokens."""
+    prompts = scratch.resolve() / "texts.txt"
+    options = ["-f", prompts, "--no-escape", "--embd-separator", SEPARATOR, "--embd-output-format", "array", *pooling]
+    vectors: list[list[float]] = []
+    fruitless = 0
+    while remaining := texts[len(vectors) :]:
+        prompts.write_bytes(SEPARATOR.join([*remaining, *SPARE_TEXTS]).encode())
+        printed = _run(EMBEDDING, model, [*options, "-c", longest, "-b", longest, "-ub", longest])
+        rows = re.findall(r"\[((?:-?(?:\d+\.\d+|nan|inf),?)+)\]", printed.out)
+        if len(rows) > len(remaining) + len(SPARE_TEXTS):
+            raise _failure(EMBEDDING, model, "gave more than one vector for a text", printed.log)
+        if (fruitless := 0 if rows else fruitless + 1) == ATTEMPTS:
+            raise _failure(EMBEDDING, model, "printed no result", printed.log)
+        vectors += [list(map(float, row.split(","))) for row in rows[: len(remaining)]]
+    return torch.tensor(vectors)
+
+
+def bench(model: Path, prompt: int, generated: int, embeds: bool) -> list[dict[str, Any]]:
+    """llama-bench's records: one for processing a prompt, then one for generating, if `generated` is not 0."""
+    options = ["-p", prompt, "-n", generated, "-embd", int(embeds), "-r", 5 if embeds else 1, "-o", "json"]
+    printed = _run(BENCH, model, options)
+    try:
+        records = json.loads(printed.out)
+    except ValueError:
+        records = []
+    if len(records) != 1 + bool(generated) or not all(record.get("avg_ns") for record in records):
+        raise _failure(BENCH, model, "printed no timings", printed.log)
+    return list(records)
+
+
+def _run(program: str, model: Path, options: list[Any]) -> Printed:
+    """Runs in the model's folder, since llama-bench would split a path at any comma."""
+    limit = BASE_SECONDS + SECONDS_PER_GB * model.stat().st_size / 1e9
+    arguments = ["-m", f"./{model.name}", "-t", torch.get_num_threads(), *CPU_ONLY, *options]
+    printed = _start(program, arguments, model.parent, limit)
+    if printed.status:
+        raise _failure(program, model, f"exited with status {printed.status}", printed.log)
+    return printed
+
+
+def _start(program: str, arguments: list[Any], folder: Path, limit: float) -> Printed:
+    # LLAMA_ variables set options, such as the pooling or the cache's type, which would change what is measured.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    command = [str(Path(shutil.which(program) or program).absolute()), *map(str, arguments)]
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:  # a full pipe would hold the logger up
+        try:
+            done = subprocess.run(
+                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=log, timeout=limit
+            )
+        except subprocess.TimeoutExpired:
+            raise HfquantError(f"{program} did not finish in {limit:.0f} s. --no-benchmark does without it.") from None
+        except OSError as error:
+            raise HfquantError(f"{program} is on PATH, but cannot be run: {error.strerror}. Reinstall it.") from None
+        out.seek(0)
+        log.seek(0)
+        return Printed(done.returncode, out.read().decode(errors="replace"), log.read().decode(errors="replace"))
+
+
+def _failure(program: str, model: Path, what: str, printed: str) -> HfquantError:
+    lines = [line.strip() for line in printed.splitlines() if line.strip()]
+    causes = [line for line in lines if re.search(r"error|fail|assert|exceeds", line, re.IGNORECASE)]
+    said = " / ".join(line[:200] for line in causes[:3] or lines[-3:]) or "nothing"
+    return HfquantError(f"llama.cpp cannot run {model.name}: {program} {what}. It said: {said}")

@@ -1,0 +1,126 @@
+"""Measures any number of GGUF files against one source."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+from hfquant import __version__
+from hfquant.checkpoint.reader import Stored
+from hfquant.common.progress import log
+from hfquant.errors import HfquantError, InputError
+from hfquant.exports.gguf.decode import decoded_weights
+from hfquant.exports.gguf.layout import Layout
+from hfquant.loader.skeleton import build_skeleton
+from hfquant.pipeline.gguf import llama_cpp
+from hfquant.pipeline.gguf.fidelity import EmbeddingProbe, LanguageProbe, Probe
+from hfquant.pipeline.gguf.plan import plan_mix
+from hfquant.pipeline.gguf.speed import BASELINE, time_files
+from hfquant.pipeline.gguf.write import write_files
+from hfquant.pipeline.memory import fits_in_memory
+from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.gguf import GgufRecipe
+from hfquant.report.results import Measurements, Report, Speed
+from hfquant.report.variants import recommend
+from hfquant.tasks.causal import CausalLanguage
+from hfquant.tasks.embedding import Embedding
+
+DECODED = (
+    "llama.cpp was not installed, so fidelity is that of each file's weights, decoded and run in transformers. "
+    "It leaves out llama.cpp's tokenizer and its rounding of activations."
+)
+
+
+def pooling_options(layout: Layout) -> list[str]:
+    """What an embedder's file needs on llama.cpp's command line to give one vector for a text."""
+    pooling = layout.metadata.get(f"{layout.architecture}.pooling_type")
+    return [] if pooling and pooling.value else ["--pooling", "mean"]
+
+
+def probe_for(source: SourceModel, layout: Layout) -> Probe:
+    task, name = source.task, source.files.name
+    if isinstance(task, CausalLanguage):
+        return LanguageProbe(source)
+    if type(task) is not Embedding or task.inputs.modality != "text":
+        raise InputError(f"hfquant writes GGUF for language models and text embedders, and {name} is for {task.name}.")
+    if source.module_bytes:
+        raise InputError(f"{name} has weights after its pooling, such as a Dense module, which the file would lack.")
+    return EmbeddingProbe(source, pooling_options(layout))
+
+
+class GgufBench:
+    def __init__(self, source: SourceModel, layout: Layout, probe: Probe, scratch: Path) -> None:
+        self.source, self.layout, self.probe, self.scratch = source, layout, probe, scratch
+        self.in_llama_cpp = llama_cpp.is_installed(probe.program)
+
+    def measure(self, report: Report, folder: Path, no_speed: str | None) -> None:
+        """Adds the measurements of the report's variants. `no_speed` is a reason not to time them."""
+        paths = {variant.name: folder / variant.file for variant in report.variants}
+        figures = {name: self.figures(path) for name, path in paths.items()}
+        with torch.no_grad():
+            before = self.probe.source_metrics()
+        no_speed = no_speed or self.cannot_time()
+        speeds = {} if no_speed else self._speeds(paths)
+
+        versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
+        versions |= {"llama.cpp": llama_cpp.version(self.probe.program)} if self.in_llama_cpp else {}
+        notes = [] if self.in_llama_cpp else [DECODED]
+        notes += self.source.bench.data_notes(bool(before))
+        notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
+        for variant in report.variants:
+            found = figures[variant.name]
+            variant.measurements = Measurements(
+                versions=versions,
+                data=self.probe.describe(),
+                runtime="llama.cpp" if self.in_llama_cpp else None,
+                fidelity={name: value for name, value in found.items() if name not in before},
+                metrics={name: (was, found[name]) for name, was in before.items() if name in found},
+                speeds=[speeds[paths[variant.name]]] if speeds else [],
+                notes=notes,
+            )
+        report.unmeasured = ""
+        lead_with_recommended(report)
+
+    @torch.no_grad()
+    def figures(self, path: Path) -> dict[str, float]:
+        """The file's fidelity, and the task's own metric if the data has one."""
+        log.info("Measuring %s %s", path.name, "in llama.cpp" if self.in_llama_cpp else "decoded, in transformers")
+        if self.in_llama_cpp:
+            figures = self.probe.in_llama_cpp(path, self.scratch)
+        else:
+            figures = self.probe.in_transformers(self._decoded(path))
+        if not all(math.isfinite(value) for name, value in figures.items() if name in ("cosine", "kl")):
+            raise HfquantError(f"The outputs of {path.name} or of its source are not finite, so it is broken.")
+        return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+    def _decoded(self, path: Path) -> nn.Module:
+        """The source's model with the file's weights. If they do not fit in memory, each is decoded at every use."""
+        source = self.source
+        tensors = decoded_weights(path, self.layout, source.float_weights)
+        if fits_in_memory(source.float_weights, 8):  # in float32, and the source beside it
+            tensors = {name: Stored.of(tensor.load()) for name, tensor in tensors.items()}
+        model = build_skeleton(source.config, source.trust_remote_code)
+        replace(source.float_weights, tensors=tensors).fill(model, torch.device("cpu"))
+        return model
+
+    def cannot_time(self) -> str | None:
+        if not llama_cpp.is_installed(llama_cpp.BENCH):
+            return f"{llama_cpp.BENCH} was not installed"
+        if not fits_in_memory(self.source.outline(), 2):
+            return f"the {BASELINE} file that it is compared with does not fit in this machine's memory"
+        return None
+
+    def _speeds(self, paths: dict[str, Path]) -> dict[Path, Speed]:
+        if (baseline := paths.get(BASELINE)) is None:
+            baseline = self.scratch / "source-F16.gguf"
+            write_files(self.source, GgufRecipe(), {baseline: plan_mix(self.layout, BASELINE)})
+        return time_files(list(paths.values()), baseline, self.probe.limit, isinstance(self.probe, EmbeddingProbe))
+
+
+def lead_with_recommended(report: Report) -> None:
+    """Gives the report as a whole the size and the measurements of the file that its card recommends."""
+    variant = recommend(report).variant
+    report.weight_bytes, report.measurements = variant.bytes, variant.measurements

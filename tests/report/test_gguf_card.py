@@ -1,0 +1,84 @@
+"""The card of a result with several GGUF files, from made-up measurements."""
+
+import re
+
+import pytest
+import yaml
+from hub_rules import card_errors
+from markdown_it import MarkdownIt
+
+from hfquant.checkpoint.manifest import Provenance
+from hfquant.report import variants
+from hfquant.report.card import for_repo, gguf_usage, render, write_card
+from hfquant.report.card_edits import merge_card
+from hfquant.report.results import Layer, Measurements, Report, Variant
+
+MEGABYTES = {"F16": 270, "Q8_0": 145, "Q4_K_M": 105, "Q2_K": 88}
+
+
+def report_of(figure, values, **settings):
+    found = [
+        Variant(
+            name=name,
+            label=name,
+            file=f"m-{name}.gguf",
+            bytes=size * 10**6,
+            layers=[Layer(name="output.weight", format=name, weights=135 * 10**6, bytes=size * 10**6, error=0.01)],
+            measurements=value and Measurements(versions={}, data="a text", fidelity={figure: value}),
+        )
+        for (name, size), value in zip(MEGABYTES.items(), values, strict=True)
+    ]
+    known = {"name": "m", "source": Provenance(id="them/m"), "recipe": {}, "exported": "gguf", "variants": found}
+    sizes = {"source_bytes": 269 * 10**6, "weight_bytes": found[0].bytes, "measurements": found[0].measurements}
+    return Report(**known | sizes | {"usage": gguf_usage(found[2], False, True, [])} | settings)
+
+
+@pytest.mark.parametrize(
+    ("figure", "values", "require", "chosen", "reason"),
+    [
+        ("kl", (1e-5, 0.002, 0.03, 0.2), [], "Q4_K_M", "smallest file with a KL divergence of at most 0.05"),
+        ("kl", (1e-5, 0.002, 0.03, 0.2), ["kl<=0.01"], "Q8_0", "smallest file that meets the requirements"),
+        ("kl", (1e-5, 0.002, 0.07, 0.2), ["megabytes<120"], "Q4_K_M", "closest to the source"),
+        ("cosine", (1.0, 0.9999, 0.99, 0.9), [], "Q8_0", "smallest file with a cosine of at least 0.995"),
+        ("cosine", (0.99, 0.98, 0.97, 0.9), [], "F16", "closest to the source"),
+        ("kl", (None,) * 4, [], "Q8_0", "largest quantized file"),
+    ],
+)
+def test_the_card_recommends_a_file_and_states_the_rule(figure, values, require, chosen, reason):
+    report = report_of(figure, values, require=require)
+    assert variants.recommend(report).variant.name == chosen
+    assert re.search(rf"\*\*{chosen} is recommended\*\*, because .*{reason}", render(report))
+
+
+def test_every_file_is_held_to_every_requirement():
+    report = report_of("kl", (1e-5, 0.002, 0.03, 0.2), require=["kl<=0.1", "megabytes<200"])
+    assert list(map(str, report.misses)) == ["megabytes<200 (measured 270 for F16)", "kl<=0.1 (measured 0.2 for Q2_K)"]
+
+
+def test_the_table_and_the_plot_show_each_file(tmp_path):
+    report = report_of("kl", (1e-5, 0.002, 0.03, 0.2), metadata={"library_name": "transformers", "tags": ["pytorch"]})
+    for variant in report.variants:
+        (tmp_path / variant.file).touch()
+    write_card(report, tmp_path)
+    card, plot = ((tmp_path / name).read_text() for name in ("README.md", "hfquant_files.svg"))
+    assert "| `m-Q4_K_M.gguf` | 105.0 MB | 6.22 | 0.0300 |" in card and "(hfquant_files.svg)" in card
+    assert {"Q4_K_M (recommended)", "105.0 MB", "0.03", "Q2_K", "0.2"} <= set(re.findall(">([^<]+)</text>", plot))
+    metadata = yaml.safe_load(card.split("---")[1])
+    assert (metadata["library_name"], metadata["tags"]) == ("gguf", ["gguf", "llama.cpp", "hfquant"])
+    assert metadata["base_model_relation"] == "quantized" and card_errors(card) == []
+
+
+def test_the_repos_name_in_the_commands_is_no_edit():
+    old, new = (render(report_of("kl", (1e-5, 0.002, kl, 0.2))) for kl in (0.03, 0.04))
+    pushed = for_repo(old, "me/m-GGUF")
+    assert "\nollama run hf.co/me/m-GGUF:Q4_K_M\nllama-cli -hf me/m-GGUF:Q4_K_M\n" in pushed and "OWNER" not in pushed
+    merged = merge_card(pushed + "\nMy own words.\n", for_repo(new, "me/m-GGUF"), None)
+    assert "0.0400" in merged and "0.0300" not in merged and merged.endswith("My own words.\n")
+
+
+def test_names_and_notes_stay_text():
+    awkward = "_a_ <b>b</b> [c](d) | **e** __f__ g_h_i"
+    report = report_of("kl", (1e-5, 0.002, 0.03, 0.2), name=awkward, calibration=awkward)
+    report.measurements.notes, report.measurements.data = [awkward], awkward
+    page = MarkdownIt().enable("table").render(render(report).split("-->")[1])
+    assert page.count("_a_ &lt;b&gt;b&lt;/b&gt; [c](d) | **e** __f__ g_h_i") == 4
