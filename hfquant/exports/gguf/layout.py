@@ -20,6 +20,7 @@ class FileTensor:
     rows: Tensor | None = None  # row i is the source's row rows[i]; None takes them all, in order
     offset: float = 0.0  # added to every value, as Gemma's norms need
     constant: Tensor | None = None  # the values of a tensor with no source, such as rope_freqs.weight
+    float32: bool = False  # whether llama.cpp needs it in F32: vectors, constants, position and token-type tables
 
     def read(self, tensors: Mapping[str, Stored]) -> Tensor:
         """Its values, in float32."""
@@ -28,6 +29,7 @@ class FileTensor:
             return self.constant.float()
         values = tensors[self.source].load().float()
         values = values.T if self.transposed else values
+        values = values.flatten(0, -2) if values.ndim > 2 else values  # stacked experts' rows are counted end to end
         return ((values if self.rows is None else values[self.rows]) + self.offset).reshape(self.shape)
 
 

@@ -1,0 +1,53 @@
+"""Lays out a model's GGUF file from its config, its tokenizer and its weights' shapes. No weight is read."""
+
+from math import prod
+from pathlib import Path
+
+import gguf
+from transformers import PreTrainedModel
+
+from hfquant.errors import InputError
+from hfquant.exports.gguf.families import FAMILIES, Family
+from hfquant.exports.gguf.hyperparameters import add_hyperparameters
+from hfquant.exports.gguf.layout import Layout
+from hfquant.exports.gguf.refusal import NotInLlamaCppError
+from hfquant.exports.gguf.rope import add_rope
+from hfquant.exports.gguf.sentence_pooling import pooling_type
+from hfquant.exports.gguf.tensor_names import file_tensors, require_every_weight
+from hfquant.exports.gguf.tokenizer import add_tokenizer
+from hfquant.exports.gguf.vocabulary import WORDPIECE
+from hfquant.loader.float_weights import FloatWeights
+
+
+def describe(float_weights: FloatWeights, folder: Path, name: str) -> Layout:
+    """`folder` holds the tokenizer's and sentence-transformers' files. Refuses what llama.cpp would run differently."""
+    model: PreTrainedModel = float_weights.model
+    family = _family(model)
+    is_embedder = model.base_model is model or (folder / "modules.json").is_file()
+    header = gguf.GGUFWriter(None, family.architecture)  # with no path, it only collects keys
+    header.add_type(gguf.GGUFType.MODEL)
+
+    add_hyperparameters(header, model.config, family)
+    tensors = file_tensors(float_weights, family)
+    require_every_weight(float_weights, tensors, is_embedder)
+    header.add_size_label(gguf.size_label(sum(prod(tensor.shape) for tensor in tensors), 0, 0, 0))
+    tensors += add_rope(header, model.config, family)
+    algorithm = add_tokenizer(header, folder, model.config, name, generates=not is_embedder)
+    if is_embedder:
+        header.add_pooling_type(pooling_type(folder, lowers_case=algorithm == WORDPIECE))
+    return Layout(family.architecture, header.kv_data[0], tensors)
+
+
+def _family(model: PreTrainedModel) -> Family:
+    kind = model.config.model_type
+    if kind == "gemma3":
+        raise NotInLlamaCppError(
+            "its vision tower would be lost", "Save its language model alone, as a Gemma3ForCausalLM, and convert that."
+        )
+    is_stock = type(model).__module__.startswith("transformers.")
+    if kind not in FAMILIES or not is_stock:
+        raise InputError(
+            f"hfquant has no GGUF layout for {kind if is_stock else 'a model with its own code'}, only for "
+            f"{', '.join(FAMILIES)}. If llama.cpp runs this model, give an F16, BF16 or F32 GGUF of it as --gguf-base."
+        )
+    return FAMILIES[kind]
