@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gguf import GGUFWriter
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import is_protobuf_available
 
 from hfquant.checkpoint.reader import read_json
 from hfquant.common.progress import log
@@ -38,7 +39,9 @@ def _load(folder: Path) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"A GGUF file holds its tokenizer, and this model's cannot be loaded: {error}") from None
+        needs_protobuf = any(folder.glob("*.model")) and not is_protobuf_available()  # transformers blames tiktoken
+        cause = "a SentencePiece model is read with the protobuf package. Install it." if needs_protobuf else error
+        raise InputError(f"A GGUF file holds its tokenizer, and this model's cannot be loaded: {cause}") from None
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # with no files, transformers builds an empty one
         raise InputError("A GGUF file holds its tokenizer, and this model has none. Add its tokenizer.json.")
     return tokenizer

@@ -1,0 +1,53 @@
+"""`--gguf-base`: the layout of an existing float GGUF file, for an architecture that hfquant cannot describe."""
+
+from pathlib import Path
+
+from gguf import GGUFValue, GGUFValueType, Keys
+
+from hfquant.errors import InputError, some
+from hfquant.exports.gguf.layout import Layout
+from hfquant.exports.gguf.matching import FLOAT_TYPES, Matcher
+from hfquant.exports.gguf.reader import GgufFile, read_gguf
+from hfquant.exports.gguf.tensor_names import left_out
+from hfquant.loader.float_weights import FloatWeights
+
+# These describe how the base file is stored, and would be false of the new one.
+STORAGE_KEYS = (
+    Keys.General.FILE_TYPE,
+    Keys.General.QUANTIZATION_VERSION,
+    Keys.General.ALIGNMENT,
+    "split.",
+    "quantize.",
+)
+
+
+def layout_from_base(path: Path, float_weights: FloatWeights) -> Layout:
+    """Reads every weight, to prove that the file holds this model. Its metadata is taken on trust."""
+    base = read_gguf(path)
+    architecture = _check_usable(base, path.name)
+    matcher = Matcher(float_weights, architecture, base.tensors)
+    tensors = [matcher.match(name) for name in base.tensors]
+    is_embedder = Keys.LLM.POOLING_TYPE.format(arch=architecture) in base.metadata
+    if lost := left_out(float_weights, tensors, is_embedder):
+        raise InputError(f"{path.name} lacks {some(lost)}, which this model uses. Give a GGUF file of the same model.")
+    metadata = {
+        key: entry for key, entry in base.metadata.items() if not key.startswith(STORAGE_KEYS) and not _is_empty(entry)
+    }
+    return Layout(architecture, metadata, tensors)
+
+
+def _check_usable(base: GgufFile, name: str) -> str:
+    """Returns the architecture."""
+    if (parts := base.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT)) and parts.value not in (0, 1):
+        raise InputError(f"{name} is one of {parts.value} parts. Join them with `llama-gguf-split --merge`.")
+    if quantized := sorted({tensor.kind.name for tensor in base.tensors.values() if tensor.kind not in FLOAT_TYPES}):
+        raise InputError(f"{name} holds {some(quantized)} tensors. --gguf-base needs an F32, F16 or BF16 file.")
+    architecture = base.metadata.get(Keys.General.ARCHITECTURE)
+    if architecture is None or not isinstance(architecture.value, str) or not architecture.value or not base.tensors:
+        raise InputError(f"{name} holds no model: it has no {Keys.General.ARCHITECTURE}, or no tensors.")
+    return architecture.value
+
+
+def _is_empty(entry: GGUFValue) -> bool:
+    """The `gguf` package cannot write an empty array."""
+    return entry.type == GGUFValueType.ARRAY and not entry.value
