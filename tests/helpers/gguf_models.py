@@ -1,0 +1,247 @@
+"""A tiny model of each family that `--to gguf` describes, with a tokenizer built like the real one."""
+
+import io
+import json
+from functools import cache
+
+import sentencepiece
+import torch
+import transformers
+from gguf import GGMLQuantizationType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from hfquant.checkpoint.reader import open_tensors, weight_files
+from hfquant.exports.gguf.describe import describe
+from hfquant.exports.gguf.writer import GgufWriter
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.loader.skeleton import build_skeleton, read_config
+
+PROSE = "The ferry leaves at noon, and it's 1234567 metres to the island. WE'LL see McDonald's boat; they've said so."
+CODE = 'def f(x):\n    if x >= 10_000:\n\t\treturn {"a": [1, 2.50]}  # and/or\r\n\n\n  print(f"{x!r}")   ;//\n/ end'
+SCRIPTS = "Größe café naïve. Привет, мир! 你好，世界。 Ελληνικά مرحبا ١٢٣ 🙂 €5"
+UNSEEN = "Zebra Ж 猫 ѣ 🦜 ½ x²"  # characters that no tokenizer here was trained on
+CORPUS = [PROSE, CODE, SCRIPTS, "user assistant hello there"] * 3
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MARKERS = ["<|im_start|>", "<|im_end|>"]
+
+# As the models' own tokenizer.json files spell them.
+LLAMA3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+QWEN2_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT4O_SPLIT = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DEEPSEEK_SPLITS = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"]
+
+
+def _wrap(backend, template=None, **special):
+    if template:
+        added = [(token, backend.token_to_id(token)) for token in template.split() if token != "$A"]
+        backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=added)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+def _byte_level(*splits, digits=False, bos=False, nfc=False, ignore_merges=False, invert=False):
+    """Trained with no splitting, so that merges reach across every boundary, and a wrong split changes the ids."""
+    backend = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pairs = [text[start : start + size] for text in CORPUS[:4] for size in (2, 4) for start in range(len(text))]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        pairs, trainers.BpeTrainer(vocab_size=760, initial_alphabet=alphabet, show_progress=False)
+    )
+    backend.add_special_tokens(["<|begin|>", "<|endoftext|>", *MARKERS])
+    backend.add_tokens([AddedToken("<think>", normalized=False)])
+    steps = [pre_tokenizers.Split(Regex(split), "removed" if invert else "isolated", invert) for split in splits]
+    steps += [pre_tokenizers.Digits(individual_digits=True)] if digits else []
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splits)]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    backend.normalizer = normalizers.NFC() if nfc else None
+    special = {"bos_token": "<|begin|>"} if bos else {}
+    return _wrap(
+        backend, "<|begin|> $A" if bos else None, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE, **special
+    )
+
+
+def _sentencepiece_bpe(style):
+    trained = Tokenizer(models.BPE())
+    words = [word for text in CORPUS for word in text.replace(" ", "\0▁").split("\0")] + ["▁▁▁▁"] * 9
+    trained.train_from_iterator(words, trainers.BpeTrainer(vocab_size=300, show_progress=False))
+    learned = json.loads(trained.to_str())["model"]
+    texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocabulary, merges = {text: index for index, text in enumerate(texts)}, list(map(tuple, learned["merges"]))
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    backend.add_special_tokens(["<unk>", "<s>", "</s>", "<|endoftext|>"])
+    backend.add_special_tokens([AddedToken(text, rstrip=style == "phi3", normalized=False) for text in MARKERS])
+    mark = normalizers.Replace(" ", "▁")
+    if style == "gemma":
+        backend.normalizer, backend.pre_tokenizer = mark, pre_tokenizers.Split(" ", "merged_with_previous")
+        backend.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "<think>")])
+    elif style == "metaspace":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), mark])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return _wrap(backend, None if style == "phi3" else "<s> $A", chat_template=CHAT_TEMPLATE, **special)
+
+
+def _wordpiece():
+    backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    special = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+    trainer = trainers.WordPieceTrainer(vocab_size=200, special_tokens=list(special.values()), show_progress=False)
+    backend.train_from_iterator(CORPUS, trainer)
+    return _wrap(backend, "[CLS] $A [SEP]", **special)
+
+
+def sentencepiece_model(**options):
+    """The bytes of a tokenizer.model."""
+    file = io.BytesIO()
+    options = {"hard_vocab_limit": False, "character_coverage": 1.0, "minloglevel": 2, "num_threads": 1} | options
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_writer=file, **options)
+    return file.getvalue()
+
+
+def _protobuf_field(message, number):
+    """The first field of this number, in a message whose earlier fields are all strings or messages."""
+    stream = io.BytesIO(message)
+    while True:
+        tag, size, shift = stream.read(1)[0], 0, 0
+        while True:
+            byte = stream.read(1)[0]
+            size, shift = size | (byte & 127) << shift, shift + 7
+            if byte < 128:
+                break
+        value = stream.read(size)
+        if tag >> 3 == number:
+            return value
+
+
+def _unigram():
+    proto = sentencepiece_model(vocab_size=200, bos_id=0, pad_id=1, eos_id=2, unk_id=3)
+    trained = sentencepiece.SentencePieceProcessor(model_proto=proto)
+    backend = Tokenizer(
+        models.Unigram([(trained.id_to_piece(i), trained.get_score(i)) for i in range(len(trained))], 3)
+    )
+    backend.normalizer = normalizers.Precompiled(_protobuf_field(_protobuf_field(proto, 3), 2))  # NFKC's table
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    special = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    backend.add_special_tokens(list(special.values()))
+    return _wrap(backend, "<s> $A </s>", **special)
+
+
+TOKENIZERS = {
+    "gpt-2": _byte_level,
+    "smollm": lambda: _byte_level(digits=True),
+    "llama-bpe": lambda: _byte_level(LLAMA3_SPLIT, bos=True, ignore_merges=True),
+    "dbrx": lambda: _byte_level(LLAMA3_SPLIT, invert=True),
+    "qwen2": lambda: _byte_level(QWEN2_SPLIT, nfc=True),
+    "tekken": lambda: _byte_level(TEKKEN_SPLIT, bos=True, ignore_merges=True),
+    "gpt-4o": lambda: _byte_level(GPT4O_SPLIT, invert=True),
+    "deepseek-coder": lambda: _byte_level(*DEEPSEEK_SPLITS, digits=True, bos=True),
+    "llama2": lambda: _sentencepiece_bpe("llama2"),
+    "metaspace": lambda: _sentencepiece_bpe("metaspace"),
+    "gemma": lambda: _sentencepiece_bpe("gemma"),
+    "phi3": lambda: _sentencepiece_bpe("phi3"),
+    "wordpiece": _wordpiece,
+    "unigram": _unigram,
+}
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 512, "rms_norm_eps": 1e-3}
+GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+ENCODER = SIZES | {"max_position_embeddings": 512, "layer_norm_eps": 1e-3}
+FAMILIES = {  # the class, the tokenizer and the config
+    "llama": ("LlamaForCausalLM", "llama-bpe", DECODER),
+    "mistral": ("MistralForCausalLM", "llama2", DECODER | {"head_dim": 32, "sliding_window": None}),
+    "qwen2": ("Qwen2ForCausalLM", "qwen2", DECODER | {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", "qwen2", DECODER | {"head_dim": 32}),
+    "gemma2": ("Gemma2ForCausalLM", "gemma", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("Gemma3ForCausalLM", "gemma", GEMMA | {"num_hidden_layers": 6}),
+    "phi3": ("Phi3ForCausalLM", "phi3", DECODER),
+    "gpt2": ("GPT2LMHeadModel", "gpt-2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
+    "bert": ("BertModel", "wordpiece", ENCODER),
+    "xlm-roberta": ("XLMRobertaModel", "unigram", ENCODER | {"type_vocab_size": 1}),
+}
+
+
+@cache
+def tokenizer(style):
+    """Shared, so a test that changes one takes a deep copy."""
+    return TOKENIZERS[style]()
+
+
+def build(family, style=None, kind=None, **options):
+    """Every weight is random and exact in F16, and every layer changes its input by about that input's own size.
+
+    The embedding has a few more rows than the tokenizer has tokens, as real ones do.
+    """
+    default_kind, default_style, settings = FAMILIES[family]
+    words, model_class = tokenizer(style or default_style), getattr(transformers, kind or default_kind)
+    ids = {f"{role}_token_id": getattr(words, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    config = model_class.config_class(**(settings | ids | {"vocab_size": len(words) + 5} | options))
+    config._attn_implementation = "eager"  # the others skip Gemma 2's soft cap
+    model = model_class(config).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            values = noise * (parameter.shape[0] if ".c_" in name else parameter.shape[-1]) ** -0.5
+        else:
+            values = 0.2 * noise + (name.endswith("weight") and not family.startswith("gemma"))
+        parameter.data = values.half().float()
+    return model
+
+
+def save(folder, family, style=None, kind=None, pooling=None, **options):
+    """Saves a model with its tokenizer, and returns the model. With `pooling`, it is a sentence-transformers repo."""
+    model = build(family, style, kind, **options)
+    model.save_pretrained(folder)
+    tokenizer(style or FAMILIES[family][1]).save_pretrained(folder)
+    if pooling:
+        add_sentence_modules(folder, {"Pooling": {"pooling_mode": pooling}})
+    return model
+
+
+def add_sentence_modules(folder, configs):
+    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for index, (kind, config) in enumerate(configs.items(), 1):
+        modules.append({"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"})
+        (folder / f"{index}_{kind}").mkdir(exist_ok=True)
+        (folder / f"{index}_{kind}" / "config.json").write_text(json.dumps(config))
+    (folder / "modules.json").write_text(json.dumps(modules))
+
+
+def float_weights(folder):
+    return FloatWeights.on_disk(build_skeleton(read_config(folder, False), False), open_tensors(weight_files(folder)))
+
+
+def write_float(path, layout, weights, kind="F16"):
+    """The layout's file with no quantization."""
+    dtypes = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+    kinds = {tensor.name: "F32" if tensor.float32 else kind for tensor in layout.tensors}
+    slots = {tensor.name: (tensor.shape, GGMLQuantizationType[kinds[tensor.name]]) for tensor in layout.tensors}
+    writer = GgufWriter(path, layout.metadata, slots)
+    for tensor in layout.tensors:
+        writer.write(tensor.name, tensor.read(weights.tensors).to(dtypes[kinds[tensor.name]]))
+    writer.finish()
+    return path
+
+
+def float_gguf(folder, name="tiny", kind="F16"):
+    weights = float_weights(folder)
+    return write_float(folder / f"model-{kind}.gguf", describe(weights, folder, name), weights, kind)
