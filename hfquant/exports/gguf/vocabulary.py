@@ -162,6 +162,10 @@ def _wordpiece(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> 
     for option in ("lowercase", "strip_accents", "handle_chinese_chars", "clean_text"):
         if normalizers[0].get(option) is False:
             raise NotInLlamaCppError(f"its tokenizer turns {option} off, and llama.cpp's WordPiece always has it on")
+    log.warning(
+        "llama.cpp's WordPiece strips accents in its own way. Korean, Indic scripts and text with combining marks get "
+        "other tokens than in transformers, as in every GGUF file of this model."
+    )
     continuation = definition["model"].get("continuing_subword_prefix", "##")
     for index, text in enumerate(vocabulary.texts):
         if vocabulary.types[index] == TokenType.NORMAL:

@@ -85,6 +85,13 @@ def test_logits_in_llama_cpp(case, tmp_path):
     assert error(logits, model(torch.tensor([ids])).logits[0, -1]) < TOLERANCE
 
 
+@pytest.mark.parametrize(("family", "depth"), [("gemma2", 46), ("gemma3", 62)])
+def test_gemma_27b_s_attention_scale_follows_from_its_depth(family, depth, tmp_path):
+    model = gguf_models.save(tmp_path, family, num_hidden_layers=depth, query_pre_attn_scalar=16)
+    ids, logits = llama_cpp_tools.last_logits(gguf_models.float_gguf(tmp_path), TEXT)
+    assert error(logits, model(torch.tensor([ids])).logits[0, -1]) < TOLERANCE * (depth / 6) ** 0.5
+
+
 def test_the_tolerance_notices_a_lost_rope_scaling(tmp_path):
     model = gguf_models.save(tmp_path, "llama", **LLAMA3)
     layout = layout_of(tmp_path)

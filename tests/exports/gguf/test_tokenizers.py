@@ -78,9 +78,10 @@ def test_phi3_in_the_name_does_not_change_another_tokenizer(style, tmp_path):
     assert llama_cpp_tools.tokens(path, CHAT) == gguf_models.tokenizer(style)(CHAT).input_ids
 
 
-def test_a_space_that_llama_cpp_adds_is_reported(tmp_path, caplog):
-    layout_of(save(tmp_path, "metaspace"))
-    assert "after each special token" in caplog.text
+@pytest.mark.parametrize(("style", "words"), [("metaspace", "after each special token"), ("wordpiece", "Korean")])
+def test_differences_that_no_file_can_avoid_are_reported(style, words, tmp_path, caplog):
+    layout_of(save(tmp_path, style))
+    assert words in caplog.text
 
 
 def test_generation_stops_at_every_eos(tmp_path):
