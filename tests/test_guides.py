@@ -9,6 +9,7 @@ import runpy
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import gguf_models
 import numpy as np
 import pytest
 import tiny
@@ -64,6 +65,15 @@ def check_github_actions(names, steps, hub, source):
     assert Path(given["fleet"]).exists()
 
 
+def check_gguf(names, steps, hub, source):
+    files = hub.repos["me/SmolLM2-GGUF"].files()
+    assert {name for name in files if name.endswith(".gguf")} == {
+        f"SmolLM2-135M-Instruct-{name}.gguf" for name in ("Q4_K_M", "Q8_0")
+    }
+    assert b"ollama run hf.co/me/SmolLM2-GGUF:Q4_K_M" in files["README.md"]
+    assert steps[-1].printed.splitlines()[-1].split()[1] == "current"
+
+
 def check_add_a_format(names, steps, hub, source):
     """Decodes the file with NumPy alone. Rounding to nearest is off by at most half a step."""
     saved, original = load_file("int5/model.safetensors"), load_file(source("bert") / "model.safetensors")
@@ -81,7 +91,10 @@ def check_add_a_format(names, steps, hub, source):
 def test_a_guide_runs_word_for_word(page, hub, run, source):
     text = page.read_text()
     for name, kind in STAND_INS.items():
-        if name in text:
+        if name in text and page.stem == "gguf":  # which needs a tokenizer that llama.cpp has
+            gguf_models.save(Path("stand-in"), kind, max_position_embeddings=128)
+            hub.add(name, Path("stand-in"))
+        elif name in text:
             template = {"chat_template.jinja": CHAT_TEMPLATE} if kind == "llama" else {}
             hub.add(name, tiny.contents(source(kind)) | template)
     for seed, folder in enumerate(PHOTO_FOLDERS):

@@ -100,7 +100,7 @@ def _inputs_in_command(report: Report, wanted: dict[str, str]) -> dict[str, str]
     following = dict(pairwise([*report.command, ""]))
     flags = {key: f"--{key.replace('_', '-')}" for key in INPUT_NAMES}
     found = {key: following[flag] for key, flag in flags.items() if flag in following}
-    found |= {key: UNRECORDED for key in ("calibration", "eval_data") if key in found}
+    found |= {key: UNRECORDED for key in ("calibration", "eval_data", "gguf_base") if key in found}
     if "trust_remote_code" in found:
         found["trust_remote_code"] = "true"
     if "base_model" in wanted:

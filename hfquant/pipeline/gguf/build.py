@@ -15,6 +15,7 @@ from hfquant.exports.gguf.base_file import layout_from_base
 from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.layout import Layout
 from hfquant.hub.companions import copy_licences
+from hfquant.loader.float_weights import FloatWeights
 from hfquant.pipeline.auto.goals import Goals
 from hfquant.pipeline.gguf.fidelity import EmbeddingProbe, Probe
 from hfquant.pipeline.gguf.measure import GgufBench, lead_with_recommended, pooling_options, probe_for
@@ -87,10 +88,14 @@ class GgufBuild:
         return self.benchmark or bool(self.recipe.required_figures & set(SPEED_FIGURES))
 
     @cached_property
+    def _headers(self) -> FloatWeights:
+        return self.source.outline()
+
+    @cached_property
     def outline(self) -> Layout:
         """The layout, before the download. A base file is compared with the weights, so that fetches them."""
         if self.recipe.gguf_base is None:
-            return describe(self.source.outline(), self.source.files.folder, self.source.files.name)
+            return describe(self._headers, self.source.files.folder, self.source.files.name)
         base = Path(self.recipe.gguf_base).expanduser()
         if not base.is_file():
             raise InputError(f"--gguf-base {base} is not a file. Give the path of a float GGUF of the same model.")
@@ -99,9 +104,11 @@ class GgufBuild:
     @cached_property
     def layout(self) -> Layout:
         """The layout, from the weights themselves. Unlike their headers, they tell whether a head is really tied."""
-        if self.recipe.gguf_base is not None:
+        weights, headers = self.source.float_weights, self._headers
+        is_same = weights.groups == headers.groups and weights.tensors.keys() == headers.tensors.keys()
+        if is_same or self.recipe.gguf_base is not None:
             return self.outline
-        return describe(self.source.float_weights, self.source.files.folder, self.source.files.name)
+        return describe(weights, self.source.files.folder, self.source.files.name)
 
     def preview(self) -> Report:
         plans = [plan_mix(self.outline, name) for name in self.recipe.types]

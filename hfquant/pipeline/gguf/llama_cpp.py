@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hfquant.errors import HfquantError
 
-PERPLEXITY, EMBEDDING, BENCH = "llama-perplexity", "llama-embedding", "llama-bench"
+PERPLEXITY, EMBEDDING, BENCH, TOKENIZE = "llama-perplexity", "llama-embedding", "llama-bench", "llama-tokenize"
 FEWEST_SCORED_TOKENS = 100  # llama-perplexity prints no statistics for fewer
 LOG_PROBABILITY_RANGE = 16.0  # below the top token's, in the base file; llama-perplexity ignores rarer tokens
 BASE_SECONDS, SECONDS_PER_GB = 600, 3600  # a program's time limit grows with the file
@@ -109,6 +109,16 @@ def embeddings(model: Path, texts: list[str], longest: int, pooling: list[str], 
             raise _failure(EMBEDDING, model, "printed no result", printed.log)
         vectors += [list(map(float, row.split(","))) for row in rows[: len(remaining)]]
     return torch.tensor(vectors)
+
+
+def token_ids(model: Path, text: str, scratch: Path) -> list[int]:
+    """The text as llama.cpp tokenizes it, with no special tokens added."""
+    (prompt := scratch.resolve() / "text.txt").write_bytes(text.encode())
+    options = ["-m", model.resolve(), "-f", prompt, "--ids", "--no-bos", "--no-escape"]
+    printed = _start(TOKENIZE, options, scratch, BASE_SECONDS)
+    if printed.status or not (found := re.search(r"(?m)^\[[\d, ]*\]", printed.out)):
+        raise _failure(TOKENIZE, model, "printed no tokens", printed.log)
+    return list(json.loads(found[0]))
 
 
 def bench(model: Path, prompt: int, generated: int, embeds: bool) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from hfquant import __version__
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
+from hfquant.data import built_in_text
 from hfquant.errors import HfquantError, InputError
 from hfquant.exports.gguf.decode import decoded_weights
 from hfquant.exports.gguf.layout import Layout
@@ -68,6 +70,7 @@ class GgufBench:
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         versions |= {"llama.cpp": llama_cpp.version(self.probe.program)} if self.in_llama_cpp else {}
         notes = [] if self.in_llama_cpp else [DECODED]
+        notes += self._tokenizer_notes(folder / report.variants[0].file)
         notes += self.source.bench.data_notes(bool(before))
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
         for variant in report.variants:
@@ -95,6 +98,22 @@ class GgufBench:
         if not all(math.isfinite(value) for name, value in figures.items() if name in ("cosine", "kl")):
             raise HfquantError(f"The outputs of {path.name} or of its source are not finite, so it is broken.")
         return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+    def _tokenizer_notes(self, path: Path) -> list[str]:
+        """A language model is measured on token ids, so a wrong tokenizer, as from a base file, would not show."""
+        if not (isinstance(self.probe, LanguageProbe) and llama_cpp.is_installed(llama_cpp.TOKENIZE)):
+            return []
+        text = " ".join(sample.value for sample in built_in_text("probe").items).strip()
+        expected = self.source.task.inputs.processor(text, add_special_tokens=False, verbose=False).input_ids
+        if (found := llama_cpp.token_ids(path, text, self.scratch)) == expected:
+            return []
+        same = SequenceMatcher(None, expected, found, autojunk=False).ratio()
+        note = (
+            f"llama.cpp tokenizes hfquant's probe text differently from the source: {1 - same:.1%} of the tokens "
+            "differ. Fidelity was measured on the source's tokens, so it does not show that."
+        )
+        log.warning("%s", note)
+        return [note]
 
     def _decoded(self, path: Path) -> nn.Module:
         """The source's model with the file's weights. If they do not fit in memory, each is decoded at every use."""

@@ -1,0 +1,287 @@
+"""`convert --to gguf`, up to the Hub. Files are measured decoded, unless a test needs llama.cpp."""
+
+import json
+import re
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+import gguf
+import gguf_models
+import pytest
+import tiny
+import torch
+import transformers
+
+import hfquant
+from hfquant.data import built_in_text
+from hfquant.errors import HfquantError, InputError
+from hfquant.exports.gguf.describe import describe
+from hfquant.pipeline.gguf import build, llama_cpp
+from hfquant.report.results import Report
+from hfquant.tasks.outputs import kl_divergence
+
+TO = ("--to", "gguf")
+QUICK = (*TO, "--no-benchmark")
+needs_llama_cpp = pytest.mark.skipif(not shutil.which(llama_cpp.PERPLEXITY), reason="llama.cpp is not on PATH")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @cache
+    def save(family):
+        folder = tmp_path_factory.mktemp("models") / family
+        gguf_models.save(folder, family, pooling="cls" if family == "bert" else None, max_position_embeddings=128)
+        (folder / "LICENSE").write_text("Use it freely.")
+        return folder
+
+    return save
+
+
+@pytest.fixture(autouse=True)
+def without_llama_cpp(request, monkeypatch):
+    if needs_llama_cpp.mark not in request.node.own_markers:
+        monkeypatch.setattr(llama_cpp, "is_installed", lambda program: False)
+
+
+def gguf_names(names):
+    return sorted(name for name in names if name.endswith(".gguf"))
+
+
+def test_several_types_make_one_folder_with_the_sizes_of_the_dry_run(model, run):
+    types = ("--recipe", "q4_0,F16,Q8_0", "--no-sampled-text")
+    planned = run("convert", model("llama"), *TO, *types, "--dry-run", "--json").json
+    assert not list(Path().iterdir())
+    done = run("convert", model("llama"), *TO, *types, "--json").json
+    files = tiny.contents(folder := Path(done["output"]))
+    assert folder.name == "llama-GGUF"
+    assert gguf_names(files) == ["llama-F16.gguf", "llama-Q4_0.gguf", "llama-Q8_0.gguf"]
+    others = {"LICENSE", "README.md", "hfquant_files.svg", "hfquant_recipe.yaml", "hfquant_report.json"}
+    assert files.keys() - set(gguf_names(files)) == others
+    for variants in (planned["variants"], done["variants"]):
+        assert {one["file"]: one["bytes"] for one in variants} == {name: len(files[name]) for name in gguf_names(files)}
+
+    kl = {one["name"]: one["figures"]["kl"] for one in done["variants"]}
+    assert kl["F16"] < kl["Q8_0"] / 10 and kl["Q8_0"] < kl["Q4_0"] / 10
+    assert done["figures"] == next(one["figures"] for one in done["variants"] if one["file"] == done["recommended"])
+    card = files["README.md"].decode()
+    assert "decoded and run in transformers" in card and "Speed was not measured" in card and "- Calibrated on" in card
+    assert "--to gguf --recipe F16,Q8_0,Q4_0 --no-sampled-text" in card and done["recipe"]["sampled_text"] is False
+    assert "token_embd.weight" in run("inspect", folder, "--verify").out
+
+
+def test_the_default_is_q4_k_m_and_a_dry_run_fetches_no_weights(hub, model, run):
+    hub.add("them/a", model("llama"))
+    assert "as Q4_K_M" in run("convert", "them/a", *TO, "--dry-run").out
+    assert not list(Path().rglob("*.safetensors"))
+
+
+def test_a_file_that_misses_a_gate_blocks_the_push_of_all(hub, model, run):
+    limit = run("convert", model("llama"), *TO, "--recipe", "Q8_0", "--dry-run", "--json").json["variants"][0]["bytes"]
+    options = ("--recipe", "Q8_0,F16", "--max-size", f"{limit}B", "-o", "out", "--push", "me/a", "--json")
+    done = run("convert", model("llama"), *QUICK, *options, code=3)
+    assert {check["variant"]: check["met"] for check in done.json["requirements"]} == {"F16": False, "Q8_0": True}
+    assert "for F16" in done.err and "for F16" in run("push", "out", "me/a", code=3).err and not hub.repos
+
+
+def test_auto_fits_its_size_under_a_name_that_ollama_knows(model, run):
+    sizes = run("convert", model("llama"), *TO, "--recipe", "Q8_0,Q4_0", "--dry-run", "--json").json["variants"]
+    limit = sum(one["bytes"] for one in sizes) // 2
+    result = hfquant.convert(model("llama"), "auto", to="gguf", max_size=limit, sampled_text=False)
+    [variant] = Report.read(result.folder).variants
+    assert sizes[1]["bytes"] < (result.folder / f"llama-{variant.label}.gguf").stat().st_size <= limit
+    card = (result.folder / "README.md").read_text()
+    assert f"MOSTLY_{variant.label}" in gguf.LlamaFileType.__members__ and f"REPO:{variant.label}\n" in card
+    assert "a search chose" in card and result.figures["kl"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--recipe", "auto"), "needs a goal"),
+        (("--recipe", "auto", "--max-size", "1kB"), "The nearest is --max-size"),
+        (("--recipe", "auto", "--max-size", "1MB", "--dry-run"), "has no dry run"),
+        (("--require", "cosine>=0.9"), "has no figure cosine"),
+        (("--require", "perplexity<9"), "--eval-data"),
+        (("--require", "decode_speedup>1"), "llama-bench was not installed"),
+        (("--gguf-base", "absent.gguf"), "is not a file"),
+        (("--eval-data", "short.txt"), "a longer text"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_written(model, run, monkeypatch, options, message):
+    Path("short.txt").write_text("The ferry leaves at noon.")
+    monkeypatch.setattr(build, "write_files", None)
+    assert message in run("convert", model("llama"), *TO, *options, code=2).err
+    assert [path.name for path in Path().iterdir()] == ["short.txt"]
+
+
+def test_a_missing_extra_and_an_export_are_refused(model, converted, run, monkeypatch):
+    assert "convert SOURCE --to gguf" in run("export", converted("llama"), *TO, "-o", "out", code=2).err
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert "`gguf` extra" in run("convert", model("llama"), *TO, code=2).err
+
+
+def test_overwrite_is_atomic_and_keeps_a_persons_text(model, run, monkeypatch):
+    command = ("convert", model("llama"), *QUICK, "-o", "out", "--recipe")
+    run(*command, "F16")
+    with Path("out/README.md").open("a") as card:
+        card.write("\nMy own words.\n")
+    before = tiny.contents(Path("out"))
+    assert "--overwrite" in run(*command, "Q8_0", code=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "copy_licences", lambda *arguments: sys.exit(9))  # after the new file is written
+        run(*command, "Q8_0", "--overwrite", code=9)
+    assert tiny.contents(Path("out")) == before and [path.name for path in Path().iterdir()] == ["out"]
+    run(*command, "Q8_0", "--overwrite")
+    after = tiny.contents(Path("out"))
+    assert gguf_names(after) == ["llama-Q8_0.gguf"] and after["README.md"].endswith(b"My own words.\n")
+
+
+def test_a_damaged_file_is_not_pushed(hub, model, run):
+    run("convert", model("llama"), *QUICK, "--recipe", "Q8_0", "-o", "out")
+    with Path("out/llama-Q8_0.gguf").open("ab") as file:
+        file.write(b"more")
+    assert "llama-Q8_0.gguf changed" in run("push", "out", "me/a", code=2).err and not hub.repos
+
+
+def test_a_base_file_gives_the_same_tensors(model, run, copy_of):
+    awkward = copy_of(model("llama"), "-a, b's $(model)")
+    base = hfquant.convert(awkward, "F16", "base", to="gguf", benchmark=False).folder / "a-b-s-model-F16.gguf"
+    found = []
+    for output, options in (("own", {}), ("based", {"gguf_base": base})):
+        folder = hfquant.convert(model("llama"), "Q8_0", output, to="gguf", benchmark=False, **options).folder
+        found.append({t.name: t.data.tobytes() for t in gguf.GGUFReader(folder / "llama-Q8_0.gguf").tensors})
+    assert found[0] == found[1] and "--gguf-base a-b-s-model-F16.gguf\n" in Path("based/README.md").read_text()
+    assert "--gguf-base" in run("benchmark", "based", "--source", model("llama"), code=2).err
+    assert "on PATH" in run("benchmark", "own", "--source", model("llama"), code=2).err
+
+
+def test_sync_pushes_what_is_stale_and_keeps_edits(hub, model, run):
+    hub.add("them/a", model("llama"))
+
+    def sync(recipes, *options, **entry):
+        entry = {"source": "them/a", "destination": "me/a", "to": "gguf", "recipes": recipes} | entry
+        Path("models.yaml").write_text(json.dumps([entry]))
+        found = run("sync", "models.yaml", "--json", *options).json
+        return [row["reason"] for row in (found["include"] if options else found)]
+
+    assert sync("F16,Q8_0") == ["it is new"] and sync("q8_0,f16", "--plan") == []
+    files = hub.repos["me/a"].files()
+    assert gguf_names(files) == ["a-F16.gguf", "a-Q8_0.gguf"]
+    assert b"\nollama run hf.co/me/a:Q8_0\nllama-cli -hf me/a:Q8_0\n" in files["README.md"]
+    assert [one["name"] for one in run("inspect", "me/a", "--verify", "--json").json["variants"]] == ["F16", "Q8_0"]
+
+    Path("base.gguf").write_bytes(files["a-F16.gguf"])
+    assert sync("F16,Q8_0", "--plan", gguf_base="base.gguf") == ["the base GGUF file changed"]
+    assert sync("F16,Q8_0", "--plan", require="kl<1") == ["the requirements changed"]
+    assert sync("int4", "--plan", to=None) == ["the target changed"]
+    hub.add("me/a", files | {"README.md": files["README.md"] + b"\nMy own words.\n", "mmproj.gguf": b"mine"})
+    assert sync("Q8_0") == ["the recipe changed"]
+    files = hub.repos["me/a"].files()
+    assert gguf_names(files) == ["a-Q8_0.gguf", "mmproj.gguf"] and files["README.md"].endswith(b"My own words.\n")
+    hub.add("them/a", tiny.contents(model("llama")) | {"NOTICE": b"new"})
+    assert sync("Q8_0", "--plan") == ["the source changed"]
+
+
+def both_ways(monkeypatch, tmp_path, *arguments, **options):
+    """The reports of one conversion, measured in llama.cpp and then decoded."""
+    native = hfquant.convert(*arguments, tmp_path / "a, b" / "native", to="gguf", sampled_text=False, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(llama_cpp, "is_installed", lambda program: False)
+        decoded = hfquant.convert(*arguments, tmp_path / "decoded", to="gguf", sampled_text=False, **options)
+    return Report.read(native.folder), Report.read(decoded.folder)
+
+
+@needs_llama_cpp
+def test_llama_cpp_and_decoding_agree_on_a_language_model(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_CACHE_TYPE_K", "q4_0")  # which would spoil the F16 file's figures
+    texts = [sample.value for sample in built_in_text("probe").items]
+    native, decoded = both_ways(monkeypatch, tmp_path, model("llama"), "F16,Q4_0", eval_data=texts)
+    (exact, rounded), (_, expected) = ([part.figures for part in report.parts] for report in (native, decoded))
+    assert exact["kl"] < rounded["kl"] / 100 and exact["perplexity_ratio"] == pytest.approx(1, abs=2e-3)
+    assert rounded["kl"] == pytest.approx(expected["kl"], rel=0.1)
+    assert rounded["agreement"] == pytest.approx(expected["agreement"], abs=0.05)
+    assert rounded["perplexity"] == pytest.approx(expected["perplexity"], rel=0.01)
+    assert exact["speedup"] == 1 and rounded["prefill_speedup"] > 0 and rounded["decode_speedup"] > 0
+    card = (tmp_path / "a, b" / "native" / "README.md").read_text()
+    assert "as llama.cpp runs it" in card and "Ratios are to an F16 GGUF" in card and "decoded" not in card
+
+
+@needs_llama_cpp
+def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatch):
+    texts = [sample.value for sample in built_in_text("probe").items[:12]]
+    texts[0] = f"two lines\nand a \\n {llama_cpp.SEPARATOR} " + texts[0] * 9
+    pairs = [
+        {"sentence1": a, "sentence2": b[:40], "score": i / 2}
+        for i, (a, b) in enumerate(zip(texts, texts[::-1], strict=True))
+    ]
+    native, decoded = both_ways(monkeypatch, tmp_path, model("bert"), "Q4_0", eval_data=pairs)
+    assert 1 - native.figures["cosine"] == pytest.approx(1 - decoded.figures["cosine"], rel=0.1)
+    assert native.figures["spearman"] == pytest.approx(decoded.figures["spearman"], abs=5)
+    assert native.figures["single_speedup"] > 0 and "llama-embedding -m bert-Q4_0.gguf" in native.usage
+
+
+@needs_llama_cpp
+def test_the_base_file_holds_the_logits_that_it_is_given(model, tmp_path):
+    """Against logits that are not the model's, llama.cpp's KL is large, and known."""
+    path = (
+        hfquant.convert(model("llama"), "F16", tmp_path / "out", to="gguf", benchmark=False).folder / "llama-F16.gguf"
+    )
+    source = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+    windows = torch.randint(5, source.config.vocab_size, (4, 61))
+    with torch.no_grad():
+        logits = source(windows).logits[:, llama_cpp.scored_positions(61)].flatten(0, 1)
+    other = logits + torch.randn_like(logits)
+    with (tmp_path / "base").open("wb") as file:
+        llama_cpp.write_base_header(file, windows, logits.shape[1])
+        llama_cpp.write_base_rows(file, other)
+    found = llama_cpp.divergence(path, tmp_path / "base", 61)
+    assert found.kl == pytest.approx(float(kl_divergence(other, logits).mean()), rel=0.01)
+
+    path.write_bytes(path.read_bytes()[:-1000])
+    with pytest.raises(HfquantError, match=r"llama.cpp cannot run llama-F16.gguf: .* exited with status 1.*error"):
+        llama_cpp.divergence(path, tmp_path / "base", 61)
+
+
+@needs_llama_cpp
+def test_benchmark_adds_llama_cpps_figures_to_a_card(model, run):
+    run("convert", model("llama"), *QUICK, "--recipe", "Q8_0", "-o", "out")
+    assert "were not measured" in Path("out/README.md").read_text()
+    figures = run("benchmark", "out", "--source", model("llama"), "--update-card", "--json").json["figures"]
+    assert 0 <= figures["kl"] < 0.01 and figures == run("inspect", "out", "--verify", "--json").json["figures"]
+    card = Path("out/README.md").read_text()
+    assert "Decode, tokens/s" in card and "tokenizes" not in card
+
+
+@needs_llama_cpp
+def test_a_base_file_with_the_wrong_tokenizer_is_noticed(model, run, tmp_path):
+    weights = gguf_models.float_weights(model("llama"))
+    layout = describe(weights, model("llama"), "llama")
+    layout.metadata["tokenizer.ggml.pre"] = gguf.GGUFValue("deepseek-coder", gguf.GGUFValueType.STRING)
+    base = gguf_models.write_float(tmp_path / "base.gguf", layout, weights)
+    done = run(
+        "convert", model("llama"), *QUICK, "--recipe", "F16", "--gguf-base", base, "--require", "kl<1", "-o", "out"
+    )
+    assert "of the tokens differ" in done.err and "of the tokens differ" in Path("out/README.md").read_text()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
+def test_output_that_llama_cpp_loses_is_asked_for_again_and_a_hang_is_ended(tmp_path, monkeypatch):
+    def stand_in(script):
+        (program := tmp_path / llama_cpp.EMBEDDING).write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+        return llama_cpp.embeddings(program, ["1", "2", "3"], 8, [], tmp_path)
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert stand_in('printf "[[%s.0,0.5],[9.0,0." "$(head -c 1 texts.txt)"').tolist() == [[1, 0.5], [2, 0.5], [3, 0.5]]
+    with pytest.raises(HfquantError, match=re.escape("printed no result. It said: failed to decode")):
+        stand_in("echo failed to decode >&2")
+    monkeypatch.setattr(llama_cpp, "BASE_SECONDS", 0.2)
+    with pytest.raises(HfquantError, match="did not finish"):
+        stand_in("exec sleep 30")
+
+
+def test_a_model_that_is_neither_a_language_model_nor_an_embedder_is_refused(source, tmp_path):
+    with pytest.raises(InputError, match="GGUF"):
+        hfquant.convert(source("t5"), output=tmp_path / "out", to="gguf")
