@@ -57,7 +57,7 @@ def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matr
     """For a matrix that is no module's weight."""
     weight = Weight((Use("", torch.nn.Module(), "matrix", "linear"),), Geometry(tuple(rows.shape), "out_in"))
     job = Job(weight, RoundGgml(type=type), Stored.of(rows))
-    return Matrix(GGML_FORMATS[type], *rows.shape, job.method.encode(job, hessian))
+    return Matrix(GGML_FORMATS[type], len(rows), rows.shape[1], job.method.encode(job, hessian))
 
 
 def relative_error(format: GgmlFormat, rows: Tensor) -> float:

@@ -15,7 +15,7 @@ import torch
 def program(name):
     if path := shutil.which(name):
         return path
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {name}, from conda-forge's llama.cpp")
+    (pytest.fail if os.environ.get("HAS_LLAMA_CPP") else pytest.skip)(f"needs {name}, from conda-forge's llama.cpp")
 
 
 def run(name, *arguments):

@@ -38,11 +38,9 @@ def test_samples_keep_their_openings_and_follow_the_models_distribution(source):
     assert torch.equal(ids[~written], given[~written]) and not written[:, 0].any() and written[:, -1].all()
 
     with torch.no_grad():
-        logits, choices = model(ids).logits[:, :-1][written[:, 1:]].topk(sampling.TOP_K)
-    is_taken = choices == ids[written][:, None]
-    assert is_taken.any(1).all()
-    top = logits.softmax(1)[:, 0]  # the times that the likeliest token is taken are a sum of Bernoulli variables
-    assert abs(is_taken[:, 0].sum() - top.sum()) < 4 * (top * (1 - top)).sum().sqrt()
+        top, likeliest = model(ids).logits[:, :-1][written[:, 1:]].softmax(1).max(1)
+    # The times that the likeliest token is taken are a sum of Bernoulli variables.
+    assert abs((likeliest == ids[written]).sum() - top.sum()) < 4 * (top * (1 - top)).sum().sqrt()
 
 
 def test_chats_go_through_the_models_template(source):

@@ -1,8 +1,9 @@
 """A model with its calibration batches, and how a layer's input becomes the rows that its weight matrix multiplies."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,11 @@ class Calibration:
 
     def run(self, batch: Batch) -> Outputs:
         return self.task.outputs(self.model, batch)
+
+    def thinned(self, count: int) -> "Calibration":
+        """With a seeded choice of at most `count` of the batches."""
+        chosen = random.Random(0).sample(range(len(self.batches)), min(count, len(self.batches)))
+        return replace(self, batches=[self.batches[i] for i in sorted(chosen)])
 
 
 def work_device() -> torch.device:

@@ -23,7 +23,6 @@ from hfquant.tasks.inputs import Text
 
 LENGTH = 256  # tokens in a sample
 KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn
-TOP_K = 50
 CACHE_BYTES = 1 << 29  # of keys and values, which decides how many samples are written at once
 FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 64
 PLAIN = {  # in place of what the model's generation config may set
@@ -63,7 +62,10 @@ def _opening_ids(inputs: Text) -> Iterator[list[int]]:
 
 @torch.no_grad()
 def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
-    """Fills in the rows of `openings` by top-k sampling at temperature 1. A row goes on past an end-of-text token."""
+    """Fills in the rows of `openings`. A row goes on past an end-of-text token.
+
+    Tokens are drawn from the whole distribution. Top-k text reads better, but real text is full of unlikely tokens.
+    """
     config: Any = model.config.get_text_config()
     # Grouped-query attention needs less than this, and a model with no attention less still.
     bytes_per_token = 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
@@ -81,9 +83,8 @@ def _complete_together(model: PreTrainedModel, given: Tensor, draws: Tensor) -> 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         """A logits processor that leaves greedy decoding one choice."""
         wanted, draw = (tensor[:, ids.shape[1], None].to(ids.device) for tensor in (given, draws))
-        logits, tokens = scores.topk(min(TOP_K, scores.shape[1]))
-        rank = (logits.softmax(1).cumsum(1)[:, :-1] < draw).sum(1, keepdim=True)
-        return torch.zeros_like(scores).scatter_(1, torch.where(wanted < 0, tokens.gather(1, rank), wanted), 1.0)
+        drawn = torch.searchsorted(scores.softmax(1).cumsum(1), draw.contiguous()).clamp_(max=scores.shape[1] - 1)
+        return torch.zeros_like(scores).scatter_(1, torch.where(wanted < 0, drawn, wanted), 1.0)
 
     first = Batch({"input_ids": given[:, :1], "attention_mask": torch.ones_like(given[:, :1])})
     processors = LogitsProcessorList([choose])

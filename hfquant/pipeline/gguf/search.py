@@ -16,13 +16,13 @@ from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.ggml import relative_error
 from hfquant.pipeline.auto.allocation import Allocator
 from hfquant.pipeline.auto.goals import Goals
-from hfquant.pipeline.auto.search import SEARCH_TOKENS
 from hfquant.pipeline.gguf.plan import FilePlan, plan_mix
 from hfquant.pipeline.gguf.write import Encoder
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.gguf import GgufRecipe
 from hfquant.report.results import Layer
 
+SEARCH_BATCHES = 16  # of the calibration data, to measure sensitivity on
 LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands for its fallback
 
 
@@ -83,9 +83,7 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
     """Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each."""
     floats = encoder.easier
     jobs: list[Job] = [encoder.job(name, "Q8_0", floats, calibrates=True) for name in cut_from]
-    calibration = encoder.calibration(floats)
-    some = calibration.batches[:: max(1, encoder.tokens // SEARCH_TOKENS) | 1]
-    sensitivity = measure_sensitivity(jobs, replace(calibration, batches=some))
+    sensitivity = measure_sensitivity(jobs, encoder.calibration(floats).thinned(SEARCH_BATCHES))
     sizes, losses = np.zeros((2, len(jobs), len(LADDER)))
     for i, (job, tensors) in enumerate(zip(jobs, cut_from.values(), strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -74,7 +75,7 @@ class Encoder:
 
     def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
         weight = self.weights[name]
-        tied = {"damping": TIED_DAMPING, "correct_drift": False} if "embedding" in weight.kinds else {}
+        tied: dict[str, Any] = {"damping": TIED_DAMPING, "correct_drift": False} if "embedding" in weight.kinds else {}
         return Job(weight, RoundGgml(type=type, feedback=calibrates, **tied), floats.tensors[name])
 
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:

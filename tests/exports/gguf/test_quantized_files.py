@@ -1,0 +1,135 @@
+"""Quantized files of tiny models: the types that they get, the edits before rounding, and llama.cpp's reading."""
+
+import gguf
+import gguf_models
+import llama_cpp_tools
+import pytest
+import tiny
+import torch
+
+from hfquant.exports.gguf.decode import decoded_weights
+from hfquant.exports.gguf.describe import describe
+from hfquant.exports.gguf.mixes import MIXES
+from hfquant.hub.model_files import locate
+from hfquant.pipeline.gguf.plan import plan_mix
+from hfquant.pipeline.gguf.search import search, smallest_bytes
+from hfquant.pipeline.gguf.write import Encoder
+from hfquant.pipeline.source_model import DataOptions, open_source
+from hfquant.recipes.gguf import GgufRecipe
+from hfquant.tasks.outputs import divergence
+
+RECIPE = GgufRecipe(calibration_tokens=512, sampled_text=False)
+WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}  # ffn_down takes the fallbacks
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+def encoder_of(folder):
+    source = open_source(locate(folder), folder, DataOptions(), False)
+    return Encoder(source, RECIPE, describe(source.float_weights, folder, "tiny"))
+
+
+def outputs(encoder, weights=None):
+    calibration = encoder.calibration(weights)
+    return calibration.run(calibration.batches[-1])
+
+
+def decoded(encoder, path):
+    floats = encoder.source.float_weights
+    return type(floats)(floats.model, decoded_weights(path, encoder.layout, floats), floats.groups)
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("family", gguf_models.FAMILIES)
+def test_the_edits_change_the_weights_and_not_the_function(family, tmp_path):
+    gguf_models.save(tmp_path, family, pooling="mean" if "bert" in family else None)
+    encoder = encoder_of(tmp_path)
+    floats, easier = encoder.source.float_weights.tensors, encoder.easier.tensors
+    changed = {
+        tensor.name.split(".")[-2]
+        for tensor in encoder.layout.tensors
+        if not torch.equal(tensor.read(floats), tensor.read(easier))
+    }
+    assert changed >= ({"attn_v", "attn_output"} if "bert" in family else {"attn_norm", "attn_output", "ffn_norm"})
+    assert ("ffn_down" in changed) == (family not in ("bert", "xlm-roberta", "gpt2"))
+    assert divergence(outputs(encoder), outputs(encoder, encoder.easier)) < 1e-6
+
+
+def test_a_tied_head_loses_its_mean_row_and_its_outlying_inputs(tmp_path):
+    """As in gpt2: one input of the head is huge, and its column is the same in every row."""
+    model = gguf_models.save(tmp_path, "gpt2", n_embd=256, n_layer=1)
+    model.lm_head.weight += torch.randn(256)
+    model.transformer.wpe.weight -= model.lm_head.weight.mean(0)
+    model.lm_head.weight[:, 7], model.transformer.ln_f.bias[7] = 0.25, 2000
+    model.save_pretrained(tmp_path)
+    encoder = encoder_of(tmp_path)
+    encoder.write(plan_mix(encoder.layout, "Q6_K"), path := tmp_path / "model.gguf")
+    ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
+    expected = model(torch.tensor([ids])).logits[0, -1]
+    # Rounded beside that input, the others would all be zero, and the logits would be equal.
+    assert tiny.error(found - found.mean(), expected - expected.mean()) < 0.2
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    gguf_models.save(folder := tmp_path_factory.mktemp("wide"), "llama", **WIDE)
+    return encoder_of(folder)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_llama_cpp_computes_what_the_gguf_package_decodes(wide, mix, tmp_path):
+    plan, path = plan_mix(wide.layout, mix), tmp_path / "model.gguf"
+    wide.write(plan, path)
+    assert path.stat().st_size == plan.nbytes and types_in(path) == plan.types
+    ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
+    expected = wide.source.runnable(torch.device("cpu"), decoded(wide, path))(torch.tensor([ids])).logits[0, -1]
+    # Rounding a product's inputs to 8 bits under a peak of 4 sigma costs 4 / 127 / sqrt(12) = 0.9%, and there are 8.
+    assert tiny.error(found, expected) < 8**0.5 * 0.009 * 1.5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", WIDE | {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 32}),
+        ("qwen2", {"intermediate_size": 256, "num_hidden_layers": 8}),
+        ("gpt2", {"n_embd": 256, "n_layer": 3}),
+    ],
+)
+def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
+
+    gguf_models.save(tmp_path, family, **options)
+    base, layout = gguf_models.float_gguf(tmp_path), describe(gguf_models.float_weights(tmp_path), tmp_path, "tiny")
+    (text := tmp_path / "text").write_text(gguf_models.PROSE)
+    llama_cpp_tools.run("llama-imatrix", "-m", base, "-f", text, "-c", 16, "-o", tmp_path / "matrix.gguf")
+    for mix in MIXES:
+        llama_cpp_tools.run("llama-quantize", "--imatrix", tmp_path / "matrix.gguf", base, tmp_path / "theirs", mix, 1)
+        assert plan_mix(layout, mix).types == types_in(tmp_path / "theirs"), mix
+
+
+def kl_of(encoder):
+    return lambda path: {"kl": float(divergence(outputs(encoder), outputs(encoder, decoded(encoder, path))))}
+
+
+def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):
+    model = gguf_models.save(tmp_path, "llama", **WIDE)
+    model.model.layers[0].self_attn.o_proj.weight *= 0.01
+    model.save_pretrained(tmp_path)
+    encoder = encoder_of(tmp_path)
+    encoder.write(usual := plan_mix(encoder.layout, "Q4_K_M"), tmp_path / "usual.gguf")
+    goal = RECIPE.requiring([], usual.nbytes)
+    path, plan, _ = search(encoder.source, goal, encoder.layout, tmp_path, kl_of(encoder))
+    assert smallest_bytes(encoder.layout) < path.stat().st_size <= usual.nbytes and plan.label == "Q4_K_M"
+    assert {plan.types[f"blk.0.attn_{role}.weight"] for role in ("q", "k", "v", "output")} <= {"Q2_K", "Q3_K"}
+    assert plan.types["blk.0.ffn_up.weight"] in ("Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
+    assert kl_of(encoder)(path)["kl"] < kl_of(encoder)(tmp_path / "usual.gguf")["kl"]
+
+
+def test_auto_spends_more_on_a_stricter_goal(wide, tmp_path):
+    sizes = []
+    for bound in (0.02, 0.002):
+        path, _, _ = search(wide.source, RECIPE.requiring([f"kl<={bound}"]), wide.layout, tmp_path, kl_of(wide))
+        assert kl_of(wide)(path)["kl"] <= bound
+        sizes.append(path.stat().st_size)
+    assert sizes[0] < sizes[1] < plan_mix(wide.layout, "Q8_0").nbytes
