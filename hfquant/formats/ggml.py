@@ -47,7 +47,7 @@ class GgmlFormat(Format):
             shared = parts[name].repeat_interleave(self.super_block // self.block, 1)
             return (shared * parts[f"block_{name}"])[:, :, None]
 
-        levels = torch.tensor(self.levels, dtype=torch.float32)[parts["codes"].int()]
+        levels = torch.tensor(self.levels, dtype=torch.float32, device=parts["codes"].device)[parts["codes"].int()]
         blocks = levels.unflatten(1, (-1, self.block)) * of_blocks("scale")
         return (blocks + of_blocks("offset") if self.has_offset else blocks).flatten(1)
 

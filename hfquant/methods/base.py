@@ -70,6 +70,7 @@ class Job:
     method: Method
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
+    output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
 
     @property
     def encoding(self) -> Encoding:

@@ -6,6 +6,7 @@ Each candidate is therefore carried through the whole block, and judged by the o
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from hfquant.layers.find import Use, Weight
 from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
 from hfquant.methods.gptq import Gptq, GptqMethod
-from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.slabs import map_in_slabs
+from hfquant.methods.two_sided import round_two_sided
 
 CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
@@ -44,13 +46,18 @@ class RoundGgml(GptqMethod):
             gptq = Gptq.prepare(observed[order][:, order], format.block, self.damping)
         names = list(job.encoding.layout)
 
-        def round_rows(rows: Tensor) -> Chunk:
-            parts = Rounder(format, rows).round(gptq)
-            parts["codes"] = parts["codes"][:, order.argsort()]
-            return tuple(parts[name] for name in names)
+        def round_rows(rows: Tensor) -> Parts:
+            parts = Rounder(format, rows[:, order]).round(gptq)
+            return parts | {"codes": parts["codes"][:, order.argsort()]}
 
-        rounded = map_in_slabs(round_rows, ((rows[:, order],) for rows in job.chunks()), observed)
-        return job.gather({}, (dict(zip(names, chunk, strict=True)) for chunk in rounded))
+        def round_and_decode(rows: Tensor) -> tuple[Parts, Tensor]:
+            return (parts := round_rows(rows)), format.decode(parts, len(order))
+
+        if observed is not None and job.output_hessian:
+            rows = torch.cat(list(job.chunks())).to(observed.device)
+            return job.gather({}, [round_two_sided(rows, job.output_hessian.load(), round_and_decode)])
+        slabs = map_in_slabs(lambda rows: itemgetter(*names)(round_rows(rows)), zip(job.chunks()), observed)
+        return job.gather({}, (dict(zip(names, chunk, strict=True)) for chunk in slabs))
 
 
 def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matrix:
@@ -104,7 +111,7 @@ class Rounder:
             else:
                 integers = values.unflatten(1, (units.shape[1], -1)) / units[:, :, None]
                 parts |= {name: units, f"block_{name}": integers.round().flatten(1)}
-        return parts
+        return {name: parts[name] for name in format.layout(*self.rows.shape)}
 
     def candidates(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """For blocks of [..., columns], the scales and offsets to try, each of [..., candidates]."""

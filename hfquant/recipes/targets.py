@@ -20,7 +20,7 @@ class GgufType(NamedTuple):
 _CLOSE, _USABLE, _ROUGH = ("cosine>=0.98", "kl<=0.1"), ("cosine>=0.9", "kl<=0.6"), ("cosine>=0.7", "kl<=1.5")
 GGUF_TYPES = {
     "F16": GgufType("16-bit floats, not quantized. Needs no data.", _CLOSE),
-    "Q8_0": GgufType("8.5 bits a weight, and almost exact. Needs no data.", _CLOSE),
+    "Q8_0": GgufType("8.5 bits a weight, and almost exact. It is rounded without GPTQ, and so is quick.", _CLOSE),
     "Q6_K": GgufType("6.6 bits a weight.", _USABLE),
     "Q5_K_M": GgufType("5.5 bits a weight, with more for the sensitive tensors.", _USABLE),
     "Q5_0": GgufType("5.5 bits a weight, in blocks of 32.", _USABLE),

@@ -232,3 +232,11 @@ def test_a_gpu_with_8_gb_to_spare_takes_an_8b_models_widest_layer_at_once(monkey
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 5 << 30)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 3 << 30)
     assert slabs.slab_weights(torch.device("cuda", 1)) >= 4096 * 14336
+
+
+def test_one_massive_token_does_not_drown_the_hessian(hessians):
+    data = [batch.clone() for batch in DATA]
+    data[0][0, 5] = 1e4
+    hfquant.quantize(Pair(lambda m, x: m.b(m.a(x))), "int4", calibration=data)
+    usual = hessian_of(Pair(lambda m, x: m.a(x)), "a.weight", DATA)
+    assert hessians["a.weight"].trace() < 1.2 * usual.trace()  # it counts as 32 of the 288 tokens

@@ -21,7 +21,6 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.batches import Calibration, without_padding
 
 PRE_NORM = ("llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2")  # a norm's output goes only into matrices
-MEASURED_BATCHES = 6
 INPUT_POWER, WEIGHT_POWER = 0.2, 0.5  # GPTQ already protects large inputs, so they get less than the square root
 SCALE_RANGE = 30.0  # a channel's RMS counts as at most this many times above or below the mean
 
@@ -84,7 +83,7 @@ def _channels(tensors: dict[str, FileTensor], layout: Layout) -> Iterator[Channe
 
 @torch.no_grad()
 def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """For each named module, the sum of each input channel's squares over a few batches."""
+    """For each named module, the sum of each input channel's squares."""
     sums: dict[str, Tensor] = {}
 
     def add(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -93,7 +92,7 @@ def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> di
     with ExitStack() as cleanup:
         for name, module in modules.items():
             cleanup.callback(module.register_forward_pre_hook(partial(add, name)).remove)
-        for batch in track(calibration.thinned(MEASURED_BATCHES).batches, "Measuring each channel's size"):
+        for batch in track(calibration.batches, "Measuring each channel's size"):
             calibration.run(batch)
     return sums
 

@@ -19,6 +19,9 @@ from hfquant.methods.calibration.batches import input_rows, work_device
 from hfquant.tasks import Batch
 
 BAND = 256  # rows of the Hessian's upper triangle that one matrix product fills
+# A language model's first token can have inputs a thousand times the others' (Sun et al., 2024, arXiv:2402.17762). It
+# would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest.
+HEAVIEST_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class LayerInput:
 
     def rows(self) -> Tensor:
         return input_rows(self.module, self.x, self.batch)
+
+    @property
+    def is_conv(self) -> bool:
+        return isinstance(self.module, nn.Conv1d | nn.Conv2d)
 
     @property
     def is_routed(self) -> bool:
@@ -46,11 +53,12 @@ class HessianSum:
         self.upper: Tensor | None = None
         self.count = 0
 
-    def add(self, given: LayerInput) -> Tensor:
-        """Returns the rows that were added."""
+    def add(self, given: LayerInput) -> tuple[Tensor, Tensor]:
+        """Returns the rows, and the weight of each in the sum."""
         rows = given.rows().to(work_device(), torch.float32)
-        self.upper, self.count = _add_upper_product(self.upper, rows), self.count + len(rows)
-        return rows
+        weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN)
+        self.upper, self.count = _add_upper_product(self.upper, rows * weights.sqrt()), self.count + len(rows)
+        return rows, weights
 
     def mean(self, name: str) -> Tensor | None:
         if self.upper is None or not self.count:
@@ -75,8 +83,7 @@ class HessianCache:
         tensors = [given.x for given in (*inputs, *float_inputs)]
         # A tensor may have been changed in place since. One made in inference mode has no version to tell by.
         key = [(id(x), object() if x.is_inference() else x._version) for x in tensors]
-        is_conv = isinstance(inputs[0].module, nn.Conv1d | nn.Conv2d)  # each cuts its own patches from the tensor
-        if key != self.key or is_conv:
+        if key != self.key or inputs[0].is_conv:  # each convolution cuts its own patches from the tensor
             self.tensors, self.key, self.result = tensors, key, _accumulate(name, inputs, float_inputs)
         return self.result
 
@@ -87,12 +94,19 @@ def _accumulate(
     float_by_batch = {id(given.batch): given for given in float_inputs}
     total, drift = HessianSum(), None
     for given in inputs:
-        rows = total.add(given)
+        rows, weights = total.add(given)
         in_float = float_by_batch.get(id(given.batch))
         if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
-            drift = _add_product(drift, in_float.rows().to(rows) - rows, rows)
+            drift = _add_product(drift, (in_float.rows().to(rows) - rows).mul_(weights), rows)
     hessian = total.mean(name)
     return hessian, None if hessian is None or drift is None else drift / total.count
+
+
+def token_weights(rows: Tensor, heaviest: float) -> Tensor:
+    """[rows, 1]: 1, or less for a row that would count for more than `heaviest` median rows in a sum of squares."""
+    squares = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_()
+    limit = heaviest * squares[squares > 0].median()
+    return torch.where(squares > limit, limit / squares, 1)
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

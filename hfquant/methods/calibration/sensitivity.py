@@ -1,7 +1,7 @@
 """Estimates how far a model's output moves for a given quantization error in each weight matrix.
 
 Near the float model, the divergence (KL, or one minus the cosine) that a weight error `e` causes is `e^T F e / 2`,
-where `F` is the Fisher information. `F` is never formed. `_random_score` makes a scalar whose gradient `g` has `F`
+where `F` is the Fisher information. `F` is never formed. `random_score` makes a scalar whose gradient `g` has `F`
 as its covariance, so the divergence is the mean of `(g . e)^2 / 2`, and one backward pass a batch serves all layers.
 
 Different rows of a matrix are rounded independently, so their shares add. With inputs `x` and output gradients `dy`,
@@ -240,7 +240,7 @@ def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dic
         for module in by_module:
             cleanup.callback(module.register_forward_hook(watch, with_kwargs=True).remove)
         for batch in track(calibration.batches if errors else [], "Measuring each layer's effect on the output"):
-            score, count = _random_score(calibration.run(batch), generator)
+            score, count = random_score(calibration.run(batch), generator)
             if score.requires_grad:
                 torch.autograd.grad(score, anchor, allow_unused=True)
             predictions += count
@@ -251,7 +251,7 @@ def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dic
     return {own: total * (0.5 / predictions) for own, total in totals.items()}
 
 
-def _random_score(outputs: Outputs, generator: torch.Generator) -> tuple[Tensor, int]:
+def random_score(outputs: Outputs, generator: torch.Generator) -> tuple[Tensor, int]:
     """A sum over predictions whose gradient has the Fisher information as its covariance, and their number.
 
     For logits, it is the log probability of a class drawn from the model's own prediction. For vectors and scores,

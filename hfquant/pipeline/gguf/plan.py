@@ -36,7 +36,12 @@ class FilePlan:
 
     @property
     def needs_data(self) -> bool:
-        return any(name in GGML_FORMATS and name != "Q8_0" for name in self.types.values()) and self.name != "Q8_0"
+        return not GGML_FORMATS.keys().isdisjoint(self.types.values())
+
+    @property
+    def uses_gptq(self) -> bool:
+        """At 8 bits most of the error is in llama.cpp's activations, so GPTQ would not repay its time."""
+        return self.needs_data and self.name != "Q8_0"
 
     def layers(self) -> list[Layer]:
         """The matrices that are not left in float32."""

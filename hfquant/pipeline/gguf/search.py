@@ -48,7 +48,7 @@ def search(
     source: SourceModel, recipe: GgufRecipe, layout: Layout, scratch: Path, measure: Callable[[Path], dict[str, float]]
 ) -> tuple[Path, FilePlan, list[Layer]]:
     """Writes the best file for the recipe's goals in `scratch`. `measure` gives a file's fidelity figures."""
-    goals, encoder = Goals.of(recipe.require), Encoder(source, recipe, layout)
+    goals, encoder = Goals.of(recipe.require), Encoder(source, recipe, layout, scratch)
     cut_from: dict[str, list[FileTensor]] = defaultdict(list)
     for tensor in filter(is_quantizable, layout.tensors):
         if tensor.source in encoder.weights:

@@ -1,16 +1,19 @@
 """Encodes a model's weights into GGUF files, a tensor at a time, and checks each file with the gguf package."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
 
+from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
 from hfquant.exports.gguf.blocks import pack
@@ -24,6 +27,7 @@ from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.output_hessian import output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.pipeline.gguf.plan import FilePlan
@@ -32,14 +36,18 @@ from hfquant.recipes.gguf import GgufRecipe
 from hfquant.recipes.plan import enough_tokens
 from hfquant.report.results import Layer
 
+FEWEST_TOKENS, CHANNEL_TOKENS, GRADIENT_BATCHES = 32768, 3072, 16
+TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
 TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
 
 
 def write_files(source: SourceModel, recipe: GgufRecipe, plans: dict[Path, FilePlan]) -> dict[Path, list[Layer]]:
     """Writes each file, and returns its matrices' sizes and errors. All have one layout, and share one calibration."""
-    encoder = Encoder(source, recipe, next(iter(plans.values())).layout)
-    return {path: encoder.write(plan, path) for path, plan in plans.items()}
+    first = next(iter(plans))
+    with TemporaryDirectory(dir=first.parent, prefix=".") as scratch:
+        encoder = Encoder(source, recipe, plans[first].layout, Path(scratch))
+        return {path: encoder.write(plan, path) for path, plan in plans.items()}
 
 
 @dataclass
@@ -47,6 +55,7 @@ class Encoder:
     source: SourceModel
     recipe: GgufRecipe
     layout: Layout
+    scratch: Path
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
@@ -60,18 +69,22 @@ class Encoder:
         is_plain = len(tensor.shape) == len(weight.geometry.shape) == 2
         return is_plain and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
-    @cached_property
-    def tokens(self) -> int:
-        return self.recipe.calibration_tokens or enough_tokens(self.weights.values())
-
     def calibration(self, weights: FloatWeights | None = None) -> Calibration:
-        self.source.require_calibration(self.recipe.name)
-        return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
+        tokens = self.recipe.calibration_tokens or max(FEWEST_TOKENS, enough_tokens(self.weights.values()))
+        return self.source.calibration(tokens, self.recipe.sampled_text, weights)
 
     @cached_property
     def easier(self) -> FloatWeights:
-        """The same float function, in weights that round better."""
-        return easier_weights(self.source.float_weights, self.layout, self.calibration)
+        """The same float function, in weights that round better. The channels' sizes take little text to measure."""
+        self.source.require_calibration(self.recipe.name)
+        tokens = min(CHANNEL_TOKENS, self.recipe.calibration_tokens or CHANNEL_TOKENS)
+        return easier_weights(self.source.float_weights, self.layout, partial(self.source.calibration, tokens, False))
+
+    @cached_property
+    def output_hessians(self) -> dict[str, Stored]:
+        sources = (str(t.source) for t in self.layout.tensors if TWO_SIDED.search(t.name) and self.shares_rows(t))
+        weights = [self.weights[name] for name in dict.fromkeys(sources)]
+        return output_hessians(weights, self.calibration(self.easier).thinned(GRADIENT_BATCHES), self.scratch)
 
     def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
         weight = self.weights[name]
@@ -95,7 +108,9 @@ class Encoder:
                 cut_from[str(tensor.source)].append(tensor)
             else:
                 yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
-        jobs = [self.job(name, plan.types[some[0].name], floats, plan.needs_data) for name, some in cut_from.items()]
+        jobs = [self.job(name, plan.types[some[0].name], floats, plan.uses_gptq) for name, some in cut_from.items()]
+        if plan.uses_gptq:
+            jobs = [replace(job, output_hessian=self.output_hessians.get(job.weight.name)) for job in jobs]
         for job, parts in encode_jobs(jobs, lambda: self.calibration(floats)):
             packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
             for tensor in cut_from[job.weight.name]:

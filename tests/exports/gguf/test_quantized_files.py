@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 def encoder_of(folder):
     source = open_source(locate(folder), folder, DataOptions(), False)
-    return Encoder(source, RECIPE, describe(source.float_weights, folder, "tiny"))
+    return Encoder(source, RECIPE, describe(source.float_weights, folder, "tiny"), folder)
 
 
 def outputs(encoder, weights=None):

@@ -1,0 +1,69 @@
+"""How errors in a layer's different outputs add up or cancel in the model's divergence.
+
+GPTQ counts every output of a layer alike. With G = E[g^T g] over the gradients g of the model's output with respect to
+the layer's, the divergence from a weight error E is about trace(G E H E^T), as in YAQA (Tseng et al., 2025,
+arXiv:2505.22988). Queries and keys gain most, since attention reads only a few directions of each head.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hfquant.checkpoint.reader import Stored, open_tensors
+from hfquant.common.progress import track
+from hfquant.layers.find import Weight
+from hfquant.methods.calibration.batches import Calibration, without_padding
+from hfquant.methods.calibration.hessian import token_weights
+from hfquant.methods.calibration.sensitivity import random_score
+
+BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
+HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens would make up most of G
+
+
+def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
+    """G of [rows, rows] for each linear layer that the output depends on, by its weight's name, kept in `scratch`."""
+    found = {}
+    for number, group in enumerate(_within_memory(weights)):
+        save_file(_accumulate(group, calibration), path := scratch / f"output-hessians-{number}.safetensors")
+        found |= open_tensors([path])
+    return found
+
+
+def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Tensor]:
+    sums: dict[str, Tensor] = {}
+    # As in sensitivity.py, asking for this zero's gradient runs the backward pass and computes none for the weights.
+    anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(0)
+
+    def add(name: str, gradient: Tensor) -> None:
+        rows = without_padding(gradient, batch).float()
+        rows = rows * token_weights(rows, HEAVIEST_TOKEN).sqrt()
+        sums[name] = sums[name].addmm_(rows.T, rows) if name in sums else rows.T @ rows
+
+    def watch(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
+        (watched := output + anchor).register_hook(partial(add, name))
+        return watched
+
+    with ExitStack() as cleanup, torch.enable_grad():
+        for weight in weights:
+            module = calibration.model.get_submodule(weight.layer)
+            cleanup.callback(module.register_forward_hook(partial(watch, weight.name)).remove)
+        for batch in track(calibration.batches, "Measuring how each layer's errors reach the output"):
+            if (score := random_score(calibration.run(batch), generator)[0]).requires_grad:
+                torch.autograd.grad(score, anchor, allow_unused=True)
+    return {name: total.cpu() for name, total in sums.items() if total.isfinite().all() and total.any()}
+
+
+def _within_memory(weights: list[Weight]) -> Iterator[list[Weight]]:
+    group: list[Weight] = []
+    for weight in weights:
+        if group and sum(4 * one.geometry.rows**2 for one in (*group, weight)) > BYTES_AT_ONCE:
+            yield group
+            group = []
+        group.append(weight)
+    if group:
+        yield group

@@ -1,0 +1,41 @@
+"""Output Hessians, and the feedback between rows that they allow."""
+
+import pytest
+import torch
+from torch import nn
+
+from hfquant.layers.find import find_weights
+from hfquant.methods import two_sided
+from hfquant.methods.calibration import output_hessian
+from hfquant.pipeline.in_memory import calibrator
+
+
+def to_quarters(rows):
+    rounded = (4 * rows).round() / 4
+    return {"values": rounded}, rounded
+
+
+@pytest.mark.parametrize("count", [5, 61, 64])
+def test_independent_outputs_are_rounded_as_they_are(count):
+    rows = torch.randn(count, 32) * torch.rand(count, 1)
+    rows[2] = 0
+    found = two_sided.round_two_sided(rows, torch.diag(torch.rand(count) + 0.1), to_quarters)
+    assert torch.equal(found["values"], to_quarters(rows)[1])
+
+
+def test_errors_cancel_in_the_directions_that_are_read():
+    """With 4 directions in 128 rows, only the last group's errors stay whole. That is an eighth of them."""
+    rows, read = torch.randn(128, 256), torch.randn(4, 128)
+    found = two_sided.round_two_sided(rows, read.T @ read, to_quarters)["values"]
+    assert (read @ (found - rows)).square().sum() < 0.25 * (read @ (to_quarters(rows)[1] - rows)).square().sum()
+
+
+def test_an_output_hessian_spans_what_later_layers_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(output_hessian, "BYTES_AT_ONCE", 1)  # a pass for each layer
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
+    weights, _ = find_weights(model, [["0.weight"], ["1.weight"]])
+    found = output_hessian.output_hessians(weights, calibrator(model, [torch.randn(64, 16)])(1), tmp_path)
+    first, second, read = found["0.weight"].load(), found["1.weight"].load(), model[1].weight.detach()
+    # The chain rule holds exactly, but for the few tokens whose weight is capped.
+    assert torch.cosine_similarity(first.flatten(), (read.T @ second @ read).flatten(), 0) > 0.99
+    assert torch.linalg.matrix_rank(first, rtol=1e-4) == 4
