@@ -206,6 +206,7 @@ def test_llama_cpp_and_decoding_agree_on_a_language_model(model, tmp_path, monke
     assert exact["speedup"] == 1 and rounded["prefill_speedup"] > 0 and rounded["decode_speedup"] > 0
     card = (tmp_path / "a, b" / "native" / "README.md").read_text()
     assert "as llama.cpp runs it" in card and "Ratios are to an F16 GGUF" in card and "decoded" not in card
+    assert ("through BLAS" in card) == ("BLAS" in native.measurements.speeds[0].kernel)
 
 
 @needs_llama_cpp

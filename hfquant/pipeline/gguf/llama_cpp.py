@@ -49,6 +49,12 @@ def version(program: str) -> str:
     return found[1].strip() if found else "of an unknown version"
 
 
+def uses_blas(program: str) -> bool:
+    """A build with BLAS multiplies 32 tokens or more in float, whatever `-dev` says, and so rounds no activations."""
+    printed = _start(program, ["--list-devices"], Path(), BASE_SECONDS)
+    return bool(re.search(r"(?m)^\s*BLAS:", printed.out + printed.log))
+
+
 def scored_positions(width: int) -> slice:
     """The positions of a window whose predictions llama-perplexity scores: the second half, less the last."""
     return slice(width // 2, width - 1)

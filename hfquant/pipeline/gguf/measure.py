@@ -34,6 +34,10 @@ DECODED = (
     "llama.cpp was not installed, so fidelity is that of each file's weights, decoded and run in transformers. "
     "It leaves out llama.cpp's tokenizer and its rounding of activations."
 )
+IN_BLAS = (
+    "This build of llama.cpp multiplies long inputs in float, through BLAS. So fidelity leaves out the rounding of "
+    "activations that other builds do, and that all do while generating."
+)
 
 
 def pooling_options(layout: Layout) -> list[str]:
@@ -70,6 +74,7 @@ class GgufBench:
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         versions |= {"llama.cpp": llama_cpp.version(self.probe.program)} if self.in_llama_cpp else {}
         notes = [] if self.in_llama_cpp else [DECODED]
+        notes += [IN_BLAS] if self.in_llama_cpp and llama_cpp.uses_blas(self.probe.program) else []
         notes += self._tokenizer_notes(folder / report.variants[0].file)
         notes += self.source.bench.data_notes(bool(before))
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []

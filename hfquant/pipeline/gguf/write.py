@@ -94,13 +94,15 @@ class Encoder:
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:
         floats = self.easier if plan.needs_data else self.source.float_weights
         writer = GgufWriter(path, plan.metadata, plan.slots)
-        encoded = self._encoded(plan, floats)
+        encoded = self._encoded(plan, floats, self.output_hessians if plan.uses_gptq else {})
         for name, data in track(encoded, f"Writing {plan.name}", len(self.layout.tensors)):
             writer.write(name, data)
         writer.finish()
         return _checked(path, plan, floats)
 
-    def _encoded(self, plan: FilePlan, floats: FloatWeights) -> Iterator[tuple[str, Tensor]]:
+    def _encoded(
+        self, plan: FilePlan, floats: FloatWeights, hessians: dict[str, Stored]
+    ) -> Iterator[tuple[str, Tensor]]:
         """Each tensor's name and bytes."""
         cut_from: dict[str, list[FileTensor]] = defaultdict(list)
         for tensor in self.layout.tensors:
@@ -109,8 +111,7 @@ class Encoder:
             else:
                 yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
         jobs = [self.job(name, plan.types[some[0].name], floats, plan.uses_gptq) for name, some in cut_from.items()]
-        if plan.uses_gptq:
-            jobs = [replace(job, output_hessian=self.output_hessians.get(job.weight.name)) for job in jobs]
+        jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
         for job, parts in encode_jobs(jobs, lambda: self.calibration(floats)):
             packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
             for tensor in cut_from[job.weight.name]:

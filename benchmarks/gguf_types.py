@@ -1,0 +1,97 @@
+"""Compares hfquant's GGUF files with llama-quantize's of the same types, in llama.cpp, on several kinds of text.
+
+    python benchmarks/gguf_types.py SOURCE OURS.gguf... --imatrix-text FILE --texts FILE... [--speed]
+
+It needs llama-cpp-python, and llama-imatrix and llama-quantize on PATH.
+"""
+
+import argparse
+import statistics
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from runtimes import LlamaCpp
+from torch import Tensor
+from turns import Call, speedup, time_in_turns
+
+import hfquant
+from hfquant.hub.model_files import locate
+from hfquant.pipeline.source_model import SourceModel
+
+WIDTH, WINDOWS, IMATRIX_WINDOWS = 512, 3, 32
+SCORED = WIDTH // 2  # the last predictions of each window
+
+Window = tuple[list[int], Tensor]  # token ids, and the source's log probabilities
+
+
+def llama_quantize(source: str, mix: str, text: Path, folder: Path) -> Path:
+    """Files that are already in `folder` are reused."""
+    wanted, matrix = folder / f"{mix}.gguf", folder / "imatrix.gguf"
+    if not wanted.exists():
+        if not (folder / "float").exists():
+            hfquant.convert(source, "F16", folder / "float", to="gguf", benchmark=False)
+        (base,) = (folder / "float").glob("*.gguf")
+        run = partial(subprocess.run, check=True, capture_output=True)
+        if not matrix.exists():
+            run(["llama-imatrix", "-m", base, "-f", text, "--chunks", str(IMATRIX_WINDOWS), "-c", "512", "-o", matrix])
+        run(["llama-quantize", "--imatrix", matrix, base, wanted, mix])
+    return wanted
+
+
+def windows(source: SourceModel, text: Path) -> list[Window]:
+    ids = source.task.inputs.processor(text.read_text(encoding="utf-8")[: 20 * WIDTH * WINDOWS], verbose=False)
+    rows = torch.tensor(ids.input_ids[: WIDTH * WINDOWS]).view(WINDOWS, 1, WIDTH)
+    return [(row[0].tolist(), source.bench.reference(row).logits[0, -SCORED:].log_softmax(-1)) for row in rows]
+
+
+def kl(runtime: LlamaCpp, some: list[Window]) -> float:
+    total = 0.0
+    for ids, expected in some:
+        runtime.crop_cache(0)
+        found = torch.from_numpy(runtime.logits(ids, 0, SCORED)).log_softmax(-1)
+        total += float((expected.exp() * (expected - found)).sum(-1).mean())
+    return total / len(some)
+
+
+def speed_ratios(ours: LlamaCpp, theirs: LlamaCpp, ids: list[int]) -> str:
+    ratios = []
+    for name, prompt, steps in (("prefill", ids[:128], 1), ("decode", ids[:4], 32)):
+        calls = {str(i): Call(partial(one.continue_greedily, prompt, steps)) for i, one in enumerate((ours, theirs))}
+        ratios.append(f"{name} {speedup(*time_in_turns(calls, 4).values()):.2f}")
+    return ", ".join(ratios)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("source")
+    parser.add_argument("files", nargs="+", type=Path, help="hfquant's, named MODEL-TYPE.gguf")
+    parser.add_argument("--imatrix-text", type=Path, required=True)
+    parser.add_argument("--texts", nargs="+", type=Path, required=True, help="a file for each kind of text")
+    parser.add_argument("--keep", type=Path, help="a folder to keep llama-quantize's files in, for later runs")
+    parser.add_argument("--speed", action="store_true", help="in place of fidelity, our speed over theirs")
+    arguments = parser.parse_args()
+    source = SourceModel(locate(arguments.source))
+    texts = {text.stem: windows(source, text) for text in arguments.texts}
+    if not arguments.speed:
+        print("| Type | Quantizer | MB |", " | ".join(texts), "| Mean |")
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
+        for path in arguments.files:
+            mix = path.stem.rpartition("-")[2]
+            paths = path, llama_quantize(arguments.source, mix, arguments.imatrix_text, folder)
+            ours, theirs = (LlamaCpp(source, one, WIDTH, flash_attention=True) for one in paths)
+            if arguments.speed:
+                print(mix, speed_ratios(ours, theirs, next(iter(texts.values()))[0][0]), flush=True)
+                continue
+            for name, runtime in (("hfquant", ours), ("llama-quantize", theirs)):
+                figures = [kl(runtime, some) for some in texts.values()]
+                cells = " | ".join(f"{value:.4f}" for value in (*figures, statistics.mean(figures)))
+                print(f"| {mix} | {name} | {runtime.size / 1e6:.1f} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
