@@ -36,7 +36,7 @@ from hfquant.recipes.gguf import GgufRecipe
 from hfquant.recipes.plan import enough_tokens
 from hfquant.report.results import Layer
 
-FEWEST_TOKENS, CHANNEL_TOKENS, GRADIENT_BATCHES = 32768, 3072, 16
+FEWEST_TOKENS, CHANNEL_TOKENS, GRADIENT_BATCHES = 49152, 3072, 16
 TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
 TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
