@@ -1,0 +1,36 @@
+"""Writes torch's attention as one MultiHeadAttention, which is built into ONNX Runtime, in place of a dozen nodes."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import opset20 as op
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
+from onnxscript.values import Op, Opset
+
+ORT_DOMAIN = "com.microsoft"
+MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
+
+
+def translate_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The exporter's translation of `scaled_dot_product_attention`. Its operands are [batch, heads, tokens, depth]."""
+    _, heads, _, depth = query.shape if len(query.shape) == 4 else (None,) * 4
+    is_usual = isinstance(heads, int) and isinstance(depth, int) and query.shape == key.shape == value.shape
+    has_usual_mask = attn_mask is None or (len(attn_mask.shape) == 4 and attn_mask.shape[2:] == (query.shape[2],) * 2)
+    if not (is_usual and has_usual_mask) or is_causal or dropout_p:
+        return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if attn_mask is not None and attn_mask.dtype == ir.DataType.BOOL:
+        attn_mask = op.Where(attn_mask, op.Constant(value_float=0.0), op.Constant(value_float=MASKED))
+    # These undo the model's own split into heads, and the optimizer then removes both.
+    merged = [op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * depth]) for x in (query, key, value)]
+    attention = Op(Opset(ORT_DOMAIN, 1), "MultiHeadAttention")
+    mixed = attention(*merged, None, None, attn_mask, num_heads=heads, scale=depth**-0.5 if scale is None else scale)
+    return op.Transpose(op.Reshape(mixed, [0, 0, heads, depth]), perm=[0, 2, 1, 3])
