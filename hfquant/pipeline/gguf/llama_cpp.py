@@ -25,6 +25,7 @@ SEPARATOR = "<#hfquant-next-text#>"
 # They are run again for what is missing, and the texts to embed are followed by some whose vectors can be spared.
 ATTEMPTS = 5
 SPARE_TEXTS = ("a",) * 64
+CAUSE = re.compile(r"error|fail|assert|exceeds", re.IGNORECASE)  # in a line of the log
 
 
 class Printed(NamedTuple):
@@ -144,10 +145,13 @@ def _run(program: str, model: Path, options: list[Any]) -> Printed:
     """Runs in the model's folder, since llama-bench would split a path at any comma."""
     limit = BASE_SECONDS + SECONDS_PER_GB * model.stat().st_size / 1e9
     arguments = ["-m", f"./{model.name}", "-t", torch.get_num_threads(), *CPU_ONLY, *options]
-    printed = _start(program, arguments, model.parent, limit)
-    if printed.status:
-        raise _failure(program, model, f"exited with status {printed.status}", printed.log)
-    return printed
+    for _ in range(ATTEMPTS):
+        printed = _start(program, arguments, model.parent, limit)
+        if not printed.status:
+            return printed
+        if printed.status < 0 or CAUSE.search(printed.log):  # or else the cause was lost with the end of the log
+            break
+    raise _failure(program, model, f"exited with status {printed.status}", printed.log)
 
 
 def _start(program: str, arguments: list[Any], folder: Path, limit: float) -> Printed:
@@ -170,6 +174,6 @@ def _start(program: str, arguments: list[Any], folder: Path, limit: float) -> Pr
 
 def _failure(program: str, model: Path, what: str, printed: str) -> HfquantError:
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
-    causes = [line for line in lines if re.search(r"error|fail|assert|exceeds", line, re.IGNORECASE)]
+    causes = [line for line in lines if CAUSE.search(line)]
     said = " / ".join(line[:200] for line in causes[:3] or lines[-3:]) or "nothing"
     return HfquantError(f"llama.cpp cannot run {model.name}: {program} {what}. It said: {said}")
