@@ -23,7 +23,7 @@ RECIPE_HELP = (
 
 def convert(
     source: Annotated[str | None, Argument(help="A Hub id or a folder. A recipe may name it instead.")] = None,
-    to: Annotated[str | None, Option(help=f"Write for another runtime: {' or '.join(TARGETS)}.")] = None,
+    to: Annotated[str | None, Option(help=f"Write for another runtime: {', '.join(TARGETS)}.")] = None,
     recipe: Annotated[str | None, Option(metavar="NAME|FILE", help=RECIPE_HELP)] = None,
     gguf_base: Annotated[Path | None, Option(help="A float GGUF of the model, for other architectures.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, MODEL-RECIPE here.")] = None,

@@ -11,7 +11,7 @@ from hfquant.cli.options import reserving_stdout
 
 def export(
     checkpoint: options.Checkpoint,
-    to: Annotated[str, Option(help="compressed-tensors, float or hpvm-calib.")],
+    to: Annotated[str, Option(help="compressed-tensors, onnx, float or hpvm-calib.")],
     output: Annotated[Path, Option("--output", "-o", help="A folder, or for hpvm-calib a file.")],
     source: options.FloatSource = None,
     no_benchmark: options.NoBenchmark = False,

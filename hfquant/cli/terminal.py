@@ -96,11 +96,13 @@ def print_layers(report: "Report") -> None:
 def print_preview(report: "Report", as_json: bool) -> None:
     from hfquant.report.table import megabytes
 
+    is_estimate = report.exported == "onnx"  # a graph's size is known only once it is exported
     if as_json:
-        return print_json(report_json(report, layers=True))
+        return print_json(report_json(report, layers=True) | ({"estimate": True} if is_estimate else {}))
     print_layers(report)
     sizes = ", ".join(f"{megabytes(variant.bytes)} as {variant.name}" for variant in report.variants)
-    say(f"The weights would go from {megabytes(report.source_bytes)} to {sizes or megabytes(report.weight_bytes)}.")
+    sizes = sizes or ("an estimated " if is_estimate else "") + megabytes(report.weight_bytes)
+    say(f"The weights would go from {megabytes(report.source_bytes)} to {sizes}.")
 
 
 def print_pushed(pushed: "Pushed") -> None:

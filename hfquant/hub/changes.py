@@ -113,7 +113,7 @@ def _hashes(remote: Remote, key: str) -> dict[str, str]:
 
 
 def _is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".safetensors.index.json", ".gguf"))
+    return name.endswith((".safetensors", ".safetensors.index.json", ".gguf", ".onnx", ".onnx_data"))
 
 
 def _would_be_lost(remote: Remote, names: list[str]) -> InputError:

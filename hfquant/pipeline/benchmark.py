@@ -36,6 +36,8 @@ def remeasure(
     report = inspect(checkpoint)
     if report.variants and device != "cpu":
         raise InputError("GGUF files are timed on the CPU. For a GPU, run llama-bench itself.")
+    if report.exported == "onnx" and device != "cpu":
+        raise InputError("An ONNX graph is made for the CPU, and is timed only there. Leave --device out.")
     if update:
         check_edits(checkpoint.folder)
     manifest = None if report.exported else read_manifest(checkpoint.folder)
@@ -52,6 +54,14 @@ def remeasure(
         remeasure_files(report, checkpoint, source, scratch)
         if update:
             write_card(report, checkpoint.folder, report.files)
+        return report
+    if report.exported == "onnx":
+        from hfquant.pipeline.onnx.benchmark import measure_graph
+
+        report.measurements, report.unmeasured = measure_graph(checkpoint, source), ""
+        if update:
+            report.weight_bytes = weight_bytes(checkpoint.folder, report.exported)
+            write_card(report, checkpoint.folder, set(report.files) - set(report.added))
         return report
     indexes = [name for name in checkpoint.listing if name.endswith("safetensors.index.json")]
     model_files = [*companion_names(checkpoint, trust_remote_code), *indexes, *checkpoint.weight_names()]

@@ -50,7 +50,12 @@ class Build:
             source.require_calibration(self.recipe.name)
         elif source.data.calibration is not None and not (self.fits_embedding_ranges or self.recipe.search):
             log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
-        possible = (*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures)
+        self.check_requirements((*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures))
+        return plan.nbytes
+
+    def check_requirements(self, possible: tuple[str, ...]) -> None:
+        """Raises for a required figure that is not among the `possible` ones, or that lacks its data."""
+        source, task = self.source, self.source.task
         lacking_data: tuple[str, ...] = () if source.data.evaluation is not None else TASK_METRICS
         if source.evaluation_samples is None:
             lacking_data = (*FIDELITY_FIGURES, *TASK_METRICS)
@@ -59,7 +64,6 @@ class Build:
                 raise InputError(f"A model for {task.name} has no figure {figure}. {suggest('', possible)}")
             if figure in lacking_data:
                 raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
-        return plan.nbytes
 
     def preview(self) -> Report:
         source, files = self.source, self.source.files
@@ -81,7 +85,8 @@ class Build:
     def encode(self) -> tuple[Plan, Encoded]:
         source = self.source
         plan = make_plan(source.float_weights, self.recipe, source.data.calibration is not None)
-        require_finite_source(plan, plan.float_weights.tensors if plan.needs_data else plan.plain_tensors())
+        weights = plan.float_weights
+        require_finite_source(weights, weights.tensors if plan.needs_data else plan.plain_tensors())
         calibrate = cache(partial(source.calibration, sampled=plan.samples_text))
         return encode(plan, calibrate, lambda: source.load(source.files.folder))
 

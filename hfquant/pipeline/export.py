@@ -1,6 +1,6 @@
 """Writes a checkpoint out for another runtime, with a card that is measured on the export itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -26,13 +26,13 @@ from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.pipeline.benchmark import remeasure
 from hfquant.pipeline.inspect import inspect
 from hfquant.pipeline.output_folder import result_folder
-from hfquant.pipeline.source_model import DataOptions
+from hfquant.pipeline.source_model import DataOptions, SourceModel
 from hfquant.report.card import usage_snippet, write_card
 from hfquant.report.inspection import read_manifest
 from hfquant.report.results import FloatLayer, Report, weight_bytes
 from hfquant.tasks import task_for
 
-TARGETS = ("compressed-tensors", "float", "hpvm-calib")
+TARGETS = ("compressed-tensors", "onnx", "float", "hpvm-calib")
 NO_LOADER = "the compressed-tensors package, which loads this layout, was not installed"
 
 
@@ -45,8 +45,8 @@ def export(
 
     Args:
         checkpoint: The folder or Hub id of an hfquant checkpoint. For `hpvm-calib`, also a quantized model in memory.
-        to: `"compressed-tensors"` for that library's layout, `"float"` for an ordinary checkpoint of the decoded
-            weights, or `"hpvm-calib"` for HPVM's table of activation scales.
+        to: `"compressed-tensors"` for that library's layout, `"onnx"` for an encoder's graph, `"float"` for an
+            ordinary checkpoint of the decoded weights, or `"hpvm-calib"` for HPVM's table of activation scales.
         output: The folder to write, or for `hpvm-calib` the file.
         overwrite: Whether to replace an earlier hfquant result at `output`. Other files are never replaced.
 
@@ -92,7 +92,17 @@ class Export:
             return None
         place = self.output.expanduser().resolve()
         with result_folder(place, self.overwrite, files.folder) as folder:
-            return self.measure(self.write(files, folder), folder)
+            write = self.write_onnx if self.to == "onnx" else self.write
+            return self.measure(write(files, folder), folder)
+
+    def write_onnx(self, checkpoint: ModelFiles, folder: Path) -> Report:
+        from hfquant.pipeline.onnx.export import export_onnx, require_encoder
+
+        require_encoder(checkpoint, self.trust_remote_code)
+        decoded = folder.parent / "decoded"
+        decoded.mkdir()
+        report = replace(self, to="float").write(checkpoint, decoded)
+        return export_onnx(checkpoint, SourceModel(locate(decoded), self.trust_remote_code), report, folder)
 
     def write_hpvm_table(self, table: str) -> None:
         path = self.output.expanduser()

@@ -61,7 +61,7 @@ def quantize_in_place(
     if chosen.search:
         raise InputError(f"Recipe {chosen.name} confirms its choice on saved checkpoints. Use hfquant.convert.")
     plan = make_plan(FloatWeights.in_memory(body), chosen, calibration is not None)
-    require_finite_source(plan, plan.plain_tensors())
+    require_finite_source(plan.float_weights, plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
     calibrate = calibrator(body, calibration, hub_arguments, plan.samples_text)

@@ -1,5 +1,6 @@
 """The float model under conversion, with all that several recipes can share: files, data and measurements."""
 
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import logging
 
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json
 from hfquant.common.arguments import DataLike
@@ -60,6 +62,7 @@ class SourceModel:
         self.skeleton = build_skeleton(self.config, trust_remote_code)
         if type(self.skeleton).__name__ not in (self.config.architectures or ()):
             self._restore_head()
+        self.lacks_head = False  # whether the files hold a head that `without_head` left out
         self.data = DataOptions()
         self.calibration_samples: Samples | None = None
         self.evaluation_samples: Samples | None = None
@@ -78,6 +81,16 @@ class SourceModel:
             log.info("config.json has no usable `architectures`. The weights are those of %s", name)
             self.config.architectures = self.raw_config["architectures"] = [name]
             self.skeleton = build_skeleton(self.config, self.trust_remote_code)
+
+    def without_head(self) -> "SourceModel":
+        """The base model alone, with the same files and data."""
+        bare, names = copy(self), [type(self.skeleton.base_model).__name__]
+        for cached in ("task", "float_weights", "bench"):
+            vars(bare).pop(cached, None)
+        bare.config, bare.raw_config = deepcopy(self.config), self.raw_config | {"architectures": names}
+        bare.config.architectures, bare._mixtures, bare.lacks_head = names, {}, True
+        bare.skeleton = build_skeleton(bare.config, self.trust_remote_code)
+        return bare
 
     @cached_property
     def task(self) -> Task:
@@ -173,9 +186,15 @@ class SourceModel:
     def load(self, folder: Path, dtype: str = "float32") -> PreTrainedModel:
         """Loads the source or a checkpoint of it. The seed is fixed, so that missing weights start alike in both."""
         options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return model_class(self.config).from_pretrained(folder, **options)
+        verbosity = logging.get_verbosity()
+        try:
+            if self.lacks_head:  # transformers would list the head's tensors as unexpected
+                logging.set_verbosity_error()
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                return model_class(self.config).from_pretrained(folder, **options)
+        finally:
+            logging.set_verbosity(verbosity)
 
     @cached_property
     def bench(self) -> Bench:

@@ -14,6 +14,7 @@ from hfquant.common.progress import track
 from hfquant.errors import CheckpointError, HfquantError, InputError
 from hfquant.formats import Parts
 from hfquant.layers.geometry import part_name
+from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
 from hfquant.recipes.plan import Plan
 from hfquant.report.results import Layer
@@ -22,9 +23,9 @@ from hfquant.report.results import Layer
 LOCAL_KEYS = ("_name_or_path", "transformers_weights", "torch_dtype")
 
 
-def require_finite_source(plan: Plan, tensors: dict[str, Stored]) -> None:
+def require_finite_source(weights: FloatWeights, tensors: dict[str, Stored]) -> None:
     """Refuses now what the loader would refuse later."""
-    if name := first_not_finite(tensors, dict(plan.float_weights.model.named_parameters(remove_duplicate=False))):
+    if name := first_not_finite(tensors, dict(weights.model.named_parameters(remove_duplicate=False))):
         raise InputError(f"{name} holds NaN or infinity, so the source model is broken. Check how it was saved.")
 
 

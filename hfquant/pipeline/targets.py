@@ -50,4 +50,8 @@ def previewer(
 
         return GgufBuild(source, recipe, benchmark, inputs or {})
     build = Build(source, recipe, benchmark, install, inputs or {})
+    if recipe.to == "onnx":
+        from hfquant.pipeline.onnx.build import OnnxBuild
+
+        return OnnxBuild.of(build)
     return CompressedTensorsBuild(build) if recipe.to == "compressed-tensors" else build

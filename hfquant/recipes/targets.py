@@ -7,6 +7,7 @@ from hfquant.errors import InputError, suggest
 DEFAULT_RECIPES = {  # of each target; None is hfquant's own checkpoint
     None: "int8-dynamic",
     "gguf": "Q4_K_M",
+    "onnx": "int8-dynamic",
     "compressed-tensors": "cuda-int8-weight-only",  # its codes are copied as they are, and it needs no data
 }
 TARGETS = tuple(name for name in DEFAULT_RECIPES if name)

@@ -26,6 +26,15 @@ KEPT_OUTPUT_BYTES = 1 << 30  # of the source's outputs are cached; the rest are 
 NEIGHBOURS = 10
 
 
+class OtherRuntime(nn.Module):
+    """A model that another runtime runs on the CPU, behind the calls that a task makes. It holds no torch tensors."""
+
+    runtime: str
+    package: str
+    version: str
+    kernel: str
+
+
 class Bench:
     """Measures any number of quantized models against one source, whose outputs and metrics are computed once."""
 
@@ -50,6 +59,8 @@ class Bench:
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         before = held_bytes(self.reference, getattr(torch, self.dtype).itemsize)
         found = Measurements(versions=versions, memory=(before, held_bytes(model)))
+        if isinstance(model, OtherRuntime):
+            found.runtime, found.memory, found.versions[model.package] = model.runtime, None, model.version
         if self.samples is None:
             inputs = self.task.inputs
             cause = inputs.missing if inputs.processor is None else f"no {inputs.modality} data was given (--eval-data)"
@@ -152,7 +163,13 @@ class Bench:
 
     @torch.no_grad()
     def speed(self, model: nn.Module) -> Speed:
-        timings, device = [], next(model.parameters()).device
+        if isinstance(model, OtherRuntime):
+            return self._speed(model, torch.device("cpu"), model.kernel)
+        speed = self._speed(model, next(model.parameters()).device, "")
+        return speed.model_copy(update={"kernel": kernels.describe(model), "path": explain(model)})
+
+    def _speed(self, model: nn.Module, device: torch.device, kernel: str) -> Speed:
+        timings = []
         for workload in self.task.workloads(self.samples):
             log.info("Timing %s", workload.description)
             if workload.name not in self._baselines:
@@ -163,8 +180,7 @@ class Bench:
             device=device.type,
             hardware=timing.hardware(device),
             threads=torch.get_num_threads(),
-            kernel=kernels.describe(model),
-            path=explain(model),
+            kernel=kernel,
             timings=timings,
         )
 

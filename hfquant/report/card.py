@@ -157,6 +157,10 @@ def _metadata(report: Report) -> ModelCardData:
     if report.variants:  # the Hub would offer snippets for the source's libraries, which cannot load these files
         data["tags"] = [*(tag for tag in data["tags"] if tag not in TORCH_TAGS), "llama.cpp", "hfquant"]
         data["library_name"] = report.exported
+    elif report.exported == "onnx":
+        clients = ["transformers.js"] if report.javascript else []
+        kept = (tag for tag in data["tags"] if tag not in TORCH_TAGS or tag == "sentence-transformers")
+        data |= {"tags": [*kept, *clients, "hfquant"], "library_name": report.exported}
     elif data.get("library_name") != "sentence-transformers":
         data["library_name"] = "transformers"
     if report.source.id:
@@ -209,5 +213,6 @@ def gguf_usage(variant: Variant, embeds: bool, chats: bool, pooling: list[str]) 
 def for_repo(card: str, repo: str) -> str:
     """The card with the repo's name in its snippets. Nothing else changes, so edits made by hand are kept."""
     card = re.sub(r'(?m)^model_id = "\."', f'model_id = "{repo}"', card)
+    card = re.sub(r'(?m)^const modelId = "\./"', f'const modelId = "{repo}"', card)
     card = re.sub(rf"(?m)^(ollama run hf\.co/|llama-\w+ -hf ){SOME_REPO}:", rf"\g<1>{repo}:", card)
     return re.sub(r"(?m)^hfquant benchmark \.(?= |\r?$)", f"hfquant benchmark {repo}", card)

@@ -17,6 +17,9 @@ from hfquant.recipes.requirements import Requirement
 
 REPORT_FILE = "hfquant_report.json"
 RECIPE_FILE = "hfquant_recipe.yaml"
+ONNX_FILE = "onnx/model.onnx"
+ONNX_DATA = f"{ONNX_FILE}_data"  # the weights of a graph that is too large for one file
+ONNX_COPY = "onnx/model_quantized.onnx"  # the same bytes, under the name that transformers.js looks for in a browser
 
 
 class Timing(BaseModel):
@@ -132,6 +135,7 @@ class Report(BaseModel):
     only_ranges: bool = False  # the calibration data set only the output embeddings' ranges, not the weights
     metadata: dict[str, str | list[str]] = {}  # inherited from the source's card
     usage: str = ""
+    javascript: str = ""  # a second snippet, for an ONNX repo
     install: str | None = None
 
     source_bytes: int
@@ -173,6 +177,8 @@ class Report(BaseModel):
         return list(map(self.of, self.variants)) or [self]
 
     def is_weights(self, name: str) -> bool:
+        if self.exported == "onnx" and name in (ONNX_FILE, ONNX_DATA, ONNX_COPY):
+            return True
         return any(name == variant.file for variant in self.variants) or name.endswith(".safetensors")
 
     @property
@@ -243,8 +249,11 @@ def visible_names(folder: Path) -> list[str]:
     return [name.as_posix() for name in names if not any(part.startswith(litter) for part in name.parts)]
 
 
-def weight_bytes(folder: Path) -> int:
-    return sum((folder / name).stat().st_size for name in visible_names(folder) if name.endswith(".safetensors"))
+def weight_bytes(folder: Path, exported: str | None = None) -> int:
+    """An ONNX graph counts once, since a client fetches only one of its two names."""
+    graph = (ONNX_FILE, ONNX_DATA) if exported == "onnx" else ()
+    names = (name for name in visible_names(folder) if name.endswith(".safetensors") or name in graph)
+    return sum((folder / name).stat().st_size for name in names)
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

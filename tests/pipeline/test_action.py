@@ -117,6 +117,7 @@ def test_a_targets_packages_are_installed_wherever_it_is_named(action, tmp_path)
     for inputs in ({"source": "them/a", "to": "GGUF"}, {"fleet": "models.yaml"}):
         assert f"{ROOT}[data,peft,gguf]" in action(inputs).notes.splitlines()
     assert f"{ROOT}[gguf]" in action({"to": "gguf", "extras": ""}).notes.splitlines()
+    assert f"{ROOT}[data,peft,onnx]" in action({"to": "onnx"}).notes.splitlines()
     assert "compressed-tensors" in action({"to": "compressed-tensors"}).notes.splitlines()
 
 
