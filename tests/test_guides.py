@@ -74,6 +74,14 @@ def check_gguf(names, steps, hub, source):
     assert steps[-1].printed.splitlines()[-1].split()[1] == "current"
 
 
+def check_onnx(names, steps, hub, source):
+    inputs = {name: torch.tensor(value) for name, value in names["inputs"].items()}
+    expected, tokens = tiny.build("bert")(**inputs)[0].detach(), inputs["attention_mask"].bool()
+    assert 0 < tiny.error(torch.tensor(names["outputs"][0])[tokens], expected[tokens]) < 0.063  # a cosine of 0.998
+    assert {"onnx/model.onnx", "onnx/model_quantized.onnx"} <= hub.repos["me/MiniLM-onnx"].files().keys()
+    assert steps[-1].printed.splitlines()[-1].split()[1] == "current"
+
+
 def check_add_a_format(names, steps, hub, source):
     """Decodes the file with NumPy alone. Rounding to nearest is off by at most half a step."""
     saved, original = load_file("int5/model.safetensors"), load_file(source("bert") / "model.safetensors")
