@@ -90,14 +90,14 @@ class RoundStatic(SmoothingMethod[Observation]):
             rows = rows / gains
             scale = scales(rows) if tensor_scale is None else rows.new_full((len(rows),), tensor_scale)
             rows = rows / scale[:, None]
-            codes = rows.round_() if gptq is None else _round_with_gptq(gptq, rows, len(gain))
+            codes = rows.round_() if gptq is None else round_pairs_with_gptq(gptq, rows, len(gain))
             return {"codes": codes, "scale": scale, "code_sums": codes.sum(1)}
 
         ranges = {"input_gain": gain, "input_zero": torch.tensor([round(-low / step)])}
         return job.gather(ranges, map(encode_rows, job.chunks()))
 
 
-def _round_with_gptq(gptq: Gptq, rows: Tensor, channels: int) -> Tensor:
+def round_pairs_with_gptq(gptq: Gptq, rows: Tensor, channels: int) -> Tensor:
     """GPTQ's updates could push a pair's sum past PAIR_LIMIT, so each code is clamped given its partner's."""
     codes = torch.zeros(rows.shape)
 

@@ -75,7 +75,9 @@ class Products:
             groups = editor.op("Reshape", x, editor.integers(*kept, columns // len(turn), len(turn)))
             groups = editor.op("MatMul", groups, editor.constant(f"rotation_{len(turn)}", turn))
             rotated = editor.op("Reshape", groups, editor.integers(*kept, columns))
-            peak = editor.op("ReduceMax", editor.op("Abs", rotated), editor.integers(-1))
+            # Two reductions only read the tensor, where Abs would write a copy of it.
+            high, low = (editor.op(kind, rotated, editor.integers(-1)) for kind in ("ReduceMax", "ReduceMin"))
+            peak = editor.op("Max", high, editor.op("Neg", low))
             codes = editor.op("QuantizeLinear", editor.op("Div", rotated, peak), self._step, self._zero)
             self.rounded[x] = codes, peak
         return self.rounded[x]

@@ -14,6 +14,7 @@ from hfquant.exports.onnx.qdq_grids import Grid
 from hfquant.exports.onnx.qdq_plan import Product
 from hfquant.formats.static import PAIR_LIMIT, StaticInt8
 from hfquant.methods.gptq import Gptq
+from hfquant.methods.static import round_pairs_with_gptq
 
 DAMPING = 0.01  # GPTQ's, relative to the Hessian's mean diagonal
 BIAS_LIMIT = 2**29  # a row's products sum to under 2^30, which leaves an int32 room for the bias
@@ -41,7 +42,9 @@ def round_product(product: Product, source: Grid, target: Grid | None, hessian: 
     if hessian is None:
         codes = rows.round()
     else:
-        codes = _round_with_gptq(Gptq.prepare(hessian / factors[0] / factors[0, :, None], 1, DAMPING), rows)
+        codes = round_pairs_with_gptq(
+            Gptq.prepare(hessian / factors[0] / factors[0, :, None], 1, DAMPING), rows, rows.shape[1]
+        )
 
     errors = codes * scale[:, None] / factors - weight.flatten(1)
     return Rounded(
@@ -50,17 +53,3 @@ def round_product(product: Product, source: Grid, target: Grid | None, hessian: 
         (bias.double() / scale / source.step).round().int(),
         float(errors.norm() / weight.norm().clamp(min=1e-30)),
     )
-
-
-def _round_with_gptq(gptq: Gptq, rows: Tensor) -> Tensor:
-    """Each code is clamped given its partner's, since GPTQ's updates could push their sum past PAIR_LIMIT."""
-    width = rows.shape[1]
-    codes = torch.zeros(len(rows), width + width % 2)
-
-    def round_column(column: int, values: Tensor, factor: Tensor) -> Tensor:
-        partner = codes[:, column ^ 1]
-        codes[:, column] = values[:, 0].round().clamp_(-127, 127).clamp_(-PAIR_LIMIT - partner, PAIR_LIMIT - partner)
-        return codes[:, column, None]
-
-    gptq.round(rows, round_column)
-    return codes[:, :width].contiguous()

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -97,13 +96,14 @@ def trace(model: nn.Module, task: Task) -> ir.Model:
 
 
 @contextmanager
-def _quietly() -> Iterator[Any]:
+def _quietly() -> Iterator[None]:
     """The exporter warns of what it does not need, such as torchvision. The graph is checked by running it."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
-            yield warnings.simplefilter("ignore")
+            warnings.simplefilter("ignore")
+            yield
     finally:
         logger.setLevel(level)

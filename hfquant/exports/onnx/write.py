@@ -35,6 +35,7 @@ def write_onnx(
     passes.RemoveUnusedNodesPass()(exported)
     layers = _rewrite(exported.graph, model, {name: choice for name, choice in weights.items() if choice != "static"})
     optimizer.optimize_ir(exported)
+    _keep_norms_apart(exported.graph)
     if static := {name for name, choice in weights.items() if choice == "static"}:
         from hfquant.exports.onnx.qdq import to_qdq
 
@@ -66,6 +67,14 @@ def _rewrite(graph: ir.Graph, model: nn.Module, weights: dict[str, Choice]) -> l
         layers.append(Layer(name=name, format=format, weights=weight.numel(), bytes=size, error=round(error, 6)))
     graph.sort()
     return layers
+
+
+def _keep_norms_apart(graph: ir.Graph) -> None:
+    """ONNX Runtime would fuse an Add and a norm into SkipLayerNormalization, which is much slower than the two."""
+    for node in graph:
+        x = node.inputs[0] if node.op_type == "LayerNormalization" else None
+        if x is not None and (residual := x.producer()) is not None and residual.op_type == "Add":
+            residual.op_type = "Sum"
 
 
 def _save(exported: ir.Model, path: Path) -> None:

@@ -27,7 +27,7 @@ HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
     """G of [rows, rows] for each linear layer that the output depends on, by its weight's name, kept in `scratch`."""
-    found = {}
+    found: dict[str, Stored] = {}
     for number, group in enumerate(_within_memory(weights)):
         save_file(_accumulate(group, calibration), path := scratch / f"output-hessians-{number}.safetensors")
         found |= open_tensors([path])
