@@ -20,7 +20,7 @@ from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.onnx import repo
 from hfquant.pipeline.onnx.check import check_graph, run_probes
-from hfquant.pipeline.onnx.tokenizer_files import complete_tokenizer
+from hfquant.pipeline.onnx.processor_files import complete_image_processor, complete_tokenizer
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.results import Report
 
@@ -273,3 +273,15 @@ def test_an_old_tokenizer_gets_the_files_that_other_clients_read(source, copy_of
     )
     assert settings["tokenizer_class"].startswith("BertTokenizer") and settings["model_max_length"] <= 64
     assert settings["pad_token"] == special["pad_token"] == "[PAD]" and settings["do_lower_case"]
+
+
+def test_an_old_image_processor_is_written_out_in_full(source, copy_of):
+    folder = copy_of(source("resnet"))
+    old = {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32, "crop_pct": 0.875}
+    (folder / "preprocessor_config.json").write_text(json.dumps(old))
+    before = SourceModel(locate(folder)).task.inputs
+    complete_image_processor(folder, before)
+    found = json.loads((folder / "preprocessor_config.json").read_text())
+    assert found["size"] == {"shortest_edge": 32} and found["do_rescale"] and found["crop_pct"] == 0.875
+    after = SourceModel(locate(folder)).task.inputs
+    assert torch.equal(after.stand_in(1)["pixel_values"], before.stand_in(1)["pixel_values"])

@@ -18,7 +18,7 @@ from hfquant.pipeline.memory import fits_in_memory
 from hfquant.pipeline.onnx import usage
 from hfquant.pipeline.onnx.check import check_graph, run_probes
 from hfquant.pipeline.onnx.plan import source_bytes
-from hfquant.pipeline.onnx.tokenizer_files import complete_tokenizer
+from hfquant.pipeline.onnx.processor_files import complete_image_processor, complete_tokenizer
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.pipeline.stream_to_disk import portable
 from hfquant.report.results import ONNX_COPY, ONNX_DATA, ONNX_FILE, FloatLayer, Report, weight_bytes
@@ -55,6 +55,8 @@ def write_repo(
     write_json(folder / "config.json", portable(source.raw_config) | {"dtype": "float32"})
     if isinstance(task.inputs, Text):
         complete_tokenizer(folder, task.inputs)
+    else:
+        complete_image_processor(folder, task.inputs)
     outputs = list(probes[0].expected)
     shown = next((name for name in SHOWN_OUTPUTS if name in outputs), outputs[0])
     report.install = usage.install_line(task)

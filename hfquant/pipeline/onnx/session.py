@@ -25,6 +25,7 @@ class Session(OtherRuntime):
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 4  # its errors are raised as well as printed
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow torch's turn
+        options.add_session_config_entry("session.strict_shape_type_inference", "1")  # as the WebAssembly build is
         self.session = onnxruntime.InferenceSession(str(path), options, providers=[self.kernel])
         self.config = task.config
         self.input_names = [value.name for value in self.session.get_inputs()]

@@ -1,5 +1,6 @@
-"""Completes a repo's tokenizer files, for the clients that read them without transformers' defaults."""
+"""Completes a repo's tokenizer or processor files, for clients that read them without transformers' defaults."""
 
+import json
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -7,7 +8,7 @@ from transformers import AutoTokenizer
 from hfquant.checkpoint.reader import read_json
 from hfquant.checkpoint.writer import write_json
 from hfquant.common.progress import log
-from hfquant.tasks.inputs import Text
+from hfquant.tasks.inputs import Inputs, Text
 
 UNSET_LENGTH = 10**9  # transformers gives a tokenizer with no limit a far larger number
 
@@ -34,3 +35,11 @@ def complete_tokenizer(folder: Path, inputs: Text) -> None:
     write_json(settings, own | found | {"model_max_length": limit})
     if not special.is_file():
         write_json(special, tokens)
+
+
+def complete_image_processor(folder: Path, inputs: Inputs) -> None:
+    """Writes out the processor's defaults, and an old `size: 224` by its sides, which transformers.js needs."""
+    if inputs.processor is not None and (path := folder / "preprocessor_config.json").is_file():
+        resolved = json.loads(inputs.processor.to_json_string())
+        settings = {key: value for key, value in resolved.items() if value is not None and not key.endswith("_type")}
+        write_json(path, read_json(path) | settings)
