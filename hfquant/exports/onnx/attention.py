@@ -11,7 +11,7 @@ ORT_DOMAIN = "com.microsoft"
 MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
 op: Any = opset20  # while tracing, it also takes plain Python values
 ort = Opset(ORT_DOMAIN, 1)
-Floats: TypeAlias = FLOAT[...]  # type: ignore[type-arg, valid-type]
+Floats: TypeAlias = FLOAT[...]  # type: ignore[type-arg]
 
 
 # The onnx package has no schema for this operator, so it can be named only inside a script.
@@ -36,8 +36,9 @@ def translate_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """The exporter's translation of `scaled_dot_product_attention`. Its operands are [batch, heads, tokens, depth]."""
-    _, heads, _, depth = query.shape if len(query.shape) == 4 else (None,) * 4
-    is_usual = isinstance(heads, int) and isinstance(depth, int) and query.shape == key.shape == value.shape
+    heads, depth = query.shape[1], query.shape[-1]
+    has_heads = len(query.shape) == 4 and isinstance(heads, int) and isinstance(depth, int)
+    is_usual = has_heads and query.shape == key.shape == value.shape
     has_usual_mask = attn_mask is None or (len(attn_mask.shape) == 4 and attn_mask.shape[2:] == (query.shape[2],) * 2)
     if not (is_usual and has_usual_mask) or is_causal or dropout_p:
         return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
