@@ -11,7 +11,7 @@ ORT_DOMAIN = "com.microsoft"
 MASKED = -1e30  # finite, so that a query that sees no key gives no NaN
 op: Any = opset20  # while tracing, it also takes plain Python values
 ort = Opset(ORT_DOMAIN, 1)
-Floats: TypeAlias = FLOAT[...]  # type: ignore[type-arg]
+Floats: TypeAlias = FLOAT[...]  # type: ignore[misc, type-arg]
 
 
 # The onnx package has no schema for this operator, so it can be named only inside a script.
