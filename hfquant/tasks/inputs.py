@@ -193,11 +193,6 @@ class Images(Inputs):
 
         return AutoImageProcessor.from_pretrained(location, **options)
 
-    @property
-    def start_ids(self) -> list[int]:
-        """The BOS token, if the tokenizer begins a text with one."""
-        return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
-
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:
             return super().encode(samples)
@@ -217,11 +212,6 @@ class Audio(Inputs):
 
     def load(self, location: str | Path, **options: Any) -> Processor:
         return transformers.AutoFeatureExtractor.from_pretrained(location, **options)
-
-    @property
-    def start_ids(self) -> list[int]:
-        """The BOS token, if the tokenizer begins a text with one."""
-        return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:

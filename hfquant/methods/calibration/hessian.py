@@ -7,7 +7,9 @@ rows of [columns]. Averaged over the calibration tokens:
     drift   = E[(x - q)^T q]    how the error already in the input correlates with the input
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ BAND = 256  # rows of the Hessian's upper triangle that one matrix product fills
 # A language model's first token can have inputs a thousand times the others' (Sun et al., 2024, arXiv:2402.17762). It
 # would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest.
 HEAVIEST_TOKEN = 32
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,17 @@ def token_weights(rows: Tensor, heaviest: float) -> Tensor:
     squares = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_()
     limit = heaviest * squares[squares > 0].median()
     return torch.where(squares > limit, limit / squares, 1)
+
+
+def within_memory(items: list[Item], width: Callable[[Item], int], limit: int) -> list[list[Item]]:
+    """Consecutive groups whose float32 Hessians of [width, width] fit `limit` bytes. A larger one goes alone."""
+    groups: list[list[Item]] = []
+    for item in items:
+        if groups and sum(4 * width(one) ** 2 for one in (*groups[-1], item)) <= limit:
+            groups[-1].append(item)
+        else:
+            groups.append([item])
+    return groups
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ the layer's, the divergence from a weight error E is about trace(G E H E^T), as 
 arXiv:2505.22988). Queries and keys gain most, since attention reads only a few directions of each head.
 """
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from hfquant.checkpoint.reader import Stored, open_tensors
 from hfquant.common.progress import track
 from hfquant.layers.find import Weight
 from hfquant.methods.calibration.batches import Calibration, without_padding
-from hfquant.methods.calibration.hessian import token_weights
+from hfquant.methods.calibration.hessian import token_weights, within_memory
 from hfquant.methods.calibration.sensitivity import random_score
 
 BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
@@ -28,7 +27,7 @@ HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
     """G of [rows, rows] for each linear layer that the output depends on, by its weight's name, kept in `scratch`."""
     found: dict[str, Stored] = {}
-    for number, group in enumerate(_within_memory(weights)):
+    for number, group in enumerate(within_memory(weights, lambda weight: weight.geometry.rows, BYTES_AT_ONCE)):
         save_file(_accumulate(group, calibration), path := scratch / f"output-hessians-{number}.safetensors")
         found |= open_tensors([path])
     return found
@@ -56,14 +55,3 @@ def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Te
             if (score := random_score(calibration.run(batch), generator)[0]).requires_grad:
                 torch.autograd.grad(score, anchor, allow_unused=True)
     return {name: total.cpu() for name, total in sums.items() if total.isfinite().all() and total.any()}
-
-
-def _within_memory(weights: list[Weight]) -> Iterator[list[Weight]]:
-    group: list[Weight] = []
-    for weight in weights:
-        if group and sum(4 * one.geometry.rows**2 for one in (*group, weight)) > BYTES_AT_ONCE:
-            yield group
-            group = []
-        group.append(weight)
-    if group:
-        yield group

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import is_library_code
-from hfquant.methods.calibration.hessian import HessianSum, LayerInput
+from hfquant.methods.calibration.hessian import HessianSum, LayerInput, within_memory
 from hfquant.methods.calibration.runner import pausing_at, started
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.tasks import Batch
@@ -45,7 +45,7 @@ def find_repeated(job_of: dict[nn.Module, Job], calibration: Calibration) -> lis
 def hessians_over_all_calls(
     jobs: list[Job], job_of: dict[nn.Module, Job], calibration: Calibration
 ) -> Iterator[tuple[Job, Tensor | None]]:
-    for group in _within_memory(jobs):
+    for group in within_memory(jobs, lambda job: job.encoding.columns, HESSIAN_BYTES):
         sums = {job.weight.name: HessianSum() for job in group}
         sum_of = {module: sums[job.weight.name] for module, job in job_of.items() if job.weight.name in sums}
 
@@ -76,13 +76,3 @@ def _visit_calls(
 
 def _elements(batch: Batch) -> int:
     return sum(leaf.numel() for leaf in tree_leaves((batch.positional, batch.arguments)) if isinstance(leaf, Tensor))
-
-
-def _within_memory(jobs: list[Job]) -> list[list[Job]]:
-    groups: list[list[Job]] = []
-    for job in jobs:
-        if groups and sum(4 * one.encoding.columns**2 for one in (*groups[-1], job)) <= HESSIAN_BYTES:
-            groups[-1].append(job)
-        else:
-            groups.append([job])
-    return groups

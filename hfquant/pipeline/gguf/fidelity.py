@@ -69,8 +69,7 @@ class LanguageProbe(Probe):
 
         llama-perplexity scores only the second half of each, so those of a short text overlap.
         """
-        tokenizer = self.source.task.inputs.processor
-        start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+        start = cast(Text, self.source.task.inputs).start_ids
         tokens: list[int] = []
         for batch in self.source.task.batches(self.samples, self.source.skeleton):
             ids = batch.arguments["input_ids"]
