@@ -11,7 +11,7 @@
 
 enum {
     /* Of a task's rounded tokens, which stay in L2 while the strips pass. CPUs with AVX-512 have a larger L2. */
-    BLOCK_BYTES = (WIDTH == 16 ? 512 : 256) << 10,
+    BLOCK_BYTES = (WIDTH == 16 ? 768 : 256) << 10,
     TASK_STRIPS = 4,         /* the most strips in a task */
     STREAM_STRIPS = 15       /* the most strips that are read as one set of streams */
 };
