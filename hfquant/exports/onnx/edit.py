@@ -52,6 +52,23 @@ def _product(node: ir.Node, place: int, is_transposed: bool) -> Product | None:
     return None
 
 
+def added_bias(product: Product, rows: int) -> tuple[ir.Node, ir.Value] | None:
+    """The Add that alone reads a product, and the constant of [rows] that it adds."""
+    y = product.node.outputs[0]
+    readers = y.consumers()
+    if product.bias is not None or y.is_graph_output() or [node.op_type for node in readers] != ["Add"]:
+        return None
+    bias = readers[0].inputs[readers[0].inputs[0] is y]
+    return (readers[0], bias) if bias is not None and bias.is_initializer() and bias.shape == (rows,) else None
+
+
+def is_normalised(x: ir.Value | None) -> bool:
+    """Whether it is a layer norm's output. The exporter writes a dropout as Identity."""
+    if x is None or (node := x.producer()) is None:
+        return False
+    return is_normalised(node.inputs[0]) if node.op_type == "Identity" else node.op_type == "LayerNormalization"
+
+
 class Editor:
     """Adds nodes in front of the one that they replace."""
 

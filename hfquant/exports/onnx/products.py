@@ -3,10 +3,13 @@
 x = rotate(x)                       a Hadamard rotation of each group of columns, which spreads outliers
 peak = max |x|                      for each token, so that no token depends on its batch
 y = MatMulInteger(round(127 * x / peak), codes) * scale * peak
+
+After a layer norm, `peak` may be a constant: see ranges.py.
 """
 
 import random
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hfquant.exports.onnx.attention import ORT_DOMAIN
-from hfquant.exports.onnx.edit import Editor, Product
+from hfquant.exports.onnx.edit import Editor, Product, added_bias, is_normalised
 from hfquant.formats import Matrix
 from hfquant.formats.base import split_columns
 from hfquant.formats.rotated import CPU_HADAMARD
@@ -33,26 +36,46 @@ def rotation(columns: int) -> Tensor:
     return signs[:, None] * CPU_HADAMARD[:width, :width].sign() / width**0.5
 
 
+def rotate(x: Tensor) -> Tensor:
+    turn = rotation(x.shape[-1])
+    return (x.unflatten(-1, (-1, len(turn))) @ turn).flatten(-2)
+
+
+class Rounded(NamedTuple):
+    """An input as bytes. Its values are (codes - ZERO) * step, times each token's peak if it has those."""
+
+    codes: ir.Value
+    step: ir.Value
+    peaks: ir.Value | None = None
+
+
 @dataclass
 class Products:
     editor: Editor
-    rounded: dict[ir.Value, tuple[ir.Value, ir.Value]] = field(default_factory=dict)  # Q, K and V share one rounding
+    ranges: dict[str, float]  # of the rotated inputs of some weights
+    rounded: dict[ir.Value, Rounded] = field(default_factory=dict)  # Q, K and V share one rounding
 
     def in_int8(self, name: str, matrix: Tensor, products: list[Product]) -> tuple[Tensor, int]:
         """Rewrites the products by a float matrix of [rows, columns]. Returns its rounded values, and their bytes."""
-        editor, turn = self.editor, rotation(matrix.shape[1])
-        rotated = (matrix.unflatten(1, (-1, len(turn))) @ turn).flatten(1)
+        editor, rotated, turn = self.editor, rotate(matrix), rotation(matrix.shape[1])
         # Without VNNI, a CPU adds neighbouring products in a saturating int16. Rounding can add 1 to a pair's sum.
         scale = torch.maximum(rotated.abs().amax(1) / 127, StaticInt8().pair_sums(rotated) / (PAIR_LIMIT - 1))
         scale = scale.clamp(min=1e-30)
         codes = (rotated / scale[:, None]).round()
         stored = editor.constant(f"{name}_codes", codes.T.to(torch.int8)), editor.constant(f"{name}_scale", scale)
         for product in products:
-            inputs, peak = self._round(product.x, turn, matrix.shape[1])
-            y = editor.op(
-                "MatMulIntegerToFloat", inputs, stored[0], self._step, stored[1], self._zero, domain=ORT_DOMAIN
-            )
-            self._finish(product, editor.op("Mul", y, peak))
+            if (x := self.rounded.get(product.x)) is None:
+                x = self.rounded[product.x] = self._round(product.x, name, matrix.shape[1])
+            operands = (x.codes, stored[0], x.step, stored[1], self._zero)
+            if x.peaks is not None:
+                y = editor.op("MatMulIntegerToFloat", *operands, domain=ORT_DOMAIN)
+                self._finish(product, editor.op("Mul", y, x.peaks))
+            elif (added := added_bias(product, len(matrix))) is not None:
+                adder, bias = added
+                editor.replace(adder, editor.op("MatMulIntegerToFloat", *operands, None, bias, domain=ORT_DOMAIN))
+                editor.graph.remove(product.node, safe=True)
+            else:
+                self._finish(product, editor.op("MatMulIntegerToFloat", *operands, domain=ORT_DOMAIN))
         decoded = ((codes * scale[:, None]).unflatten(1, (-1, len(turn))) @ turn.T).flatten(1)
         return decoded, codes.numel() + scale.nbytes
 
@@ -67,27 +90,24 @@ class Products:
             self._finish(product, editor.op("MatMulNBits", product.x, *stored, domain=ORT_DOMAIN, **sizes))
         return matrix.decode(), codes.nbytes + scale.nbytes
 
-    def _round(self, x: ir.Value, turn: Tensor, columns: int) -> tuple[ir.Value, ir.Value]:
-        """The codes, and each token's peak. A token of zeros divides 0 by 0, and its peak then makes the result 0."""
-        if x not in self.rounded:
-            assert x.shape is not None
-            editor, kept = self.editor, [0] * (len(x.shape) - 1)  # to Reshape, 0 means an axis as it is
-            groups = editor.op("Reshape", x, editor.integers(*kept, columns // len(turn), len(turn)))
-            groups = editor.op("MatMul", groups, editor.constant(f"rotation_{len(turn)}", turn))
-            rotated = editor.op("Reshape", groups, editor.integers(*kept, columns))
-            # Two reductions only read the tensor, where Abs would write a copy of it.
-            high, low = (editor.op(kind, rotated, editor.integers(-1)) for kind in ("ReduceMax", "ReduceMin"))
-            peak = editor.op("Max", high, editor.op("Neg", low))
-            codes = editor.op("QuantizeLinear", editor.op("Div", rotated, peak), self._step, self._zero)
-            self.rounded[x] = codes, peak
-        return self.rounded[x]
+    def _round(self, x: ir.Value, name: str, columns: int) -> Rounded:
+        """A token of zeros divides 0 by 0, and its peak then makes the result 0."""
+        assert x.shape is not None
+        editor, turn, kept = self.editor, rotation(columns), [0] * (len(x.shape) - 1)  # Reshape keeps an axis of 0
+        groups = editor.op("Reshape", x, editor.integers(*kept, columns // len(turn), len(turn)))
+        groups = editor.op("MatMul", groups, editor.constant(f"rotation_{len(turn)}", turn))
+        rotated = editor.op("Reshape", groups, editor.integers(*kept, columns))
+        if name in self.ranges and is_normalised(x):
+            step = editor.constant(f"{name}_input_step", np.array(self.ranges[name] / LEVELS, np.float32))
+            return Rounded(editor.op("QuantizeLinear", rotated, step, self._zero), step)
+        # Two reductions only read the tensor, where Abs would write a copy of it.
+        high, low = (editor.op(kind, rotated, editor.integers(-1)) for kind in ("ReduceMax", "ReduceMin"))
+        peaks = editor.op("Max", high, editor.op("Neg", low))
+        step = editor.constant("input_step", np.array(1 / LEVELS, np.float32))
+        return Rounded(editor.op("QuantizeLinear", editor.op("Div", rotated, peaks), step, self._zero), step, peaks)
 
     def _finish(self, product: Product, y: ir.Value) -> None:
         self.editor.replace(product.node, y if product.bias is None else self.editor.op("Add", y, product.bias))
-
-    @property
-    def _step(self) -> ir.Value:
-        return self.editor.constant("input_step", np.array(1 / LEVELS, np.float32))
 
     @property
     def _zero(self) -> ir.Value:

@@ -75,6 +75,34 @@ def test_a_text_does_not_depend_on_what_is_beside_it(in_int8):
     assert torch.equal(run(path, **inputs)[:1], run(path, **{name: x[:1] for name, x in inputs.items()}))
 
 
+def steps_of_products(path):
+    return [node.input[2] for node in onnx.load(path).graph.node if node.op_type == "MatMulIntegerToFloat"]
+
+
+def test_only_the_inputs_from_a_norm_have_fixed_steps(in_int8):
+    is_fixed = [step != "input_step" for step in steps_of_products(in_int8("bert")[1])]
+    assert is_fixed == 2 * [True, True, True, False, True, False]  # Q, K, V, their output, and the MLP's two
+
+
+def test_a_norm_whose_tokens_differ_widely_keeps_a_step_for_each(tmp_path):
+    model = lively("bert")
+    model.embeddings.LayerNorm.weight[3] = 100
+    model.embeddings.word_embeddings.weight[:, 3] = model.embeddings.token_type_embeddings.weight[:, 3] = 0
+    model.embeddings.position_embeddings.weight[:, 3] = 0
+    model.embeddings.position_embeddings.weight[0, 3] = 1  # a massive activation, at the first token alone
+    path, _ = export(model, tmp_path, {"encoder.layer.0.attention.self.query.weight": "dynamic"})
+    assert steps_of_products(path) == ["input_step"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_stays_hidden_however_high_its_keys_score(tmp_path, side):
+    model, inputs = lively("bert"), texts(4, 12)
+    model.encoder.layer[0].attention.self.key.weight *= 100  # scores then differ by hundreds
+    inputs = {name: x.flip(1) if side == "left" else x for name, x in inputs.items()}
+    path, _ = export(model, tmp_path, {})
+    assert tiny.error(run(path, **inputs), model(**inputs)[0]) < 1e-4  # float32's error in scores of that size
+
+
 def test_no_pair_of_codes_can_saturate(in_int8):
     graph = onnx.load(in_int8("bert")[1]).graph
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
