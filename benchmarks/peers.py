@@ -27,7 +27,7 @@ import hfquant
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.source_model import DataOptions, SourceModel
 from hfquant.report.results import Report
-from hfquant.tasks.metrics import word_error_rate
+from hfquant.tasks.metrics import word_errors
 
 FLOAT = "float32"
 Times = dict[str, list[float]]  # each contender's seconds, in each round of one workload
@@ -128,7 +128,7 @@ def transcripts(model: Any, source: SourceModel) -> list[str]:
 
 def fidelity_of(model: Any, source: SourceModel) -> str:
     if source.config.model_type == "whisper":  # CTranslate2 gives tokens, and no logits
-        return f"WER {word_error_rate(transcripts(source.bench.reference, source), transcripts(model, source)):.4f}"
+        return f"WER {word_errors(transcripts(source.bench.reference, source), transcripts(model, source)).value:.4f}"
     figures = source.bench.fidelity(model)[0]
     return f"cosine {figures['cosine']:.4f}" if "cosine" in figures else f"KL {figures['kl']:.4f}"
 

@@ -62,7 +62,7 @@ def print_report(report: "Report") -> None:
         say(f"{report.name}: {table.verdict(report)}")
     if measured := report.measurements:
         paths = [line for speed in measured.speeds if speed.path for line in speed.path.splitlines()]
-        for line in (*paths, *measured.notes):
+        for line in (*paths, *table.coverage_notes(report), *measured.notes):
             say(line)
 
 
@@ -113,9 +113,12 @@ def print_pushed(pushed: "Pushed") -> None:
 
 
 def print_comparison(reports: "list[Report]") -> None:
-    left_out = ("memory_megabytes", "speedup")
-    names = [name for name in reports[0].figures if name not in left_out and not name.startswith("float_")]
-    perfect = {"megabytes": reports[0].source_bytes / 1e6, "kl": 0}
+    from hfquant.recipes.figures import FIGURES, PART_FIDELITY
+
+    left_out = ("memory_megabytes", "speedup", *PART_FIDELITY)
+    names = [name for name in reports[0].figures if name in FIGURES and name not in left_out]
+    perfect = {"megabytes": reports[0].source_bytes / 1e6}
+    perfect |= {name: 0 for name in names if name.endswith(("kl", "_drop"))}
     rows = [("source", *(reports[0].figures.get(f"float_{name}", perfect.get(name, 1)) for name in names))]
     rows += [(report.recipe["name"], *(report.figures.get(name, float("nan")) for name in names)) for report in reports]
     print_table(("recipe", *names), ((label, *(f"{value:.4g}" for value in values)) for label, *values in rows))

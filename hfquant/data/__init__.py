@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from hfquant.data.delimited import read_delimited
 from hfquant.data.folders import SUFFIXES, passed_over, read_media_folder, visible_files
 from hfquant.data.json_files import read_json
 from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.schema import Schema
 from hfquant.errors import InputError
 
 __all__ = ["Reader", "built_in_text"]
@@ -32,6 +33,7 @@ class Reader:
     column: str | None = None
     label_column: str | None = None
     encoding: str | None = None  # of the files that are not Unicode
+    schema: Schema = field(default_factory=Schema)
 
     def read(self, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         """The samples in `data`. Of a Hub dataset with no split named, the first of `splits` that it has is read."""
@@ -50,6 +52,8 @@ class Reader:
         if self.modality == "tensor":
             raise InputError("This model has no tokenizer or processor to read files with. Pass batches from Python.")
         path = remote.download(data) if re.match(r"[a-z]+://", str(data)) else Path(data).expanduser()
+        if path.exists() and (own := self.schema.read_path(path, self)) is not None:
+            return own
         if path.is_dir():
             return self._folder(path)
         if path.exists():
@@ -122,6 +126,8 @@ class Reader:
     def _table(self, table: tables.Table, name: str, folder: Path) -> Samples:
         if not table.rows:
             return Samples(name, [])
+        if (own := self.schema.read_table(table, name, self)) is not None:
+            return own
         if self.modality == "text":
             return records.text_samples(table, name, self._wanted(table.columns), self.label_column)
         return records.media_samples(table, name, self._wanted(table.columns), self.label_column, folder)

@@ -65,6 +65,11 @@ class Samples:
         unseen = [s for s in self.items if s.digest() not in seen and Sample(s.second).digest() not in seen]
         return replace(self, items=unseen)
 
+    @property
+    def has_text_labels(self) -> bool:
+        labels = [sample.label for sample in self.labelled().items]
+        return bool(labels) and all(isinstance(label, str) for label in labels)
+
     def labelled(self) -> "Samples":
         """Those that have a label. A ready-made batch carries its own."""
         return replace(self, items=[sample for sample in self.items if sample.has_label])

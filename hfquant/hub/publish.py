@@ -156,6 +156,11 @@ class Destination:
             raise RequirementError(
                 "The model's fidelity was not measured, so it was not pushed. Give it evaluation data."
             )
+        if not (report.install or report.exported):
+            log.warning(
+                "The card has no install line, so a reader will not know where to get hfquant. "
+                "Convert with --install-line, or set HFQUANT_INSTALL."
+            )
 
     def _create(self) -> None:
         retrying(lambda: self.api.create_repo(self.repo, private=self.private, exist_ok=True))

@@ -12,15 +12,16 @@ from hfquant.checkpoint.manifest import Manifest
 from hfquant.codec import EmbeddingCodec, fit_ranges
 from hfquant.common.progress import log
 from hfquant.common.resources import built_in_recipes
-from hfquant.errors import HfquantError, InputError, suggest
+from hfquant.errors import HfquantError
 from hfquant.hub.companions import copy_companions, require_hfquant
+from hfquant.pipeline.gates import check_gates
 from hfquant.pipeline.lineage import convert_command, inherited_metadata
 from hfquant.pipeline.source_model import HEADROOM, SourceModel
 from hfquant.pipeline.stream_to_disk import check_written, require_finite_source, write_config, write_weights
 from hfquant.recipes.execute import Encoded, encode
+from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.recipes.load import load_for_target
 from hfquant.recipes.plan import Plan, make_plan
-from hfquant.recipes.requirements import FIDELITY_FIGURES, SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS
 from hfquant.recipes.schema import Recipe
 from hfquant.report.bench import free_memory
 from hfquant.report.card import usage_snippet, write_card
@@ -50,20 +51,12 @@ class Build:
             source.require_calibration(self.recipe.name)
         elif source.data.calibration is not None and not (self.fits_embedding_ranges or self.recipe.search):
             log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
-        self.check_requirements((*SIZE_FIGURES, "memory_megabytes", "speedup", *task.figures))
+        self.check_requirements((*SIZES, "memory_megabytes", "speedup", *task.figures))
         return plan.nbytes
 
     def check_requirements(self, possible: tuple[str, ...]) -> None:
         """Raises for a required figure that is not among the `possible` ones, or that lacks its data."""
-        source, task = self.source, self.source.task
-        lacking_data: tuple[str, ...] = () if source.data.evaluation is not None else TASK_METRICS
-        if source.evaluation_samples is None:
-            lacking_data = (*FIDELITY_FIGURES, *TASK_METRICS)
-        for figure in self.recipe.required_figures:
-            if figure not in possible:
-                raise InputError(f"A model for {task.name} has no figure {figure}. {suggest('', possible)}")
-            if figure in lacking_data:
-                raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
+        check_gates(self.source, self.recipe.require, possible, f"A model for {self.source.task.name}")
 
     def preview(self) -> Report:
         source, files = self.source, self.source.files
@@ -112,7 +105,7 @@ class Build:
     def measure(self, report: Report, manifest: Manifest, folder: Path) -> None:
         """Reloads the checkpoint from disk, fits its embedding ranges, and adds its measurements to `report`."""
         source, figures = self.source, self.recipe.required_figures
-        measures = self.benchmark or bool(figures - set(SIZE_FIGURES))
+        measures = self.benchmark or bool(figures - set(SIZES))
         report.unmeasured = "" if measures else "the conversion ran with --no-benchmark"
         if not (measures or self.fits_embedding_ranges):
             return
@@ -121,7 +114,7 @@ class Build:
             log.warning("Nothing is measured, because %s.", report.unmeasured)
             return
         log.info("Reloading the checkpoint")
-        model, speed = source.load(folder), self.benchmark or bool(figures & set(SPEED_FIGURES))
+        model, speed = source.load(folder), self.benchmark or bool(figures & set(SPEEDS))
         try:
             if self.fits_embedding_ranges:
                 manifest.embedding_ranges = self.embedding_ranges(model)

@@ -18,8 +18,8 @@ from hfquant.hub.model_files import locate, not_fetched
 from hfquant.pipeline.build import Build
 from hfquant.pipeline.export import NO_LOADER, Export
 from hfquant.pipeline.memory import fits_in_memory
+from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.recipes.plan import make_plan
-from hfquant.recipes.requirements import SIZE_FIGURES, SPEED_FIGURES
 from hfquant.report.card import write_card
 from hfquant.report.results import RECIPE_FILE, Report
 
@@ -36,7 +36,7 @@ class CompressedTensorsBuild:
             raise InputError(
                 f"Recipe {recipe.name} chooses among formats that {TARGET} lacks. Use a cuda- recipe or int4-uniform."
             )
-        if (figures := recipe.required_figures - set(SIZE_FIGURES)) and not find_spec("compressed_tensors"):
+        if (figures := recipe.required_figures - set(SIZES)) and not find_spec("compressed_tensors"):
             raise InputError(f"Measuring {some(sorted(figures))} needs a package: `pip install compressed-tensors`.")
         return self.build.check() + self.preview().weight_bytes
 
@@ -74,7 +74,7 @@ class CompressedTensorsBuild:
 
     def _measure(self, report: Report, folder: Path) -> None:
         source, figures = self.build.source, self.build.recipe.required_figures
-        if not (self.build.benchmark or figures - set(SIZE_FIGURES)):
+        if not (self.build.benchmark or figures - set(SIZES)):
             report.unmeasured = "the conversion ran with --no-benchmark"
             return
         if not find_spec("compressed_tensors"):
@@ -82,7 +82,7 @@ class CompressedTensorsBuild:
         elif not fits_in_memory(source.float_weights, 4):  # transformers expands the export to float32
             report.unmeasured = "the model does not fit in the memory of the machine that converted it"
         else:
-            speed = self.build.benchmark or bool(figures & set(SPEED_FIGURES))
+            speed = self.build.benchmark or bool(figures & set(SPEEDS))
             report.measurements, report.unmeasured = source.bench.measure(source.load(folder), speed), ""
             return
         log.warning("Nothing is measured, because %s.", report.unmeasured)

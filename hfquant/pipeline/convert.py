@@ -133,11 +133,16 @@ class Converted:
         return self.destination.publish(self.folder) if self.destination else None
 
     def _enforce_requirements(self) -> None:
-        for miss in self.report.misses:
-            if not miss.explicit:
-                log.warning("The model may be ruined: it misses the recipe's default requirement %s.", miss)
+        for check in self.report.checks:
+            if not (check.met or check.explicit):
+                log.warning("The model may be ruined: it misses the recipe's default requirement %s.", check)
+            elif check.met and check.explicit:
+                (log.warning if check.interval else log.info)("The model meets %s.", check)
         if missed := [miss for miss in self.report.misses if miss.explicit]:
-            raise RequirementError(f"The model misses {some(missed)}. It is kept in {self.folder}. Try another recipe.")
+            advice = "Try another recipe."
+            if any(miss.unreached for miss in missed):
+                advice = "Give --eval-data that reaches those layers, or skip them in the recipe."
+            raise RequirementError(f"The model misses {some(missed)}. It is kept in {self.folder}. {advice}")
 
 
 @dataclass(frozen=True)

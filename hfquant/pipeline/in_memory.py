@@ -107,7 +107,7 @@ def calibrator(
     def read() -> tuple[Task, Samples]:
         task = task_for(model, getattr(model, "name_or_path", None), hub_arguments=hub_arguments)
         if data is not None:
-            return task, Reader(task.inputs.modality).read(data)
+            return task, task.read(Reader(task.inputs.modality), data)
         if task.inputs.reads_text:
             return task, built_in_text("calibration")
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")

@@ -102,8 +102,8 @@ def _listed_media(name: str, conversion: Conversion, files: ModelFiles) -> list[
     """The digests of the images or recordings whose paths a table holds, since they can change while it does not."""
     if _is_url(name) or not Path(name).expanduser().is_file():
         return []
-    data, modality = conversion.data, SourceModel(files, conversion.trust_remote_code).task.inputs.modality
-    samples = Reader(modality, data.column, data.label_column, data.encoding).read(name)
+    data, task = conversion.data, SourceModel(files, conversion.trust_remote_code).task
+    samples = task.read(Reader(task.inputs.modality, data.column, data.label_column, data.encoding), name)
     return [sample.digest().hex() for sample in samples.items if isinstance(sample.value, Path)]
 
 

@@ -108,8 +108,10 @@ class SourceModel:
         """Reads the calibration and evaluation samples, and makes sure that no sample is in both."""
         inputs = self.task.inputs
         reader = Reader(inputs.modality, data.column, data.label_column, data.encoding)
-        calibration = None if data.calibration is None else reader.read(data.calibration)
-        evaluation = None if data.evaluation is None else reader.read(data.evaluation, ("validation", "test"))
+        calibration = None if data.calibration is None else self.task.read(reader, data.calibration)
+        evaluation = (
+            None if data.evaluation is None else self.task.read(reader, data.evaluation, ("validation", "test"))
+        )
         for samples in filter(None, (calibration, evaluation)):
             next(self.task.encode(samples.at_most(1)))  # so that data of the wrong kind is refused now
         if calibration and evaluation:

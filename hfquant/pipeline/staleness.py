@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from hfquant.checkpoint.manifest import FORMAT_VERSION, Provenance
 from hfquant.hub.publish import Destination
 from hfquant.recipes.load import AnyRecipe, load_for_target
+from hfquant.recipes.requirements import Requirement
 from hfquant.report.results import REPORT_FILE, Report
 
 INPUT_NAMES = {
@@ -90,7 +91,8 @@ def _resolved(recorded: Any) -> dict[str, Any] | None:
 
 def _requirements_differ(report: Report, recipe: AnyRecipe) -> bool:
     """A new `expect` counts only if the model misses it, since built-in recipes may revise theirs in any release."""
-    if set(report.asked.get("require", report.require)) != set(recipe.require):
+    recorded = {str(Requirement.parse(text)) for text in report.asked.get("require", report.require)}
+    if recorded != set(recipe.require):
         return True
     return report.expect != recipe.expect and bool(report.model_copy(update={"expect": recipe.expect}).misses)
 

@@ -1,43 +1,80 @@
-"""Requirements such as `cosine>=0.99`: a measured figure, a comparison and a number."""
+"""Requirements such as `cosine>=0.99` or `wer<=5%`: a measured figure, a comparison and a bound."""
 
 import operator
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 
 from hfquant.errors import InputError, suggest
-
-SIZE_FIGURES = ("megabytes", "compression")  # known without running the model
-FIDELITY_FIGURES = ("cosine", "kl", "agreement", "correlation", "perplexity_ratio")
-TASK_METRICS = ("accuracy", "spearman", "perplexity", "wer")
-SPEED_FIGURES = ("speedup", "batch_speedup", "single_speedup", "prefill_speedup", "decode_speedup")
-FIGURES = (*SIZE_FIGURES, "memory_megabytes", *FIDELITY_FIGURES, *TASK_METRICS, *SPEED_FIGURES)
+from hfquant.recipes.figures import FIGURES, Figure
 
 COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_SYNTAX = re.compile(r"\s*([\w-]+)\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*")
+_SYNTAX = re.compile(r"\s*([\w-]+)\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*(%?)\s*")
+LAST_BITS = 1e-12  # 90.0% - 89.5% is a drop of 0.5 points, though not in floating point
 
 
 @dataclass(frozen=True)
 class Requirement:
     figure: str
     comparison: str
-    bound: float
+    bound: float  # on the figure's own scale, as JSON has it
+    is_ambiguous: bool = False  # it was a bare number, which could be a fraction or a percentage
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
+        """Also takes what `check` refuses, since older reports and recipes may hold that."""
         found = _SYNTAX.fullmatch(text.lower().replace("≥", ">=").replace("≤", "<="))
         if not found:
             raise InputError(f"{text!r} is not a requirement. Write one like 'cosine>=0.99', in quotes in a shell.")
-        figure = found[1].replace("-", "_")
-        if figure not in FIGURES:
-            raise InputError(f"{text!r} names no figure that hfquant measures. {suggest(figure, FIGURES)}")
-        return cls(figure, found[2], float(found[3]))
+        name, comparison, number = found[1].replace("-", "_"), found[2], float(found[3])
+        if (figure := FIGURES.get(name)) is None:
+            raise InputError(f"{text!r} names no figure that hfquant measures. {suggest(name, FIGURES)}")
+        if figure.unit == "number" and found[4]:
+            raise InputError(f"{text!r} has a percentage, and {name} is a plain number.")
+        if figure.unit == "number":
+            return cls(name, comparison, number)
+        if not found[4] and _could_be_either(figure, number):
+            return cls(name, comparison, number, is_ambiguous=True)
+        is_percent = found[4] or abs(number) > 1 or (figure.unit == "drop" and abs(number) == 1)
+        return cls(name, comparison, float(Decimal(repr(number)) * int(figure.scale) / (100 if is_percent else 1)))
+
+    def check(self) -> None:
+        """Raises for a bound that may not mean what its writer thinks, or that would let any model through."""
+        figure, number = FIGURES[self.figure], f"{self.figure}{self.comparison}{self.bound:.12g}"
+        if self.is_ambiguous:
+            as_fraction = f"{self.figure}{self.comparison}{100 * self.bound:.12g}%"
+            choices = f"'{number}%' or '{as_fraction}'" if abs(self.bound) <= 1 else f"'{number}%' if you mean that"
+            raise InputError(f"'{number}' could be a fraction or a percentage. Write {choices}.")
+        # No real model has a size or a speed of 0, or a cosine of -1, so even a strict bound there cannot fail.
+        worst, is_strict = figure.low if self.comparison[0] == ">" else figure.high, "=" not in self.comparison
+        if self.holds(worst) or (is_strict and self.bound == worst and figure.unit not in ("share", "drop")):
+            raise InputError(f"'{self}' cannot fail, whatever the model. Give it a bound that a bad one would miss.")
 
     def holds(self, value: float) -> bool:
         """Whether a measured value meets it. NaN never does."""
-        return COMPARISONS[self.comparison](value, self.bound)
+        is_at_bound = FIGURES[self.figure].unit == "drop" and abs(value - self.bound) < LAST_BITS
+        return COMPARISONS[self.comparison](self.bound if is_at_bound else value, self.bound)
+
+    def with_unit(self, value: float, digits: int = 6) -> str:
+        figure = FIGURES[self.figure]
+        if figure.unit in ("share", "drop") and not self.is_ambiguous:
+            return f"{100 * value / figure.scale:.{digits}g}%"
+        return f"{value:.{digits}g}"
 
     def __str__(self) -> str:
-        return f"{self.figure}{self.comparison}{self.bound:.12g}"
+        """`parse` reads this back as the same requirement."""
+        is_beyond_one = FIGURES[self.figure].unit == "correlation" and abs(self.bound) > 1 and not self.is_ambiguous
+        bound = f"{100 * self.bound:.12g}%" if is_beyond_one else self.with_unit(self.bound, 12)
+        return f"{self.figure}{self.comparison}{bound}"
+
+
+def _could_be_either(figure: Figure, number: float) -> bool:
+    """A bare number above 1 is a percentage, and any other a fraction, except where people would write it for both."""
+    if figure.unit == "drop":
+        return 0.1 <= abs(number) < 1  # half a point, or half of all there is
+    if figure.higher_is_better and 1 < number < 10:
+        return True  # nobody asks for 2%, so it is a slip or a bound that nothing is meant to meet
+    return number == 1 and (figure.scale == 100 or not figure.higher_is_better)
 
 
 def size_limit(size: str | int) -> Requirement:

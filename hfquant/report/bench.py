@@ -1,6 +1,7 @@
 """Measures quantized models against their float source."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -11,19 +12,23 @@ import transformers
 from torch import nn
 
 from hfquant import __version__, kernels
-from hfquant.codec import PRECISIONS, EmbeddingCodec
+from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log, track
 from hfquant.data import built_in_text
 from hfquant.data.samples import Samples, counted
 from hfquant.engine.explanation import explain
 from hfquant.errors import HfquantError
+from hfquant.recipes.figures import FIDELITY, PART_FIDELITY, metric_figures
 from hfquant.report import timing
-from hfquant.report.results import Measurements, Precision, Speed
+from hfquant.report.coverage import Coverage
+from hfquant.report.intervals import paired_intervals, paired_metrics
+from hfquant.report.precisions import precisions
+from hfquant.report.results import Measurements, Speed
 from hfquant.tasks import Batch, Task
 from hfquant.tasks.outputs import Fidelity, Outputs
+from hfquant.tasks.scores import Score
 
 KEPT_OUTPUT_BYTES = 1 << 30  # of the source's outputs are cached; the rest are recomputed for each model
-NEIGHBOURS = 10
 
 
 class OtherRuntime(nn.Module):
@@ -54,6 +59,18 @@ class Bench:
     def batches(self) -> list[Batch]:
         return self.task.batches(self.samples, self.reference) if self.samples else []
 
+    @cached_property
+    def _all_batches(self) -> list[Batch]:
+        return [*self.batches, *self.task.probe_batches(self.samples)] if self.samples else []
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return Coverage(self.reference)
+
+    @cached_property
+    def metric_names(self) -> tuple[str, ...]:
+        return self.task.measurable(self.samples) if self.samples and not self.samples.built_in else ()
+
     @torch.no_grad()
     def measure(self, model: nn.Module, speed: bool = True, codec: EmbeddingCodec | None = None) -> Measurements:
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
@@ -66,15 +83,18 @@ class Bench:
             cause = inputs.missing if inputs.processor is None else f"no {inputs.modality} data was given (--eval-data)"
             found.notes.append(f"Fidelity was not measured, because {cause}. Speed is on made-up inputs.")
         else:
-            found.fidelity, vectors = self.fidelity(model)
-            found.data = self.describe_data()
-            after = {} if self.samples.built_in else self.task.metric(model, self.samples)
-            found.metrics = {name: (self._metrics[name], now) for name, now in after.items() if math.isfinite(now)}
-            found.notes += [*self.task.notes, *self.data_notes(bool(found.metrics))]
+            found.fidelity, found.parts, vectors = self.fidelity(model)
+            found.data = self.task.describe(self.samples, self.batches)
+            found.unreached, found.unused = self.coverage.unreached(self.task.used_module(self.reference))
+            found.idle_experts = self.coverage.idle_experts()
+            scores = self._scores(model, codec)
+            found.metrics = paired_metrics(self._float_scores, scores)
+            found.intervals = paired_intervals(self._float_scores, scores)
+            found.notes += [*self.task.notes, *self.data_notes()]
             outputs = self.task.examples(model, self.shown)
             pairs = zip(self._examples, outputs, strict=False)
             found.examples = [(prompt, was, now) for (prompt, was), (_, now) in pairs]
-            found.precisions = neighbours_kept(codec, torch.cat(vectors)) if codec and vectors else []
+            found.precisions = precisions(codec, torch.cat(vectors), scores) if codec and vectors else []
         if speed and not self.no_speed:
             found.speeds = [timed] if (timed := self.speed(model)).timings else []
         if not found.speeds:
@@ -83,23 +103,33 @@ class Bench:
         return found
 
     @torch.no_grad()
-    def fidelity(self, model: nn.Module) -> tuple[dict[str, float], list[torch.Tensor]]:
-        """The fidelity figures, and each batch's embeddings if the model outputs any."""
-        fidelity, vectors = Fidelity(), []
-        for number, batch in enumerate(track(self.batches, "Measuring fidelity")):
-            now = self.task.outputs(model, batch)
-            fidelity.add(self._float_outputs(number), now)
-            vectors += [] if now.vectors is None else [now.vectors.cpu()]
-        figures = fidelity.figures()
-        if not all(math.isfinite(value) for name, value in figures.items() if name in ("cosine", "kl")):
+    def fidelity(self, model: nn.Module) -> tuple[dict[str, float], dict[str, float], list[torch.Tensor]]:
+        """The fidelity figures, those of each part such as `code_kl`, and each batch's embeddings if there are any."""
+        whole, parts, vectors = Fidelity(), defaultdict[str, Fidelity](Fidelity), []
+        for number, batch in enumerate(track(self._all_batches, "Measuring fidelity")):
+            now, own = self.task.outputs(model, batch), Fidelity()
+            own.add(self._float_outputs(number), now)
+            parts[batch.part].include(own)
+            if number < len(self.batches):
+                whole.include(own)
+                vectors += [] if now.vectors is None else [now.vectors.cpu()]
+        figures, by_part = whole.figures(), {part: found.figures() for part, found in parts.items() if part}
+        if self.task.is_as_good_as_its_worst_part:
+            for name in figures:
+                values = [own[name] for own in by_part.values() if name in own] or [figures[name]]
+                figures[name] = min(values) if FIDELITY[name].higher_is_better else max(values)
+        named = {f"{part}_{name}": value for part, own in by_part.items() for name, value in own.items()}
+        divergences = [value for name, value in (figures | named).items() if name.endswith(("cosine", "kl"))]
+        if not all(map(math.isfinite, divergences)):
             raise HfquantError("The outputs of the quantized model or of its source are not finite, so it is broken.")
-        return {name: value for name, value in figures.items() if math.isfinite(value)}, vectors
+        figures = {name: value for name, value in figures.items() if math.isfinite(value)}
+        return figures, {name: value for name, value in named.items() if name in PART_FIDELITY}, vectors
 
     @torch.no_grad()
     def quality(self, model: nn.Module) -> dict[str, float]:
-        """Fidelity, and the task's own metric."""
-        assert self.samples is not None
-        return self.fidelity(model)[0] | ({} if self.samples.built_in else self.task.metric(model, self.samples))
+        """Fidelity, and the task's own metrics."""
+        figures, parts, _ = self.fidelity(model)
+        return figures | parts | metric_figures(paired_metrics(self._float_scores, self._scores(model)))
 
     @torch.no_grad()
     def source_failure(self) -> str | None:
@@ -118,7 +148,9 @@ class Bench:
         return None
 
     def _float_outputs(self, number: int) -> Outputs:
-        outputs = self._outputs.get(number) or self.task.outputs(self.reference, self.batches[number])
+        if (outputs := self._outputs.get(number)) is None:
+            with self.coverage.watching():
+                outputs = self.task.outputs(self.reference, self._all_batches[number])
         size = sum(tensor.nbytes for tensor in vars(outputs).values() if tensor is not None)
         if number not in self._outputs and size <= self._cache_left:
             self._outputs[number], self._cache_left = outputs, self._cache_left - size
@@ -134,26 +166,27 @@ class Bench:
     def _examples(self) -> list[tuple[str, str]]:
         return self.task.examples(self.reference, self.shown)
 
-    @cached_property
-    def _metrics(self) -> dict[str, float]:
-        assert self.samples is not None
-        return self.task.metric(self.reference, self.samples)
+    def _scores(self, model: nn.Module, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        return self.task.scores(model, self.samples, codec) if self.samples and self.metric_names else {}
 
-    def data_notes(self, has_metric: bool) -> list[str]:
+    @cached_property
+    def _float_scores(self) -> dict[str, Score]:
+        return self._scores(self.reference)
+
+    def data_notes(self) -> list[str]:
         """What the figures leave out of the user's data."""
         assert self.samples is not None
         notes = [f"In the evaluation data: {'; '.join(self.samples.notes)}."] if self.samples.notes else []
-        unlabelled = len(self.samples) - len(self.samples.labelled())
-        if has_metric and self.task.name != "text generation" and 0 < unlabelled < len(self.samples):
-            notes.append(f"The task's metric leaves out {counted(unlabelled, 'sample')} with no label.")
+        labelled, uses_labels = len(self.samples.labelled()), bool(set(self.metric_names) - {"perplexity"})
+        if labelled and not uses_labels:
+            notes.append("The evaluation data has labels that no figure uses.")
+            reason = "" if self.metric_names else self.task.why_unmeasurable(self.samples)
+            log.warning("%s %s", notes[-1], reason)  # the reason may quote a label, and a card is public
+        elif uses_labels and 0 < labelled < len(self.samples):
+            notes.append(
+                f"The task's metric leaves out {counted(len(self.samples) - labelled, 'sample')} with no label."
+            )
         return notes
-
-    def describe_data(self) -> str:
-        assert self.samples is not None
-        if self.task.name == "text generation":
-            tokens = sum(batch.arguments["input_ids"].numel() for batch in self.batches)
-            return f"{tokens:,} tokens of {self.samples.name}"
-        return f"{sum(batch.size for batch in self.batches):,} {self.task.inputs.unit} from {self.samples.name}"
 
     @cached_property
     def _floats(self) -> dict[str, nn.Module]:
@@ -204,24 +237,6 @@ def held_bytes(model: nn.Module, float_size: int | None = None) -> int:
         return float_size if float_size and parameter.is_floating_point() else parameter.itemsize
 
     return sum(p.numel() * width(p) for p in model.parameters()) + sum(buffer.nbytes for buffer in model.buffers())
-
-
-def neighbours_kept(codec: EmbeddingCodec, vectors: torch.Tensor) -> list[Precision]:
-    """For each embedding precision, the recall of the true nearest neighbours.
-
-    Each vector is a float query, and the documents are the other vectors, encoded and decoded again.
-    """
-    count = min(NEIGHBOURS, (len(vectors) - 1) // 2)
-
-    def nearest(documents: torch.Tensor) -> torch.Tensor:
-        return (vectors @ torch.nn.functional.normalize(documents).T).fill_diagonal_(-torch.inf).topk(count).indices
-
-    found = []
-    for name in PRECISIONS if count > 0 else ():
-        codes = codec.encode(vectors, name)
-        kept = (nearest(vectors)[:, :, None] == nearest(codec.decode(codes, name))[:, None]).any(2).float().mean()
-        found.append(Precision(name=name, bytes_per_vector=codes[0].nbytes, neighbours_kept=float(kept)))
-    return found
 
 
 def free_memory() -> int:

@@ -120,7 +120,14 @@ def render(report: Report) -> str:
 
 
 def _checkpoint_values(report: Report) -> dict[str, Any]:
-    return {"verdict": table.verdict(report), "rows": table.rows(report), "formats": _by_format(report.layers)}
+    return {
+        "verdict": table.verdict(report),
+        "rows": table.rows(report),
+        "coverage_notes": table.coverage_notes(report),
+        "idle_layers": table.idle_layers(report),
+        "figure_of": table.figure_of,
+        "formats": _by_format(report.layers),
+    }
 
 
 def _gguf_values(report: Report) -> dict[str, Any]:

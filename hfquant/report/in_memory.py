@@ -38,7 +38,7 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: object = None) ->
     task = task_for(original, getattr(original, "name_or_path", None))
     if data is None and not task.inputs.reads_text:
         raise InputError("Pass some real inputs of this model, such as one batch.")
-    samples = built_in_text("probe") if data is None else Reader(task.inputs.modality).read(data)
+    samples = built_in_text("probe") if data is None else task.read(Reader(task.inputs.modality), data)
     measured = Bench(task, samples, lambda dtype: original, "float32").measure(quantized)
     before, after = held_bytes(original), held_bytes(quantized)
     return {

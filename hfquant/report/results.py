@@ -12,7 +12,9 @@ from hfquant.checkpoint.manifest import Provenance
 from hfquant.checkpoint.reader import read_json, stays_inside
 from hfquant.checkpoint.writer import write_json
 from hfquant.common.atomic import replacing
+from hfquant.data.samples import counted
 from hfquant.errors import CheckpointError, describe_invalid
+from hfquant.recipes.figures import QUALITY, metric_figures
 from hfquant.recipes.requirements import Requirement
 
 REPORT_FILE = "hfquant_report.json"
@@ -55,6 +57,7 @@ class Precision(BaseModel):
     name: str
     bytes_per_vector: int
     neighbours_kept: float
+    metrics: dict[str, float] = {}  # of retrieval, with the documents at this precision
 
 
 class Measurements(BaseModel):
@@ -62,7 +65,12 @@ class Measurements(BaseModel):
     data: str | None = None  # what fidelity was measured on
     runtime: str | None = None  # what ran the model for fidelity, if transformers did not
     fidelity: dict[str, float] = {}
+    parts: dict[str, float] = {}  # the fidelity on each modality or kind of text, such as `code_kl`
     metrics: dict[str, tuple[float, float]] = {}  # task metrics: the source's, and this model's
+    intervals: dict[str, tuple[float, float]] = {}  # at 95%, of each metric and of its drop
+    unreached: list[str] = []  # weights that users run, and that the data did not
+    unused: list[str] = []  # weights that the data did not run, and that users need not: a spare head, an expert
+    idle_experts: dict[str, list[int]] = {}  # in each weight that stacks experts, those that no token chose
     memory: tuple[int, int] | None = None  # bytes of tensors: the source's, and this model's
     speeds: list[Speed] = []
     examples: list[tuple[str, str, str]] = []  # an input, the source's output, and this model's
@@ -72,8 +80,8 @@ class Measurements(BaseModel):
     @property
     def figures(self) -> dict[str, float]:
         figures = ({"memory_megabytes": self.memory[1] / 1e6} if self.memory else {}) | self.fidelity
-        for name, (before, after) in self.metrics.items():
-            figures |= {name: after, f"float_{name}": before}
+        figures |= self.parts | metric_figures(self.metrics)
+        figures |= {f"{kind.name}_{name}": value for kind in self.precisions for name, value in kind.metrics.items()}
         if timings := self.speeds[0].timings if self.speeds else []:
             figures |= {f"{timing.workload}_speedup": timing.speedup for timing in timings}
             figures["speedup"] = min(timing.speedup for timing in timings)
@@ -116,10 +124,19 @@ class Check(BaseModel):
     met: bool
     explicit: bool  # from `require`, and not one of a recipe's defaults under `expect`
     variant: str | None = None  # whose check it is, where a result has several
+    interval: tuple[float, float] | None = None  # of the value, if it has the bound inside it
+    unreached: int = 0  # quantized layers that the value says nothing of, which fail the check
 
     def __str__(self) -> str:
-        outcome = "not measured" if self.value is None else f"measured {self.value:.6g}"
-        return f"{self.requirement} ({outcome}{f' for {self.variant}' if self.variant else ''})"
+        with_unit = Requirement.parse(self.requirement).with_unit
+        outcome = "not measured" if self.value is None else f"measured {with_unit(self.value)}"
+        outcome += f" for {self.variant}" if self.variant else ""
+        if self.unreached:
+            outcome += f", but the data did not reach {counted(self.unreached, 'quantized layer')}"
+        if self.interval:
+            low, high = (with_unit(end, 3) for end in self.interval)
+            outcome += f", but the data is too small to decide: the 95% interval is {low} to {high}"
+        return f"{self.requirement} ({outcome})"
 
 
 class Report(BaseModel):
@@ -202,12 +219,32 @@ class Report(BaseModel):
         figures, own = self.figures, [Requirement.parse(text) for text in self.require]
         applicable = figures.keys() - {requirement.figure for requirement in own}
         defaults = [found for found in map(Requirement.parse, self.expect) if found.figure in applicable]
-        checks = []
-        for requirement in (*own, *defaults):
-            value = figures.get(requirement.figure)
-            met = value is not None and requirement.holds(value)
-            checks.append(Check(requirement=str(requirement), value=value, met=met, explicit=requirement in own))
-        return checks
+        return [self._check(requirement, requirement in own) for requirement in (*own, *defaults)]
+
+    def _check(self, requirement: Requirement, explicit: bool) -> Check:
+        value = self.figures.get(requirement.figure)
+        if value is None:
+            return Check(requirement=str(requirement), value=None, met=False, explicit=explicit)
+        unreached = len(self.unreached) if requirement.figure in QUALITY else 0
+        ends = self.measurements.intervals.get(requirement.figure) if self.measurements else None
+        return Check(
+            requirement=str(requirement),
+            value=value,
+            met=requirement.holds(value) and not unreached,
+            explicit=explicit,
+            interval=ends if ends and requirement.holds(ends[0]) != requirement.holds(ends[1]) else None,
+            unreached=unreached,
+        )
+
+    def quantized(self, names: Iterable[str]) -> list[str]:
+        """Those of the weights that are quantized."""
+        wanted = set(names)
+        return [layer.name for layer in self.layers if layer.name in wanted]
+
+    @property
+    def unreached(self) -> list[str]:
+        """The quantized layers that users run, and that no measurement says anything of."""
+        return self.quantized(self.measurements.unreached) if self.measurements else []
 
     @property
     def misses(self) -> list[Check]:

@@ -2,21 +2,10 @@
 
 from typing import NamedTuple
 
+from hfquant.data.samples import counted
+from hfquant.errors import some
+from hfquant.recipes.figures import METRICS, QUALITY, Figure, base_name
 from hfquant.report.results import Measurements, Report, Speed, Timing
-
-FIDELITY = {  # each figure's label, its value for an exact copy, and its number format
-    "cosine": ("Cosine to the source's vectors", 1.0, "{:.4f}"),
-    "kl": ("KL divergence from the source", 0.0, "{:.4f}"),
-    "agreement": ("Same top choice as the source", 1.0, "{:.1%}"),
-    "correlation": ("Correlation with the source's scores", 1.0, "{:.4f}"),
-    "perplexity_ratio": ("Perplexity over the source's", 1.0, "{:.3f}"),
-}
-METRICS = {
-    "accuracy": ("Accuracy", "{:.2%}"),
-    "spearman": ("Spearman × 100", "{:.2f}"),
-    "perplexity": ("Perplexity", "{:.2f}"),
-    "wer": ("Word error rate", "{:.2%}"),
-}
 
 
 class Row(NamedTuple):
@@ -61,30 +50,69 @@ def measured_rows(measured: Measurements) -> list[Row]:
     for speed in measured.speeds:
         for timing in speed.timings:
             found += _timing_rows(timing, "" if speed.device == "cpu" else " on the GPU")
-    for name, value in measured.fidelity.items():
-        label, perfect, form = FIDELITY.get(name, (name, 1.0, "{:.4g}"))
-        found.append(Row(label, form.format(perfect), fidelity_figure(name, value)))
+    for name, value in (measured.fidelity | measured.parts).items():
+        figure = figure_of(name)
+        found.append(Row(figure.label, figure.form.format(perfect(name)), fidelity_figure(name, value)))
     for name, (before, after) in measured.metrics.items():
-        label, form = METRICS.get(name, (name, "{:.4g}"))
-        change = form.replace(":", ":+").format(after - before)
-        found.append(Row(label, form.format(before), form.format(after), change))
+        form = figure_of(name).form
+        found.append(Row(figure_of(name).label, form.format(before), form.format(after), change(measured, name)))
     return found
+
+
+def figure_of(name: str) -> Figure:
+    """A later release's report may have figures that this one does not know."""
+    return QUALITY.get(name) or Figure(name, form="{:.4g}")
+
+
+def perfect(name: str) -> float:
+    """A fidelity figure's value for an exact copy."""
+    return 0.0 if base_name(name) == "kl" else 1.0
+
+
+def change(measured: Measurements, metric: str) -> str:
+    """A task metric's change, with its paired confidence interval."""
+    (before, after), signed = measured.metrics[metric], figure_of(metric).form.replace(":", ":+")
+    if (drops := measured.intervals.get(f"{metric}_drop")) is None or (figure := METRICS.get(metric)) is None:
+        return signed.format(after - before)
+    per_drop = (before if figure.unit == "number" else figure.scale) * (-1 if figure.higher_is_better else 1)
+    low, high = (signed.format(end) for end in sorted(per_drop * end + 0.0 for end in drops))
+    return f"{signed.format(after - before)} (95% interval {low} to {high})"
 
 
 def fidelity_figure(name: str, value: float) -> str:
     """Formats `value`, with more digits if it would otherwise round to the perfect value."""
-    _, perfect, form = FIDELITY.get(name, (name, 1.0, "{:.4g}"))
-    if value == perfect or form.format(value) != form.format(perfect):
+    form, best = figure_of(name).form, perfect(name)
+    if value == best or form.format(value) != form.format(best):
         return form.format(value)
-    return f"{value:.1e}" if perfect == 0 else f"{value:.6f}"
+    return f"{value:.1e}" if best == 0 else f"{value:.6f}"
+
+
+def coverage_notes(report: Report) -> list[str]:
+    """The quantized layers that the figures say nothing of. The card lists them all."""
+    if not (missed := report.unreached):
+        return []
+    reached = f"{len(report.layers) - len(missed):,} of {counted(len(report.layers), 'quantized layer')}"
+    return [f"The evaluation reached {reached}. The figures say nothing of the others: {some(missed)}."]
+
+
+def idle_layers(report: Report) -> list[tuple[str, str]]:
+    """Each quantized layer that the evaluation did not run, or ran only in part, and what that means."""
+    if not (measured := report.measurements):
+        return []
+    found = [(name, "not reached") for name in report.unreached]
+    for name in report.quantized(measured.unused):
+        found.append((name, "no token chose this expert" if "experts" in name.split(".") else "the repo never runs it"))
+    for name in report.quantized(measured.idle_experts):
+        found.append((name, f"no token chose its experts {some(measured.idle_experts[name], 16)}"))
+    return found
 
 
 def _timing_rows(timing: Timing, where: str) -> list[Row]:
-    change = f"{times(timing.speedup, 'faster', 'slower')} (speed {timing.lowest:.2f}–{timing.highest:.2f}×)"
+    gain = f"{times(timing.speedup, 'faster', 'slower')} (speed {timing.lowest:.2f}–{timing.highest:.2f}×)"
     latency = f"{duration(timing.source_seconds)} ({timing.baseline})", duration(timing.seconds)
     both = (timing.source_seconds, timing.seconds)
     throughput = (f"{rate(timing.count / seconds)} {timing.unit}/s" for seconds in both)
-    found = [Row(f"Latency{where}, {timing.description}", *latency, change)]
+    found = [Row(f"Latency{where}, {timing.description}", *latency, gain)]
     return found + ([Row(f"Throughput{where}, {timing.workload}", *throughput)] if timing.count > 1 else [])
 
 

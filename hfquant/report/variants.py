@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hfquant.recipes.requirements import Requirement
 from hfquant.report.results import Measurements, Report, Variant
-from hfquant.report.table import METRICS, fidelity_figure, megabytes, rate, times
+from hfquant.report.table import fidelity_figure, figure_of, megabytes, rate, times
 
 FAITHFUL = {  # how close to the source a file must be for its size to decide, and that in words
     "kl": (Requirement("kl", "<=", 0.05), "a KL divergence of at most 0.05"),
@@ -82,7 +82,7 @@ def _cells(variant: Variant) -> dict[str, str]:
 def _measured_cells(measured: Measurements) -> dict[str, str]:
     cells = {COLUMNS.get(name, name): fidelity_figure(name, value) for name, value in measured.fidelity.items()}
     for name, (before, after) in measured.metrics.items():
-        label, form = METRICS.get(name, (name, "{:.4g}"))
+        label, form = figure_of(name).label, figure_of(name).form
         cells[f"{label} (source: {form.format(before)})"] = form.format(after)
     for timing in (timing for speed in measured.speeds for timing in speed.timings):
         title = "Speed" if timing.workload == "single" else timing.workload.capitalize()

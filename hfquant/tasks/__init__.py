@@ -10,13 +10,16 @@ from typing import Any
 
 from torch import nn
 
+from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.base import Batch, Task
 from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.classification import Classification, QuestionAnswering, Transcription
+from hfquant.tasks.classification import Classification, Transcription
 from hfquant.tasks.embedding import Embedding, TokenEmbedding
 from hfquant.tasks.inputs import inputs_for
 from hfquant.tasks.masked import MaskedLanguage
+from hfquant.tasks.reranking import Reranking
 from hfquant.tasks.seq2seq import SequenceToSequence
+from hfquant.tasks.tagging import Tagging
 
 __all__ = ["Batch", "Task", "task_for"]
 
@@ -25,6 +28,8 @@ TASKS: tuple[type[Task], ...] = (  # tried in this order; the plain Task fits an
     TokenEmbedding,
     Embedding,
     Transcription,
+    Reranking,
+    Tagging,
     Classification,
     QuestionAnswering,
     SequenceToSequence,

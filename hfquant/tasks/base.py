@@ -11,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hfquant.codec import EmbeddingCodec
+from hfquant.data import Reader
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
+from hfquant.data.schema import Schema
 from hfquant.errors import InputError
 from hfquant.tasks.inputs import Inputs, Text
 from hfquant.tasks.outputs import Outputs, token_losses
+from hfquant.tasks.scores import Score
 
 EVALUATED = {"text": 1000, "image": 256, "audio": 32, "tensor": 64}  # the most samples that fidelity is measured on
 TOKENS_PER_SAMPLE = {"image": 256, "audio": 1024}  # how much of a recipe's calibration_tokens one sample uses up
@@ -29,6 +33,7 @@ class Batch:
     positional: tuple[Any, ...] = ()
     samples: Sequence[Sample] = ()
     extras: dict[str, Tensor] = field(default_factory=dict)  # for the task's own use; never passed to the model
+    part: str = ""  # what fidelity is also reported under: a modality, or a kind of text
 
     def run(self, model: nn.Module, **options: Any) -> Any:
         """Calls the model on its own device and in its own dtype. With `generate=True`, calls `generate` instead."""
@@ -74,7 +79,12 @@ class Task:
 
     name = "generic"
     pipeline_tag: str | None = None
-    figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # those a requirement may name
+    figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # with `metrics`, what may be required
+    metrics: tuple[str, ...] = ()  # the task's own, which some data could measure
+    labels_needed = ""  # the data that would, as the end of "Give --eval-data ..."
+    schema = Schema()
+    parts: tuple[str, ...] = ()  # the values of `Batch.part`. Each has its own figures, such as `code_kl`
+    is_as_good_as_its_worst_part = False  # so that a sound text tower cannot make up for a ruined image tower
     notes: tuple[str, ...] = ()  # for the card, on what the figures do not cover
     reads_chats = False  # whether conversations go through the model's chat template
 
@@ -88,12 +98,27 @@ class Task:
     def fits(cls, model: nn.Module, location: str | Path | None) -> bool:
         return True
 
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        return replace(reader, schema=self.schema).read(data, splits)
+
     def batches(self, samples: Samples, model: nn.Module) -> list[Batch]:
         """The batches to measure fidelity on.
 
         `model` is the float model. A sequence-to-sequence task runs it to get the decoder's inputs.
         """
         return list(self.encode(samples.at_most(EVALUATED[self.inputs.modality])))
+
+    def probe_batches(self, samples: Samples) -> list[Batch]:
+        """Built-in data to measure beside `samples`. It counts only towards the figures of its own parts."""
+        return []
+
+    def describe(self, samples: Samples, batches: list[Batch]) -> str:
+        """What fidelity was measured on, for the card."""
+        return f"{sum(batch.size for batch in batches):,} {self.inputs.unit} from {samples.name}"
+
+    def used_module(self, model: nn.Module) -> nn.Module:
+        """The part of the model that its users run. A fidelity gate needs every quantized layer of it to be reached."""
+        return model
 
     def calibration_batches(self, samples: Samples, model: nn.Module, tokens: int) -> list[Batch]:
         return list(self.encode(self.within(samples, tokens)))
@@ -155,9 +180,20 @@ class Task:
         first = next(leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()).float()
         return Outputs(vectors=first.flatten(1) if first.ndim > 1 else first.view(1, -1))
 
-    def metric(self, model: nn.Module, samples: Samples) -> dict[str, float]:
-        """The task's own score, if the samples have the labels for one."""
-        return {}
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        """Those of `metrics` that the user's samples have the labels for. It runs no model, and logs nothing."""
+        return ()
+
+    def why_unmeasurable(self, samples: Samples) -> str:
+        """A sentence, for samples that lack the labels for a metric, or have labels that no metric can use."""
+        return f"Give --eval-data {self.labels_needed}." if self.metrics else "This kind of model has no task metric."
+
+    def scores(self, model: nn.Module, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        """A score for each of `measurable(samples)`, of which there is at least one.
+
+        With a `codec`, an embedder may add its scores at each precision, under names such as `binary_ndcg`.
+        """
+        raise NotImplementedError
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         """The cross-entropy against the data's own targets: the next tokens, or the class labels."""
@@ -199,16 +235,8 @@ class Task:
         found = []
         for name, count in ({"batch": size, "single": 1} if size > 1 else {"single": 1}).items():
             if (timed := self.timed_batch(samples, count)) is not None:
-                shape = " × ".join(map(str, next(iter(timed.arguments.values())).shape))
-                found.append(
-                    Workload(
-                        name,
-                        f"{count} {unit if count > 1 else unit[:-1]} ({shape})",
-                        count,
-                        unit,
-                        partial(self.run, batch=timed),
-                    )
-                )
+                description = f"{count} {unit if count > 1 else unit[:-1]}{_size_in_words(timed)}"
+                found.append(Workload(name, description, count, unit, partial(self.run, batch=timed)))
         return found
 
     def timed_batch(self, samples: Samples | None, count: int) -> Batch | None:
@@ -246,6 +274,13 @@ class Task:
 
     def usage_result(self, call: str) -> list[str]:
         return [f"print({call}[0].shape)"]
+
+
+def _size_in_words(batch: Batch) -> str:
+    if "input_ids" in batch.arguments:
+        return f" of {batch.arguments['input_ids'].shape[-1]} tokens"
+    pixels = batch.arguments.get("pixel_values")
+    return f" of {pixels.shape[-1]} × {pixels.shape[-2]} pixels" if pixels is not None and pixels.ndim == 4 else ""
 
 
 def is_ready(samples: Samples) -> bool:

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hfquant.codec import EmbeddingCodec
 from hfquant.data.samples import Sample, Samples
 from hfquant.errors import InputError
 from hfquant.tasks.base import Batch, Task, Workload, is_ready
 from hfquant.tasks.inputs import Text
+from hfquant.tasks.metrics import perplexity
 from hfquant.tasks.outputs import Outputs, token_losses
+from hfquant.tasks.scores import Score
 
 EVALUATED_WINDOWS = 8
 DECODED_TOKENS = 32
@@ -38,7 +41,8 @@ def generate(model: PreTrainedModel, batch: Batch, tokens: int, exactly: bool = 
 class CausalLanguage(Task):
     name = "text generation"
     pipeline_tag = "text-generation"
-    figures = ("kl", "agreement", "perplexity_ratio", "perplexity", "prefill_speedup", "decode_speedup")
+    figures = ("kl", "agreement", "perplexity_ratio", "prefill_speedup", "decode_speedup")
+    metrics, labels_needed = ("perplexity",), "some text of your own"
     reads_chats = True
     inputs: Text
 
@@ -118,10 +122,16 @@ class CausalLanguage(Task):
         real = batch.masks[0][:, 1:] & batch.masks[0][:, :-1]
         return Outputs(logits=logits[real].float(), targets=targets[real])
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
+    def describe(self, samples: Samples, batches: list[Batch]) -> str:
+        return f"{sum(batch.arguments['input_ids'].numel() for batch in batches):,} tokens of {samples.name}"
+
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return self.metrics
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
         outputs = (self.outputs(model, batch) for batch in self.batches(samples, model))
         losses = [token_losses(output.logits, output.targets) for output in outputs]  # type: ignore[arg-type]
-        return {"perplexity": float(torch.cat(losses).mean().exp())}
+        return {"perplexity": perplexity(torch.cat(losses))}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         found = []

@@ -1,18 +1,22 @@
 """Classifiers of whole inputs or of each token, pixel or frame, and scorers with one output, such as rerankers."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
 from hfquant.data.columns import as_number
-from hfquant.data.samples import Samples, counted
+from hfquant.data.samples import Sample, Samples, counted
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, flat_labels, is_ready, spread
 from hfquant.tasks.inputs import Inputs
-from hfquant.tasks.metrics import spearman, word_error_rate
+from hfquant.tasks.metrics import rank_correlation, word_errors
 from hfquant.tasks.outputs import Outputs
+from hfquant.tasks.scores import Score
 
 # How spreadsheets, R, SQL and the Hub's test splits write that there is no label, where the model has no such class.
 NO_LABEL = {"n/a", "na", "nan", "null", "none", "\\n", "-", "–", "—", "?", "-1", "-1.0", "-100"}
@@ -23,9 +27,16 @@ def _means_no_label(label: str) -> bool:
     return label.casefold() in NO_LABEL or is_spreadsheet_error
 
 
+def _label_of(sample: Sample) -> Any:
+    """A ready-made batch may hold its labels among its arguments."""
+    inside = sample.value if isinstance(sample.value, Mapping) else {}
+    return inside.get("labels", inside.get("label", sample.label))
+
+
 class Classification(Task):
     name = "classification"
-    figures = ("kl", "agreement", "correlation", "accuracy", "spearman", "wer", "batch_speedup", "single_speedup")
+    figures = ("kl", "agreement", "correlation", "batch_speedup", "single_speedup")
+    labels_needed = "data with a column of labels, and name it with --label-column"
     reads_chats = True  # as a reward model does
 
     @classmethod
@@ -36,6 +47,8 @@ class Classification(Task):
         super().__init__(model, inputs, location)
         of_whole_inputs = ("SequenceClassification", "ImageClassification", "AudioClassification")
         self.labels_whole_input = class_name(model).endswith(of_whole_inputs)
+        if self.labels_whole_input:
+            self.metrics = ("spearman",) if self.config.num_labels == 1 else ("accuracy",)
         if self.inputs.modality == "text" and getattr(self.config, "pad_token_id", None) is None:
             self.inputs.batch_size = 1  # without a padding id, a decoder cannot find each padded text's last token
 
@@ -46,30 +59,42 @@ class Classification(Task):
         logits = logits[masks[0]] if masks else logits.flatten(0, -2)
         return Outputs(scores=logits[:, 0]) if logits.shape[1] == 1 else Outputs(logits=logits)
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
-        if not self.labels_whole_input or not (samples := samples.labelled()):
-            return {}
-        batches = self.batches(samples, model)
-        labels = flat_labels([sample.label for batch in batches for sample in batch.samples])
-        is_scorer = self.config.num_labels == 1
-        gold = [as_number(label) for label in labels] if is_scorer else self.classes(labels)
-        unknown = [label for label, value in zip(labels, gold, strict=True) if value is None]
-        if wrong := [label for label in unknown if not _means_no_label(str(label))]:
-            log.warning("The label %r is none of this model's, so its own metric is left out.", wrong[0])
-            return {}
-        if unknown:
+    def _gold(self, samples: Sequence[Sample]) -> list[tuple[Any, float | None]]:
+        """Each label, with its class or its score. That is None for a label that is neither."""
+        labels = flat_labels([_label_of(sample) for sample in samples])
+        values = list(map(as_number, labels)) if self.config.num_labels == 1 else self.classes(labels)
+        return list(zip(labels, values, strict=True))
+
+    def _wrong_labels(self, samples: Samples) -> list[Any]:
+        gold = self._gold(samples.labelled().items)
+        return [label for label, value in gold if value is None and not _means_no_label(str(label))]
+
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        if not self.labels_whole_input or self._wrong_labels(samples):
+            return ()
+        known = {value for _, value in self._gold(samples.labelled().items)} - {None}
+        return self.metrics if len(known) > (self.config.num_labels == 1) else ()  # a correlation needs two scores
+
+    def why_unmeasurable(self, samples: Samples) -> str:
+        wrong = self._wrong_labels(samples) if self.labels_whole_input else []
+        return f"The label {wrong[0]!r:.100} is none of this model's." if wrong else super().why_unmeasurable(samples)
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        batches = self.batches(samples.labelled(), model)
+        gold = self._gold([sample for batch in batches for sample in batch.samples])
+        if unknown := [label for label, value in gold if value is None]:
             log.warning(
                 "The metric leaves out %s with a label such as %r.", counted(len(unknown), "sample"), unknown[0]
             )
-        known = [i for i, value in enumerate(gold) if value is not None]
+        known = [i for i, (_, value) in enumerate(gold) if value is not None]
+        outputs, expected = [self.outputs(model, batch) for batch in batches], torch.tensor([gold[i][1] for i in known])
         if not known:
             return {}
-        outputs, expected = [self.outputs(model, batch) for batch in batches], torch.tensor([gold[i] for i in known])
-        if is_scorer:
+        if self.config.num_labels == 1:
             scores = torch.cat([output.scores for output in outputs])  # type: ignore[misc]
-            return {"spearman": spearman(scores[known], expected)}
+            return {"spearman": rank_correlation(scores[known], expected)}
         chosen = torch.cat([output.logits.argmax(1).cpu() for output in outputs])  # type: ignore[union-attr]
-        return {"accuracy": float((chosen[known] == expected).double().mean())}
+        return {"accuracy": Score.of(chosen[known] == expected)}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         if not self.labels_whole_input or is_ready(samples):
@@ -88,36 +113,21 @@ class Classification(Task):
         return [f"print({call}.logits)"]
 
 
-class QuestionAnswering(Task):
-    name = "question answering"
-    figures = ("kl", "agreement", "batch_speedup", "single_speedup")
-
-    @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForQuestionAnswering") and model.main_input_name == "input_ids"
-
-    def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
-        """The start logits and the end logits, each a distribution over the positions that are not padding."""
-        result = batch.run(model)
-        logits = torch.stack([result.start_logits, result.end_logits]).float()
-        if batch.masks:
-            logits = logits.masked_fill(~batch.masks[0].to(logits.device), -1e4)
-        return Outputs(logits=logits.flatten(0, 1))
-
-
 class Transcription(Classification):
     """Speech recognition by CTC, which classifies each audio frame as a character or a blank."""
 
     name = "speech recognition"
+    metrics, labels_needed = ("wer",), "clips with their transcripts"
 
     @classmethod
     def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
         return class_name(model).endswith("ForCTC")
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
-        if not (samples := samples.labelled()) or not all(isinstance(sample.label, str) for sample in samples.items):
-            return {}
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return self.metrics if samples.has_text_labels else ()
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
         tokenizer = self.inputs.tokenizer
-        batches = list(self.encode(samples.at_most(EVALUATED["audio"])))
+        batches = list(self.encode(samples.labelled().at_most(EVALUATED["audio"])))
         transcripts = [text for batch in batches for text in tokenizer.batch_decode(batch.run(model).logits.argmax(-1))]
-        return {"wer": word_error_rate([sample.label for batch in batches for sample in batch.samples], transcripts)}
+        return {"wer": word_errors([sample.label for batch in batches for sample in batch.samples], transcripts)}

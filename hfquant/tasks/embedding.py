@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import read_json, sentence_modules
+from hfquant.codec import EmbeddingCodec
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
 from hfquant.tasks.inputs import Inputs, Text
-from hfquant.tasks.metrics import spearman
+from hfquant.tasks.metrics import rank_correlation
 from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.pooling import SentenceHead, UnknownModuleError
+from hfquant.tasks.scores import Score
 
 # For snippets whose library would choose by itself. On a Mac it takes mps, where there are no kernels.
 CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
@@ -25,7 +28,8 @@ CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
 class Embedding(Task):
     name = "embedding"
     pipeline_tag: str | None = "feature-extraction"
-    figures: tuple[str, ...] = (*Task.figures, "spearman")
+    metrics: tuple[str, ...] = ("spearman",)
+    labels_needed = "pairs of texts with a score for their similarity"
 
     def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
         super().__init__(model, inputs, location)
@@ -59,6 +63,12 @@ class Embedding(Task):
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
         return self.pooled(Embedding.run(self, model, batch), batch)
 
+    def used_module(self, model: PreTrainedModel) -> torch.nn.Module:
+        """A sentence-transformers repo never runs its model's head, or its decoder."""
+        if not self.sentence_folder:
+            return model
+        return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
+
     def run(self, model: PreTrainedModel, batch: Batch) -> Any:
         if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # one tower of a CLIP
             model = _TextTower(model)
@@ -88,13 +98,22 @@ class Embedding(Task):
         vectors = [Embedding.outputs(self, model, batch).vectors for batch in batches]
         return torch.cat(vectors)[torch.tensor(order).argsort()]  # type: ignore[arg-type]
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
-        pairs = [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
-        gold = torch.tensor([as_number(sample.label) for sample in pairs])
-        if len(gold.unique()) < 2:
-            return {}
-        left, right = self.embed(model, pairs), self.embed(model, [Sample(sample.second) for sample in pairs])
-        return {"spearman": spearman(torch.cosine_similarity(left, right), gold)}
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return ("spearman",) if len({as_number(pair.label) for pair in _scored_pairs(samples)}) > 1 else ()
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        return self.scores_of(partial(self.embed, model), samples, codec)
+
+    def scores_of(
+        self, embed: Callable[[list[Sample]], Tensor], samples: Samples, codec: EmbeddingCodec | None = None
+    ) -> dict[str, Score]:
+        """`scores`, for any runtime. `embed` gives the vectors of some samples, whose texts include any prompt."""
+        pairs = _scored_pairs(samples)
+        left, right = (
+            embed([Sample(text) for text in side]) for side in zip(*((p.value, p.second) for p in pairs), strict=True)
+        )
+        gold = torch.tensor([as_number(pair.label) for pair in pairs])
+        return {"spearman": rank_correlation(torch.cosine_similarity(left, right), gold)}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         """The nearest neighbour of a few samples among the rest."""
@@ -131,7 +150,7 @@ class TokenEmbedding(Embedding):
     """
 
     name = "token embedding"
-    figures = Task.figures
+    metrics = ()
 
     def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
         super().__init__(model, inputs, location)
@@ -147,8 +166,8 @@ class TokenEmbedding(Embedding):
     def make_head(self) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda states, mask: states[mask]
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
-        return {}
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return ()
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         return []
@@ -162,6 +181,10 @@ class _TextTower(torch.nn.Module):
     def forward(self, **arguments: Any) -> Tensor:
         features = self.model.get_text_features(**arguments)
         return features if isinstance(features, Tensor) else features.pooler_output
+
+
+def _scored_pairs(samples: Samples) -> list[Sample]:
+    return [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
 
 
 def _unknown_step(location: str | Path | None) -> str | None:

@@ -60,6 +60,11 @@ class Fidelity:
         if was.scores is not None and now.scores is not None:
             self.scores.append(torch.stack([was.scores, now.scores]))
 
+    def include(self, other: "Fidelity") -> None:
+        for name, parts in other.values.items():
+            self.values[name] += parts
+        self.scores += other.scores
+
     def figures(self) -> dict[str, float]:
         means = {name: torch.cat(parts).double().mean() for name, parts in self.values.items()}
         if "perplexity_ratio" in means:

@@ -7,11 +7,13 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from hfquant.codec import EmbeddingCodec
 from hfquant.data.samples import Samples
 from hfquant.tasks.base import EVALUATED, Batch, Task, Workload, is_ready, spread
 from hfquant.tasks.causal import DECODED_TOKENS, generate
-from hfquant.tasks.metrics import word_error_rate
+from hfquant.tasks.metrics import word_errors
 from hfquant.tasks.outputs import Outputs
+from hfquant.tasks.scores import Score
 
 EVALUATED_TEXTS = 64
 TRANSCRIPT_TOKENS = 160
@@ -19,7 +21,8 @@ TRANSCRIPT_TOKENS = 160
 
 class SequenceToSequence(Task):
     name = "sequence to sequence"
-    figures = ("kl", "agreement", "wer", "prefill_speedup", "decode_speedup")
+    figures = ("kl", "agreement", "prefill_speedup", "decode_speedup")
+    metrics, labels_needed = ("wer",), "files with their transcripts"
 
     @classmethod
     def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
@@ -70,14 +73,13 @@ class SequenceToSequence(Task):
         ids = generate(model, batch, self.decode_limit(tokens), exactly=False)
         return self.inputs.tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-    def metric(self, model: PreTrainedModel, samples: Samples) -> dict[str, float]:
-        samples = samples.labelled()
-        has_transcripts = bool(samples) and all(isinstance(sample.label, str) for sample in samples.items)
-        if self.inputs.modality == "text" or not has_transcripts:
-            return {}
-        batches = list(self.encode(samples.at_most(EVALUATED["audio"])))
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return self.metrics if self.inputs.modality != "text" and samples.has_text_labels else ()
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        batches = list(self.encode(samples.labelled().at_most(EVALUATED["audio"])))
         transcripts = [text for batch in batches for text in self.generate_text(model, batch, TRANSCRIPT_TOKENS)]
-        return {"wer": word_error_rate([sample.label for batch in batches for sample in batch.samples], transcripts)}
+        return {"wer": word_errors([sample.label for batch in batches for sample in batch.samples], transcripts)}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         chosen = [] if is_ready(samples) else spread(self.inputs.arrange(samples.at_most(64)))

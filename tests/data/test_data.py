@@ -20,7 +20,7 @@ from hfquant.data import Reader, built_in_text
 from hfquant.data.samples import Sample
 from hfquant.report.results import Report
 from hfquant.tasks.inputs import Audio, Images
-from hfquant.tasks.metrics import spearman, word_error_rate
+from hfquant.tasks.metrics import spearman, word_errors
 
 TEXTS = ["It was cold, wet and long.", 'She said "never" again; twice.', "Un café très noir."]
 CLEAN = 'text,label\n"It was cold, wet and long.",0\n"She said ""never"" again; twice.",1\nUn café très noir.,1\n'
@@ -198,4 +198,4 @@ def test_metrics_agree_with_independent_ones():
 
     a, b = torch.tensor([1.0, 2, 2, 5, 4]), torch.tensor([3.0, 1, 4, 4, 9])
     assert spearman(a, b) == pytest.approx(100 * spearmanr(a, b)[0])
-    assert word_error_rate(["The cat sat down.", "it's late"], ["the hat sat", "oh, It’s late!"]) == 3 / 6
+    assert word_errors(["The cat sat down.", "it's late"], ["the hat sat", "oh, It’s late!"]).value == 3 / 6

@@ -9,7 +9,7 @@ import tiny
 from hfquant.report import timing
 from hfquant.tasks import task_for
 from hfquant.tasks.base import Workload
-from hfquant.tasks.metrics import word_error_rate
+from hfquant.tasks.metrics import word_errors
 
 
 @pytest.fixture
@@ -74,5 +74,5 @@ def test_prefill_and_decode_run_the_tokens_that_they_claim():
         (["one two three", "four"], ["one two three", ""], 1 / 4),  # over all the words, not a mean of the clips
     ],
 )
-def test_word_error_rate(references, transcripts, expected):
-    assert word_error_rate(references, transcripts) == expected
+def test_word_errors(references, transcripts, expected):
+    assert word_errors(references, transcripts).value == expected

@@ -30,7 +30,9 @@ def steady_ranges(model: nn.Module, task: Task) -> dict[str, float]:
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         peaks[layer] += [rotate(x.reshape(-1, x.shape[-1])).abs().amax(1) for x in inputs]
 
-    layers = {layer: f"{name}.weight" for name, layer in model.named_modules() if type(layer) is nn.Linear}
+    layers: dict[nn.Module, str] = {
+        layer: f"{name}.weight" for name, layer in model.named_modules() if type(layer) is nn.Linear
+    }
     with ExitStack() as hooks:
         for layer in layers:
             hooks.callback(layer.register_forward_pre_hook(record).remove)

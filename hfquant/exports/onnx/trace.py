@@ -13,8 +13,9 @@ from hfquant.data.samples import Sample
 from hfquant.errors import InputError
 from hfquant.exports.onnx.attention import translate_attention
 from hfquant.tasks import Batch, Task
+from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.classification import Classification, QuestionAnswering
+from hfquant.tasks.classification import Classification
 from hfquant.tasks.embedding import Embedding, TokenEmbedding
 
 OPSET = 20  # the first with Gelu; ONNX Runtime has read it since 1.17

@@ -34,7 +34,7 @@ def write_onnx(
     exported = trace(model, task)
     exported.opset_imports[ORT_DOMAIN] = 1
     passes.RemoveUnusedNodesPass()(exported)
-    rewritten = {name: choice for name, choice in weights.items() if choice != "static"}
+    rewritten: dict[str, Choice] = {name: choice for name, choice in weights.items() if choice != "static"}
     ranges = steady_ranges(model, task) if "dynamic" in rewritten.values() else {}
     layers = _rewrite(exported.graph, model, rewritten, ranges)
     optimizer.optimize_ir(exported)

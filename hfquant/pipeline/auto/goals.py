@@ -8,7 +8,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from hfquant.pipeline.auto.allocation import Allocator
-from hfquant.recipes.requirements import FIDELITY_FIGURES, TASK_METRICS, Requirement
+from hfquant.recipes.figures import DROPS, FIDELITY, QUALITY, base_name
+from hfquant.recipes.requirements import Requirement
 
 DIVERGENCES = ("kl", "cosine", "correlation")  # the figures that the allocator predicts
 MARGIN = 0.9  # aim at this share of the divergence that a requirement allows, since the user's data will differ
@@ -39,7 +40,7 @@ class Goals:
         requirements = list(map(Requirement.parse, require))
         limits = [goal for goal in requirements if goal.figure == "megabytes" and goal.comparison[0] == "<"]
         max_size = min((round(goal.bound * 1e6) - (goal.comparison == "<") for goal in limits), default=None)
-        return cls([goal for goal in requirements if goal.figure in (*FIDELITY_FIGURES, *TASK_METRICS)], max_size)
+        return cls([goal for goal in requirements if goal.figure in QUALITY], max_size)
 
     def met_by(self, trial: Measured) -> bool:
         return all(goal.figure in trial.figures and goal.holds(trial.figures[goal.figure]) for goal in self.fidelity)
@@ -54,7 +55,7 @@ class Goals:
         between the predictions known to pass and to fail, the bracket is bisected on a log scale.
         """
         met = []
-        direct = [shortfall(goal.figure, goal.bound) for goal in self.fidelity if goal.figure in DIVERGENCES]
+        direct = [shortfall(goal.figure, goal.bound) for goal in self.fidelity if base_name(goal.figure) in DIVERGENCES]
         aim = MARGIN * min(direct) if direct else allocator.loss(np.full(len(allocator.jobs), middling_rung))
         too_much, too_little = math.inf, 0.0  # the least prediction that has failed, and the greatest that has passed
         for number in range(TRIALS + 1):
@@ -77,7 +78,8 @@ class Goals:
 
 def shortfall(figure: str, value: float) -> float:
     """How far a fidelity figure is from perfect, on a scale that grows in step with the squared error."""
-    distance = {"kl": value, "perplexity_ratio": value - 1}.get(figure, 1 - value)
+    distances = {"kl": value, "perplexity_ratio": value - 1}
+    distance = value if figure in DROPS else distances.get(base_name(figure), 1 - value)
     return max(distance, 0) ** (2 if figure == "agreement" else 1)
 
 
@@ -87,6 +89,7 @@ def _used(goal: Requirement, figures: dict[str, float]) -> float:
     A task's own metric, such as accuracy, is not proportional to the error. It gives a fixed share for passing and
     another for failing, which moves the aim by a factor of two to three.
     """
-    if goal.figure not in FIDELITY_FIGURES or goal.figure not in figures:
+    is_proportional = base_name(goal.figure) in FIDELITY or goal.figure == "perplexity_drop"
+    if not is_proportional or goal.figure not in figures:
         return 0.4 if goal.holds(figures.get(goal.figure, math.nan)) else 2.5
     return shortfall(goal.figure, figures[goal.figure]) / max(shortfall(goal.figure, goal.bound), 1e-12)

@@ -10,13 +10,14 @@ from pathlib import Path
 import yaml
 
 from hfquant.common.progress import log
-from hfquant.errors import InputError, some, suggest
+from hfquant.errors import InputError, some
 from hfquant.exports.gguf.base_file import layout_from_base
 from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.layout import Layout
 from hfquant.hub.companions import copy_licences
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.pipeline.auto.goals import Goals
+from hfquant.pipeline.gates import check_gates
 from hfquant.pipeline.gguf.fidelity import EmbeddingProbe, Probe
 from hfquant.pipeline.gguf.measure import GgufBench, lead_with_recommended, pooling_options, probe_for
 from hfquant.pipeline.gguf.plan import FilePlan, plan_mix
@@ -25,8 +26,8 @@ from hfquant.pipeline.gguf.speed import BASELINE
 from hfquant.pipeline.gguf.write import write_files
 from hfquant.pipeline.lineage import convert_command, inherited_metadata
 from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.recipes.gguf import GgufRecipe
-from hfquant.recipes.requirements import SIZE_FIGURES, SPEED_FIGURES, TASK_METRICS
 from hfquant.report.card import gguf_usage, write_card
 from hfquant.report.results import RECIPE_FILE, Layer, Report, Variant
 from hfquant.report.variants import recommend
@@ -60,13 +61,9 @@ class GgufBuild:
         )
 
     def _check_figures(self, bench: GgufBench) -> None:
-        figures, possible = self.recipe.required_figures, (*SIZE_FIGURES, *bench.probe.figures)
-        for figure in sorted(figures):
-            if figure not in possible:
-                raise InputError(f"A GGUF file of this model has no figure {figure}. {suggest('', possible)}")
-            if figure in TASK_METRICS and self.source.data.evaluation is None:
-                raise InputError(f"Measuring {figure} on this model takes data. Give it with --eval-data.")
-        if (speeds := sorted(figures & set(SPEED_FIGURES))) and (reason := bench.cannot_time()):
+        figures, possible = self.recipe.required_figures, (*SIZES, *bench.probe.figures)
+        check_gates(self.source, self.recipe.require, possible, "A GGUF file of this model")
+        if (speeds := sorted(figures & set(SPEEDS))) and (reason := bench.cannot_time()):
             raise InputError(f"{some(speeds)} cannot be measured, because {reason}.")
 
     def _check_goal(self, layout: Layout) -> None:
@@ -81,11 +78,11 @@ class GgufBuild:
 
     @property
     def measures(self) -> bool:
-        return self.benchmark or self.recipe.search or bool(self.recipe.required_figures - set(SIZE_FIGURES))
+        return self.benchmark or self.recipe.search or bool(self.recipe.required_figures - set(SIZES))
 
     @property
     def times(self) -> bool:
-        return self.benchmark or bool(self.recipe.required_figures & set(SPEED_FIGURES))
+        return self.benchmark or bool(self.recipe.required_figures & set(SPEEDS))
 
     @cached_property
     def _headers(self) -> FloatWeights:

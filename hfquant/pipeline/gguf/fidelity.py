@@ -138,7 +138,7 @@ class LanguageProbe(Probe):
 
 class EmbeddingProbe(Probe):
     program = llama_cpp.EMBEDDING
-    figures = ("cosine", "spearman", "single_speedup", "speedup")
+    figures = ("cosine", "single_speedup", "speedup")
 
     def __init__(self, source: SourceModel, pooling: list[str]) -> None:
         super().__init__(source)

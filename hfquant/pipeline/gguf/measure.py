@@ -76,7 +76,7 @@ class GgufBench:
         notes = [] if self.in_llama_cpp else [DECODED]
         notes += [IN_BLAS] if self.in_llama_cpp and llama_cpp.uses_blas(self.probe.program) else []
         notes += self._tokenizer_notes(folder / report.variants[0].file)
-        notes += self.source.bench.data_notes(bool(before))
+        notes += self.source.bench.data_notes()
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
         for variant in report.variants:
             found = figures[variant.name]

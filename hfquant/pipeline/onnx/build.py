@@ -17,7 +17,7 @@ from hfquant.pipeline.onnx.plan import GraphPlan, exported_part, head_caveats, i
 from hfquant.pipeline.onnx.repo import float_layers, require_memory, write_repo
 from hfquant.pipeline.onnx.session import Session
 from hfquant.pipeline.stream_to_disk import require_finite_source
-from hfquant.recipes.requirements import SIZE_FIGURES, SPEED_FIGURES
+from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.report.card import write_card
 from hfquant.report.results import ONNX_FILE, RECIPE_FILE, Layer, Report
 from hfquant.tasks import Batch
@@ -41,7 +41,7 @@ class OnnxBuild:
             source.require_calibration(recipe.name)
         elif source.data.calibration is not None:
             log.warning("With --to onnx, recipe %s has no use for calibration data on this model.", recipe.name)
-        self.build.check_requirements((*SIZE_FIGURES, "speedup", *source.task.figures))
+        self.build.check_requirements((*SIZES, "speedup", *source.task.figures))
         require_memory(source, source.outline())
         return 2 * self.preview().weight_bytes  # the graph has two names
 
@@ -81,8 +81,8 @@ class OnnxBuild:
         (folder / RECIPE_FILE).write_text(yaml.safe_dump(recipe.resolved(), sort_keys=False), encoding="utf-8")
 
         figures = recipe.required_figures
-        if self.build.benchmark or figures - set(SIZE_FIGURES):
-            speed = self.build.benchmark or bool(figures & set(SPEED_FIGURES))
+        if self.build.benchmark or figures - set(SIZES):
+            speed = self.build.benchmark or bool(figures & set(SPEEDS))
             report.measurements = source.bench.measure(Session(folder / ONNX_FILE, source.task), speed)
         else:
             report.unmeasured = "the conversion ran with --no-benchmark"

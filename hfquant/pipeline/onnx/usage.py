@@ -6,7 +6,7 @@ import re
 from hfquant.report.card import HERE
 from hfquant.report.results import ONNX_FILE
 from hfquant.tasks import Task
-from hfquant.tasks.classification import QuestionAnswering
+from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.inputs import Text
 
 TEXTS = ["The ferry leaves at noon.", "The boat sails at twelve."]

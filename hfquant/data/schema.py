@@ -1,0 +1,22 @@
+"""How a task tells the reader about its own forms of data, such as a BEIR folder or SQuAD's JSON."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hfquant.data.samples import Samples
+from hfquant.data.tables import Table
+
+if TYPE_CHECKING:
+    from hfquant.data import Reader
+
+
+class Schema:
+    """Each method returns None for data that is not in its form, which is then read in the general way."""
+
+    def read_path(self, path: Path, reader: "Reader") -> Samples | None:
+        """A file or a folder that exists."""
+        return None
+
+    def read_table(self, table: Table, name: str, reader: "Reader") -> Samples | None:
+        """At least one row, from a file, a Hub dataset or Python."""
+        return None

@@ -1,0 +1,29 @@
+"""A task's metrics for two models on the same samples, with 95% confidence intervals."""
+
+import math
+
+import torch
+
+from hfquant.recipes.figures import METRICS, drop
+from hfquant.tasks.scores import Score, interval
+
+Pair = tuple[float, float]
+
+
+def paired_metrics(before: dict[str, Score], after: dict[str, Score]) -> dict[str, Pair]:
+    """The source's value and the quantized model's, for each metric that is defined for both."""
+    pairs = {name: (before[name].value, score.value) for name, score in after.items() if name in METRICS}
+    return {name: pair for name, pair in pairs.items() if all(map(math.isfinite, pair))}
+
+
+def paired_intervals(before: dict[str, Score], after: dict[str, Score]) -> dict[str, Pair]:
+    """For each metric, and for its drop. Both models share each resample, so how hard a sample is cancels out."""
+    found = {}
+    for name, (was, now) in paired_metrics(before, after).items():
+        figure, rows = METRICS[name], after[name].rows
+        values = before[name].resampled(), after[name].resampled()
+        low, high = interval(now, values[1], (rows != rows.median(0).values).any(1), figure.scale)
+        found[name] = max(low, figure.low), min(high, figure.high)
+        drops = torch.tensor([drop(name, *pair) for pair in torch.stack(values, 1).tolist()], dtype=torch.float64)
+        found[f"{name}_drop"] = interval(drop(name, was, now), drops, (rows != before[name].rows).any(1))
+    return found

@@ -1,0 +1,29 @@
+"""What storing an embedder's vectors as int8 or as bits costs."""
+
+import torch
+
+from hfquant.codec import PRECISIONS, EmbeddingCodec
+from hfquant.recipes.figures import METRICS
+from hfquant.report.results import Precision
+from hfquant.tasks.scores import Score
+
+NEIGHBOURS = 10
+
+
+def precisions(codec: EmbeddingCodec, vectors: torch.Tensor, scores: dict[str, Score]) -> list[Precision]:
+    """For each embedding precision, the recall of the true nearest neighbours, and those of `scores` that are its own.
+
+    Each vector is a float query, and the documents are the other vectors, encoded and decoded again.
+    """
+    count = min(NEIGHBOURS, (len(vectors) - 1) // 2)
+
+    def nearest(documents: torch.Tensor) -> torch.Tensor:
+        return (vectors @ torch.nn.functional.normalize(documents).T).fill_diagonal_(-torch.inf).topk(count).indices
+
+    found = []
+    for name in PRECISIONS if count > 0 else ():
+        codes = codec.encode(vectors, name)
+        kept = (nearest(vectors)[:, :, None] == nearest(codec.decode(codes, name))[:, None]).any(2).float().mean()
+        own = {metric: scores[f"{name}_{metric}"].value for metric in METRICS if f"{name}_{metric}" in scores}
+        found.append(Precision(name=name, bytes_per_vector=codes[0].nbytes, neighbours_kept=float(kept), metrics=own))
+    return found

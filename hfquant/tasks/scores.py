@@ -1,0 +1,60 @@
+"""A task metric in a form that can be resampled, and the confidence intervals that resampling gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+RESAMPLES = 1000
+TAILS = (0.025, 0.975)  # a 95% interval
+FEW = 5  # with fewer samples that differ, a bootstrap has not seen how much one can
+
+
+def mean(rows: Tensor) -> float:
+    return float(rows.mean())
+
+
+def ratio_of_sums(rows: Tensor) -> float:
+    """For rows of a count and the total that it is out of, such as a clip's word errors and its words."""
+    count, total = rows.sum(0).tolist()
+    return count / max(1, total)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric as a `statistic` of `rows`, which are [samples, k]: one for each independent sample, such as a query.
+
+    Two models scored on the same data have their rows in the same order, which is what pairs them.
+    """
+
+    rows: Tensor
+    statistic: Callable[[Tensor], float] = mean
+
+    @classmethod
+    def of(
+        cls, rows: Tensor | Sequence[float] | Sequence[Sequence[float]], statistic: Callable[[Tensor], float] = mean
+    ) -> "Score":
+        table = torch.as_tensor(rows, dtype=torch.float64, device="cpu")
+        return cls(table.reshape(len(table), -1), statistic)
+
+    @property
+    def value(self) -> float:
+        return self.statistic(self.rows)
+
+    def resampled(self) -> Tensor:
+        """[RESAMPLES]: the metric on bootstrap samples. They depend only on the number of rows, so they are paired."""
+        generator, count = torch.Generator().manual_seed(0), len(self.rows)
+        draws = (torch.randint(count, (count,), generator=generator, device="cpu") for _ in range(RESAMPLES))
+        return torch.tensor([self.statistic(self.rows[draw]) for draw in draws], dtype=torch.float64, device="cpu")
+
+
+def interval(value: float, resampled: Tensor, varying: Tensor, unit: float = 1) -> tuple[float, float]:
+    """The percentile bootstrap's interval. `varying` is [samples], and marks those that the value's spread comes from.
+
+    If none of 20 answers changes, every resample says that nothing does. Yet up to 3 in 20 may, at 95% confidence (the
+    rule of three). So when few vary, the interval spans at least that share of the metric's `unit` on each side.
+    """
+    low, high = resampled.nanquantile(resampled.new_tensor(TAILS)).nan_to_num(value).tolist()
+    unseen = unit * min(1, 3 / len(varying)) if varying.sum() < FEW else 0
+    return min(low, value - unseen), max(high, value + unseen)
