@@ -20,7 +20,7 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder:
                 data = {"calibration": training, "eval_data": evaluation}
                 figures = hfquant.convert(
-                    model, recipe, f"{folder}/out", benchmark=False, require="kl>=0", **data
+                    model, recipe, f"{folder}/out", benchmark=False, require="kl<100", **data
                 ).figures
             kind = used["kind"] if used else "none"
             metric = "perplexity" if "perplexity" in figures else "accuracy"
