@@ -41,3 +41,37 @@ def test_ranges_ship_with_embedding_models(converted, tmp_path):
         assert hfquant.EmbeddingCodec.from_pretrained(folder).ranges.shape == (2, 64)
     with pytest.raises(hfquant.InputError, match="no embedding ranges"):
         hfquant.EmbeddingCodec.from_pretrained(converted("bert"))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_truncated_vector_has_the_first_values_of_the_whole_one(precision):
+    whole = CODEC.decode(CODEC.encode(VECTORS, precision), precision)
+    assert np.array_equal(CODEC.decode(CODEC.encode(VECTORS[:, :16], precision), precision), whole[:, :16])
+    for width in (6, 13):  # as long as the binary codes, and no multiple of 8
+        short = CODEC.truncated(width, normalized=False)
+        assert np.array_equal(short.decode(short.encode(VECTORS[:, :width], precision), precision), whole[:, :width])
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_vectors_normalised_after_the_cut_are_refused_or_get_ranges_that_fit(offset):
+    whole = torch.nn.functional.normalize(normal(500, 256) + offset * torch.linspace(-1, 1, 256))
+    codec, short = hfquant.EmbeddingCodec(fit_ranges(whole, 100)), torch.nn.functional.normalize(whole[:, :64])
+    for vectors in (short, short.bfloat16(), short[0]):
+        with pytest.raises(hfquant.InputError, match=r"truncated\(64, normalized=True\)"):
+            codec.encode(vectors, "int8")
+    assert torch.equal(codec.encode(short, "binary"), codec.encode(whole[:, :64], "binary"))
+    fitted = codec.truncated(64, normalized=True)
+    codes = fitted.encode(short, "uint8")
+    assert ((codes == 0) | (codes == 255)).float().mean() < 1e-3
+    assert (fitted.decode(codes, "uint8") - short).norm(dim=1).mean() < 0.015
+
+
+def test_mistakes_in_truncation_are_named():
+    for call, message in (
+        (lambda: CODEC.truncated(45, normalized=False), "1 to 44"),
+        (lambda: CODEC.encode(VECTORS[:, :0], "int8"), "44 long"),
+        (lambda: CODEC.decode(CODEC.encode(VECTORS, "binary"), "int8"), "binary ones"),
+        (lambda: CODEC.decode(CODEC.encode(VECTORS, "int8"), "binary"), "6 long"),
+    ):
+        with pytest.raises(hfquant.InputError, match=message):
+            call()
