@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ class Sample:
     second: str | None = None  # the second text of a pair
     label: Any = None
     turns: tuple[Turn, ...] = ()  # of a conversation, which a model with no chat template reads as `value`
+    ids: tuple[str, str] | None = None  # of a query, `value`, and a passage, `second`, whose relevance is `label`
+    prompt: str | None = None  # the embedder's prompt that `value` begins with, once one is chosen
 
     @property
     def has_label(self) -> bool:
@@ -44,6 +46,7 @@ class Samples:
     built_in: bool = False
     columns: str = ""  # where in the file the inputs and the labels were found
     notes: tuple[str, ...] = ()  # what was skipped or left unread, each as a clause
+    corpus: Mapping[str, str] = field(default_factory=dict)  # by id, the documents to search, if they are given apart
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,9 +63,13 @@ class Samples:
         return replace(self, items=most), replace(self, items=self.items[every - 1 :: every])
 
     def without(self, other: "Samples") -> "Samples":
+        """Those that share no text with `other`. A query's judgements stay or go together, by the query alone.
+
+        Dropping one passage would change that query's ranking, and a corpus is known before its queries are.
+        """
         seen = {sample.digest() for sample in other.items}
         seen |= {Sample(sample.second).digest() for sample in other.items if sample.second}
-        unseen = [s for s in self.items if s.digest() not in seen and Sample(s.second).digest() not in seen]
+        unseen = [s for s in self.items if s.digest() not in seen and (s.ids or Sample(s.second).digest() not in seen)]
         return replace(self, items=unseen)
 
     @property

@@ -11,15 +11,20 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import read_json, sentence_modules
-from hfquant.codec import EmbeddingCodec
+from hfquant.codec import PRECISIONS, EmbeddingCodec
+from hfquant.data import Reader
 from hfquant.data.columns import as_number
+from hfquant.data.relevance import Collection
+from hfquant.data.retrieval import read_retrieval
 from hfquant.data.samples import Sample, Samples
+from hfquant.tasks import ranking
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
 from hfquant.tasks.inputs import Inputs, Text
 from hfquant.tasks.metrics import rank_correlation
 from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.pooling import SentenceHead, UnknownModuleError
 from hfquant.tasks.scores import Score
+from hfquant.tasks.search import SearchSettings
 
 # For snippets whose library would choose by itself. On a Mac it takes mps, where there are no kernels.
 CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
@@ -28,13 +33,13 @@ CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
 class Embedding(Task):
     name = "embedding"
     pipeline_tag: str | None = "feature-extraction"
-    metrics: tuple[str, ...] = ("spearman",)
-    labels_needed = "pairs of texts with a score for their similarity"
+    metrics: tuple[str, ...] = ("spearman", *ranking.METRICS)
+    labels_needed = ranking.LABELS_NEEDED
 
     def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
         super().__init__(model, inputs, location)
         self.sentence_folder = Path(location) if location and _has_pooling(location) else None
-        self.head = self.make_head()
+        self.head, self.search = self.make_head(), SearchSettings.read(self.sentence_folder)
         if self.sentence_folder and isinstance(inputs, Text):
             settings = self.sentence_folder / "sentence_bert_config.json"
             longest = read_json(settings).get("max_seq_length") if settings.is_file() else None
@@ -51,14 +56,43 @@ class Embedding(Task):
         """From token states [samples, tokens, width] and their mask, to the vectors that are compared."""
         return SentenceHead(self.sentence_folder)
 
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        is_text = self.inputs.modality == "text"
+        return read_retrieval(reader, data, splits) if is_text else super().read(reader, data, splits)
+
+    def texts(self, samples: Samples) -> Samples:
+        """Each text that is embedded, as a sample of its own, behind its prompt. Other inputs stay as they are."""
+        items, search = [sample for sample in samples.items if not sample.ids], self.search
+        if seconds := [Sample(sample.second) for sample in items if sample.second]:
+            items = [*(Sample(sample.value) for sample in items), *seconds]
+        if search.default_prompt and items and isinstance(items[0].value, str):
+            items = [search.text(sample) for sample in self.inputs.arrange(replace(samples, items=items))]
+            samples = replace(samples, built_in=False)  # its paragraphs are split already
+        judged = [sample for sample in samples.items if sample.ids]
+        items += map(search.query, dict.fromkeys(sample.value for sample in judged))
+        items += map(search.document, dict.fromkeys(str(sample.second) for sample in judged))
+        return replace(samples, items=items)
+
+    def calibration_batches(self, samples: Samples, model: torch.nn.Module, tokens: int) -> list[Batch]:
+        """A corpus adds documents that no query was judged against, since an index holds those too."""
+        if samples.corpus:
+            documents = map(self.search.document, samples.corpus.values())
+            samples = replace(samples, items=list(dict.fromkeys([*self.texts(samples).items, *documents])))
+        return super().calibration_batches(samples, model, tokens)
+
     def encode(self, samples: Samples) -> Iterator[Batch]:
-        """The two texts of a pair are embedded separately, so each becomes a sample of its own."""
-        if seconds := [Sample(sample.second) for sample in samples.items if sample.second]:
-            samples = replace(samples, items=[*(Sample(sample.value) for sample in samples.items), *seconds])
-        return super().encode(samples)
+        return super().encode(self.texts(samples))
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
-        return super().batch([replace(sample, second=None) for sample in samples])
+        batch = super().batch([replace(sample, second=None) for sample in samples])
+        if not self.search.pools_prompt and any(sample.prompt for sample in samples):
+            batch.extras["prompt_tokens"] = torch.tensor([self._prompt_tokens(sample.prompt) for sample in samples])
+        return batch
+
+    def _prompt_tokens(self, prompt: str | None) -> int:
+        """With any special token before the prompt, and without the one that the tokenizer ends a text with."""
+        ids = self.inputs.processor(prompt).input_ids if prompt else []
+        return len(ids) - (bool(ids) and ids[-1] in self.inputs.processor.all_special_ids)
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
         return self.pooled(Embedding.run(self, model, batch), batch)
@@ -89,7 +123,9 @@ class Embedding(Task):
             return Outputs(vectors=states.flatten(2).mean(2) if states.ndim > 3 else states)
         masks = [mask.to(states.device) for mask in batch.masks if mask.shape == states.shape[:2]]
         mask = masks[0] if masks else states.new_ones(states.shape[:2], dtype=torch.bool)
-        return Outputs(vectors=self.head(states, mask), states=states[mask])
+        prompts = batch.extras.get("prompt_tokens")  # [samples]
+        pooled = mask if prompts is None else mask & (mask.cumsum(1) > prompts.to(mask.device)[:, None])
+        return Outputs(vectors=self.head(states, pooled), states=states[mask])
 
     def embed(self, model: PreTrainedModel, samples: list[Sample]) -> Tensor:
         """[samples, width], in the order given. They run sorted by length, so that batches need little padding."""
@@ -99,7 +135,11 @@ class Embedding(Task):
         return torch.cat(vectors)[torch.tensor(order).argsort()]  # type: ignore[arg-type]
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
-        return ("spearman",) if len({as_number(pair.label) for pair in _scored_pairs(samples)}) > 1 else ()
+        return ("spearman",) * bool(_scored_pairs(samples)) + ranking.measurable(Collection.of(samples))
+
+    def why_unmeasurable(self, samples: Samples) -> str:
+        reason = self.metrics and ranking.why_unmeasurable(samples, Collection.of(samples))
+        return reason or super().why_unmeasurable(samples)
 
     def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
         return self.scores_of(partial(self.embed, model), samples, codec)
@@ -108,12 +148,20 @@ class Embedding(Task):
         self, embed: Callable[[list[Sample]], Tensor], samples: Samples, codec: EmbeddingCodec | None = None
     ) -> dict[str, Score]:
         """`scores`, for any runtime. `embed` gives the vectors of some samples, whose texts include any prompt."""
-        pairs = _scored_pairs(samples)
-        left, right = (
-            embed([Sample(text) for text in side]) for side in zip(*((p.value, p.second) for p in pairs), strict=True)
-        )
-        gold = torch.tensor([as_number(pair.label) for pair in pairs])
-        return {"spearman": rank_correlation(torch.cosine_similarity(left, right), gold)}
+        found: dict[str, Score] = {}
+        collection = Collection.of(samples)
+        if ranking.measurable(collection):
+            embed = _once_each(embed)
+            queries = embed([self.search.query(query.text) for query in collection.queries])
+            for prefix, index in _stored(embed(list(map(self.search.document, collection.documents))), codec):
+                ranked = ranking.scores(collection, self.search.similarities(queries, index))
+                found |= {prefix + name: score for name, score in ranked.items()}
+        if pairs := _scored_pairs(samples):
+            firsts, seconds = embed([Sample(p.value) for p in pairs]), embed([Sample(p.second) for p in pairs])
+            gold = torch.tensor([as_number(pair.label) for pair in pairs])
+            for prefix, stored in _stored(seconds, codec):
+                found[f"{prefix}spearman"] = rank_correlation(torch.cosine_similarity(firsts, stored), gold)
+        return found
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         """The nearest neighbour of a few samples among the rest."""
@@ -121,7 +169,7 @@ class Embedding(Task):
         items = [Sample(s.value) for s in items if self.inputs.modality != "text" or len(s.value) < 120]
         if len(items) < 4:
             return []
-        vectors = torch.nn.functional.normalize(self.embed(model, items))
+        vectors = torch.nn.functional.normalize(self.embed(model, list(map(self.search.text, items))))
         best, which = (vectors @ vectors.T).fill_diagonal_(-1).max(1)
         describe, chosen = self.inputs.describe, map(items.index, spread(items))
         return [(f"Nearest to: {describe(items[i])}", f"{describe(items[which[i]])} ({best[i]:.3f})") for i in chosen]
@@ -129,9 +177,17 @@ class Embedding(Task):
     def usage(self) -> tuple[list[str], list[str]]:
         if self.sentence_folder is None:
             return super().usage()
-        return ["import torch", "from sentence_transformers import SentenceTransformer"], [
-            CHOOSE_DEVICE,
-            "model = SentenceTransformer(model_id, device=device)",
+        imports = ["import torch", "from sentence_transformers import SentenceTransformer"]
+        load = [CHOOSE_DEVICE, "model = SentenceTransformer(model_id, device=device)"]
+        if self.search.query_prompt or self.search.document_prompt:
+            return imports, [
+                *load,
+                'query = model.encode_query("When does the ferry leave?")',
+                'documents = model.encode_document(["The ferry leaves at noon.", "The island has two hotels."])',
+                "print(model.similarity(query, documents))",
+            ]
+        return imports, [
+            *load,
             'vectors = model.encode(["The ferry leaves at noon.", "The boat sails at twelve."])',
             "print(model.similarity(vectors, vectors))",
         ]
@@ -184,7 +240,29 @@ class _TextTower(torch.nn.Module):
 
 
 def _scored_pairs(samples: Samples) -> list[Sample]:
-    return [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
+    """The pairs for a rank correlation, which takes two different scores. A corpus's judgements are only ranked."""
+    pairs = [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
+    return pairs if len({as_number(pair.label) for pair in pairs}) > 1 and not samples.corpus else []
+
+
+def _stored(vectors: Tensor, codec: EmbeddingCodec | None) -> Iterator[tuple[str, Tensor]]:
+    """The vectors as they are, then as each precision gives them back, with the prefix of its metrics' names."""
+    yield "", vectors
+    if codec:
+        yield from ((f"{name}_", codec.decode(codec.encode(vectors, name), name)) for name in PRECISIONS)
+
+
+def _once_each(embed: Callable[[list[Sample]], Tensor]) -> Callable[[list[Sample]], Tensor]:
+    """`embed`, remembering each text's vector: rows repeat their query, and two metrics read the same passages."""
+    known: dict[tuple[str, str], Tensor] = {}
+
+    def remembering(samples: list[Sample]) -> Tensor:
+        keys = [(sample.value, sample.prompt or "") for sample in samples]
+        if new := {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}:
+            known.update(zip(new, embed(list(new.values())), strict=True))
+        return torch.stack([known[key] for key in keys])
+
+    return remembering
 
 
 def _unknown_step(location: str | Path | None) -> str | None:

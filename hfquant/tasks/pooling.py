@@ -59,13 +59,13 @@ class SentenceHead:
             self._add(kind, folder / path)
         if not self.modes:
             raise UnknownModuleError("vector for each token")
-        if width := _settings(folder / "config_sentence_transformers.json").get("truncate_dim"):
+        if width := read_settings(folder / "config_sentence_transformers.json").get("truncate_dim"):
             self.sentence_steps.append(lambda vectors: vectors[:, :width])
 
     def _add(self, kind: str, folder: Path) -> None:
         if kind in ("Transformer", "Dropout"):
             return
-        config = _settings(folder / "config.json")
+        config = read_settings(folder / "config.json")
         reads = config.get("module_input_name", SENTENCES)
         in_place = (config.get("module_output_name") or reads) == reads
         if kind == "Pooling" and not self.modes:
@@ -87,7 +87,7 @@ class SentenceHead:
         return vectors
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
