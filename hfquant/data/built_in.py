@@ -1,14 +1,30 @@
-"""The texts that ship with hfquant, which were written for it. Each is a line of a file, with \\n for a line break."""
+"""The texts that ship with hfquant, which were written for it.
 
+In a `probe_KIND.txt`, lines of `%%` divide the passages. In the other files a text is a line, with \\n for a break.
+"""
+
+import re
 from collections import defaultdict
 from pathlib import Path
 
-from hfquant.data.samples import Sample, Samples
+from hfquant.data.samples import Sample, Samples, Turn
+
+KINDS = ("prose", "chat", "code", "maths", "languages")
+SPEAKER = re.compile(r"(?m)^(System|User|Assistant): ")
 
 
 def built_in_text(name: str) -> Samples:
-    """`probe` to measure on, or `calibration` to calibrate on."""
+    """Plain paragraphs: `probe` to measure on, or `calibration` to calibrate on."""
     return Samples(f"hfquant's {name} text", [Sample(_unescaped(line)) for line in _lines(name)], built_in=True)
+
+
+def built_in_passages() -> dict[str, list[Sample]]:
+    """Longer texts to measure a language model on, by kind.
+
+    Each conversation has a system turn, so that a template's own system prompt, which may be long, is left out.
+    """
+    texts = {kind: _read(f"probe_{kind}").rstrip("\n").split("\n%%\n") for kind in KINDS}
+    return {kind: [Sample(text, turns=_turns(text)) for text in texts[kind]] for kind in KINDS}
 
 
 def built_in_openings() -> dict[str, list[str]]:
@@ -19,8 +35,17 @@ def built_in_openings() -> dict[str, list[str]]:
     return found
 
 
+def _turns(text: str) -> tuple[Turn, ...]:
+    _, *pieces = SPEAKER.split(text)
+    return tuple(Turn(role.lower(), said.strip()) for role, said in zip(pieces[::2], pieces[1::2], strict=True))
+
+
+def _read(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8")
+
+
 def _lines(name: str) -> list[str]:
-    return list(filter(None, Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").splitlines()))
+    return list(filter(None, _read(name).splitlines()))
 
 
 def _unescaped(line: str) -> str:

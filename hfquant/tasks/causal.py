@@ -3,7 +3,7 @@
 import random
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,15 @@ from hfquant.tasks.base import Batch, Task, Workload, is_ready
 from hfquant.tasks.inputs import Text
 from hfquant.tasks.metrics import perplexity
 from hfquant.tasks.outputs import Outputs, token_losses
+from hfquant.tasks.probe import probe_note, probe_tokens
 from hfquant.tasks.scores import Score
 
 EVALUATED_WINDOWS = 8
 DECODED_TOKENS = 32
 CHARACTERS_PER_TOKEN = 12  # a generous estimate, used to avoid tokenizing the whole of a long file
 PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibonacci(n):")
+QUESTIONS = ("What is the capital of France?", "How do I make a cup of tea?", "What is 15% of 80?")
+COMPLETED_TOKENS, ANSWERED_TOKENS = 16, 24  # of an example on the card
 
 
 def generate(model: PreTrainedModel, batch: Batch, tokens: int, exactly: bool = True, **options: Any) -> Any:
@@ -51,6 +54,10 @@ class CausalLanguage(Task):
         generates = hasattr(model, "can_generate") and model.can_generate()
         has_encoder = generates and getattr(model.config, "is_encoder_decoder", False)
         return generates and model.main_input_name == "input_ids" and not has_encoder
+
+    @cached_property
+    def parts(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(probe_tokens(self.inputs))
 
     def windows(self, samples: Samples, count: int) -> list[Batch]:
         """Up to `count` context-length windows of the samples joined into one text, spread evenly if it is long.
@@ -110,7 +117,25 @@ class CausalLanguage(Task):
             )
 
     def batches(self, samples: Samples, model: PreTrainedModel) -> list[Batch]:
-        return self.windows(samples, EVALUATED_WINDOWS)
+        return self._passages() if samples.built_in else self.windows(samples, EVALUATED_WINDOWS)
+
+    def probe_batches(self, samples: Samples) -> list[Batch]:
+        """Beside the user's data, it also adds the note that tells the card's reader which figures are on which."""
+        batches = [] if samples.built_in else self._passages()
+        if batches and probe_note(samples) not in self.notes:
+            self.notes = (*self.notes, probe_note(samples))
+        return batches
+
+    def _passages(self) -> list[Batch]:
+        """Each passage of the probe by itself, from its beginning, as far as the context allows."""
+        if not (kinds := probe_tokens(self.inputs)):
+            return []
+        start, limit = self.inputs.start_ids, self.inputs.limit
+        return [
+            Batch({"input_ids": torch.tensor([(start + row)[:limit]])}, part=kind)
+            for kind, rows in kinds.items()
+            for row in rows
+        ]
 
     def calibration_batches(self, samples: Samples, model: PreTrainedModel, tokens: int) -> list[Batch]:
         return self.windows(samples, max(1, tokens // self.inputs.limit))
@@ -134,13 +159,33 @@ class CausalLanguage(Task):
         return {"perplexity": perplexity(torch.cat(losses))}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
-        found = []
-        for prompt in PROMPTS if self.inputs.processor else ():
-            batch = self.batch([Sample(prompt)])
-            length = batch.arguments["input_ids"].shape[1]
-            ids = generate(model, batch, max(1, min(16, self.inputs.limit - length)), exactly=False)
-            found.append((prompt, self.inputs.processor.decode(ids[0, length:], skip_special_tokens=True)))
-        return found
+        """A chat model's answers to a few questions, or a base model's completions."""
+        if self._chat_prompts:
+            return [(asked, self._written(model, ids, ANSWERED_TOKENS)) for asked, ids in self._chat_prompts.items()]
+        prompts = {text: self.inputs.encode([Sample(text)])["input_ids"] for text in PROMPTS if self.inputs.processor}
+        return [(text, self._written(model, ids, COMPLETED_TOKENS)) for text, ids in prompts.items()]
+
+    @cached_property
+    def _chat_prompts(self) -> dict[str, Tensor]:
+        """Each question's ids [1, tokens], up to the answer. Empty if the model has no template that takes them."""
+        if not getattr(self.inputs.processor, "chat_template", None):
+            return {}
+        # A reasoning model would spend a short example on its thoughts. Other templates ignore `enable_thinking`.
+        options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
+        render = partial(self.inputs.processor.apply_chat_template, **options)
+        try:
+            texts = {question: render([{"role": "user", "content": question}]) for question in QUESTIONS}
+        except Exception:  # a template is the model's own code, and may raise anything
+            return {}
+        prompts = {question: torch.tensor([self._ids(text)]) for question, text in texts.items()}
+        return prompts if all(ids.numel() for ids in prompts.values()) else {}
+
+    def _written(self, model: PreTrainedModel, ids: Tensor, tokens: int) -> str:
+        """What the model writes after a prompt, or after as much of its end as the context has room for."""
+        tokens = min(tokens, self.inputs.limit // 2)
+        ids = ids[:, tokens - self.inputs.limit :]
+        written = generate(model, _prompt(ids), tokens, exactly=False)[0, ids.shape[1] :]
+        return self.inputs.processor.decode(written, skip_special_tokens=True)
 
     def workloads(self, samples: Samples | None) -> list[Workload]:
         """Prefill is the time to the first token of a long prompt. Decode generates from a prompt of four tokens."""
@@ -150,19 +195,30 @@ class CausalLanguage(Task):
         else:
             ids = self.windows(samples, 1)[0].arguments["input_ids"][:1]
         ids = ids[:, : self.inputs.limit - 1] if self.inputs.limit < 512 else ids
-
-        def prompt(ids: Tensor) -> Batch:
-            return Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-
-        prefill = partial(generate, batch=prompt(ids), tokens=1)
-        decode = partial(generate, batch=prompt(ids[:, :4]), tokens=steps)
+        prefill = partial(generate, batch=_prompt(ids), tokens=1)
+        decode = partial(generate, batch=_prompt(ids[:, :4]), tokens=steps)
         return [
             Workload("prefill", f"prefill of {ids.shape[1]} tokens", ids.shape[1], "tokens", prefill),
             Workload("decode", f"decode of {steps} tokens", steps, "tokens", decode),
         ]
 
+    def usage(self) -> tuple[list[str], list[str]]:
+        if not self._chat_prompts:
+            return super().usage()
+        return ["from transformers import AutoTokenizer"], [
+            "tokenizer = AutoTokenizer.from_pretrained(model_id)",
+            f'messages = [{{"role": "user", "content": "{QUESTIONS[0]}"}}]',
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+            "tokens = model.generate(**inputs, max_new_tokens=40)",
+            'print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        ]
+
     def usage_result(self, call: str) -> list[str]:
         return ["print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"]
+
+
+def _prompt(ids: Tensor) -> Batch:
+    return Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
 
 
 def _plain_text(sample: Sample) -> str:
