@@ -1,10 +1,12 @@
-"""A result with a file for each GGUF type, in words: which file to take, and the table that compares them."""
+"""A result with a file for each GGUF type, in words: which file to take, and the tables that compare them."""
 
+from itertools import groupby
 from typing import NamedTuple
 
+from hfquant.recipes.figures import PARTS
 from hfquant.recipes.requirements import Requirement
 from hfquant.report.results import Measurements, Report, Variant
-from hfquant.report.table import fidelity_figure, figure_of, megabytes, rate, times
+from hfquant.report.table import change, fidelity_figure, figure_of, megabytes, rate, times
 
 FAITHFUL = {  # how close to the source a file must be for its size to decide, and that in words
     "kl": (Requirement("kl", "<=", 0.05), "a KL divergence of at most 0.05"),
@@ -25,7 +27,12 @@ class Recommendation(NamedTuple):
 
 class Table(NamedTuple):
     header: list[str]
-    rows: list[list[str]]
+    rows: list[list[str]]  # after an empty one comes the header of another section
+
+    @property
+    def sections(self) -> list["Table"]:
+        blocks = (list(rows) for is_filled, rows in groupby([self.header, *self.rows], bool) if is_filled)
+        return [Table(header, rows) for header, *rows in blocks]
 
 
 def by_size(report: Report) -> list[Variant]:
@@ -65,10 +72,27 @@ def verdict(report: Report) -> str:
 
 
 def table(report: Report) -> Table:
-    """A row for each file, from the largest to the smallest."""
-    cells = [_cells(variant) for variant in by_size(report)]
-    header = list(dict.fromkeys(title for row in cells for title in row))
-    return Table(header, [[row.get(title, "") for title in header] for row in cells])
+    """The files, from the largest to the smallest. To keep it narrow, kinds of text and task metrics are sections."""
+    files = by_size(report)
+    measured = [(variant.file, variant.measurements) for variant in files if variant.measurements]
+    kinds = [{"KL divergence on": file} | _kind_cells(found) for file, found in measured if found.parts]
+    metrics = [{"File": file} | _metric_cells(found, name) for file, found in measured for name in found.metrics]
+    lines: list[list[str]] = []
+    for cells in filter(None, (list(map(_cells, files)), kinds, metrics)):
+        header = list(dict.fromkeys(title for row in cells for title in row))
+        lines += [[], header, *([row.get(title, "") for title in header] for row in cells)]
+    return Table(lines[1], lines[2:])
+
+
+def _kind_cells(measured: Measurements) -> dict[str, str]:
+    names = {f"{part}_kl": words.capitalize() for part, words in PARTS.items()}
+    return {names.get(name, name): fidelity_figure(name, value) for name, value in measured.parts.items()}
+
+
+def _metric_cells(measured: Measurements, name: str) -> dict[str, str]:
+    figure = figure_of(name)
+    before, after = map(figure.form.format, measured.metrics[name])
+    return {"Metric": figure.label, "Source": before, "This file": after, "Change": change(measured, name)}
 
 
 def _cells(variant: Variant) -> dict[str, str]:
@@ -81,9 +105,6 @@ def _cells(variant: Variant) -> dict[str, str]:
 
 def _measured_cells(measured: Measurements) -> dict[str, str]:
     cells = {COLUMNS.get(name, name): fidelity_figure(name, value) for name, value in measured.fidelity.items()}
-    for name, (before, after) in measured.metrics.items():
-        label, form = figure_of(name).label, figure_of(name).form
-        cells[f"{label} (source: {form.format(before)})"] = form.format(after)
     for timing in (timing for speed in measured.speeds for timing in speed.timings):
         title = "Speed" if timing.workload == "single" else timing.workload.capitalize()
         speed = f"{rate(timing.count / timing.seconds)} ({timing.speedup:.2f}× {timing.baseline})"

@@ -16,14 +16,16 @@ import transformers
 
 import hfquant
 from hfquant.data import built_in_text
+from hfquant.data.built_in import KINDS
 from hfquant.errors import HfquantError, InputError
 from hfquant.exports.gguf.describe import describe
 from hfquant.pipeline.gguf import build, llama_cpp
 from hfquant.report.results import Report
-from hfquant.tasks.outputs import kl_divergence
+from hfquant.tasks.outputs import kl_divergence, token_losses
 
 TO = ("--to", "gguf")
 QUICK = (*TO, "--no-benchmark")
+KIND_FIGURES = [f"{kind}_kl" for kind in KINDS]
 needs_llama_cpp = pytest.mark.skipif(not shutil.which(llama_cpp.PERPLEXITY), reason="llama.cpp is not on PATH")
 
 
@@ -65,7 +67,9 @@ def test_several_types_make_one_folder_with_the_sizes_of_the_dry_run(model, run)
     kl = {one["name"]: one["figures"]["kl"] for one in done["variants"]}
     assert kl["F16"] < kl["Q8_0"] / 10 and kl["Q8_0"] < kl["Q4_0"] / 10
     assert done["figures"] == next(one["figures"] for one in done["variants"] if one["file"] == done["recommended"])
+    assert done["figures"]["kl"] == pytest.approx(sum(done["figures"][name] for name in KIND_FIGURES) / len(KINDS))
     card = files["README.md"].decode()
+    assert "| KL divergence on | Prose |" in card and "The other figures" not in card
     assert "decoded and run in transformers" in card and "Speed was not measured" in card and "- Calibrated on" in card
     assert "--to gguf --recipe F16,Q8_0,Q4_0 --no-sampled-text" in card and done["recipe"]["sampled_text"] is False
     assert "token_embd.weight" in run("inspect", folder, "--verify").out
@@ -94,6 +98,25 @@ def test_auto_fits_its_size_under_a_name_that_ollama_knows(model, run):
     card = (result.folder / "README.md").read_text()
     assert f"MOSTLY_{variant.label}" in gguf.LlamaFileType.__members__ and f"REPO:{variant.label}\n" in card
     assert "a search chose" in card and result.figures["kl"] > 0
+
+
+@pytest.mark.parametrize(("goal", "bound"), [("code_kl", 0.002), ("perplexity_drop", 0.005)])
+def test_auto_aims_at_a_kind_of_text_or_at_a_drop(model, run, goal, bound):
+    Path("own.txt").write_text("\n".join(sample.value for sample in built_in_text("probe").items))
+    Path("auto.yaml").write_text("to: gguf\ntypes: [auto]\ncalibration_tokens: 1024\nsampled_text: false")
+    options = (
+        "--recipe",
+        "auto.yaml",
+        "--eval-data",
+        "own.txt",
+        "--require",
+        f"{goal}<={bound:%}" if "drop" in goal else f"{goal}<={bound}",
+    )
+    done = run("convert", model("llama"), *TO, *options, "-o", "out", "--json")
+    figures = done.json["figures"]
+    assert figures[goal] <= bound and f"MB, {goal} {figures[goal]:.4g}" in done.err
+    assert figures["compression"] > 2.5 and set(KIND_FIGURES) <= figures.keys()
+    assert "probe text. The other figures are on own.txt" in Path("out/README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -203,6 +226,11 @@ def test_llama_cpp_and_decoding_agree_on_a_language_model(model, tmp_path, monke
     assert rounded["kl"] == pytest.approx(expected["kl"], rel=0.1)
     assert rounded["agreement"] == pytest.approx(expected["agreement"], abs=0.05)
     assert rounded["perplexity"] == pytest.approx(expected["perplexity"], rel=0.01)
+    for name in KIND_FIGURES:
+        assert rounded[name] == pytest.approx(expected[name], rel=0.1) and exact[name] < rounded[name] / 100
+    assert len({rounded[name] for name in ("kl", *KIND_FIGURES)}) == 1 + len(KINDS)
+    (low, high), other = (report.variants[1].measurements.intervals["perplexity_drop"] for report in (native, decoded))
+    assert low < rounded["perplexity_drop"] < high and (low, high) == pytest.approx(other, abs=0.01)
     assert exact["speedup"] == 1 and rounded["prefill_speedup"] > 0 and rounded["decode_speedup"] > 0
     card = (tmp_path / "a, b" / "native" / "README.md").read_text()
     assert "as llama.cpp runs it" in card and "Ratios are to an F16 GGUF" in card and "decoded" not in card
@@ -220,6 +248,8 @@ def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatc
     native, decoded = both_ways(monkeypatch, tmp_path, model("bert"), "Q4_0", eval_data=pairs)
     assert 1 - native.figures["cosine"] == pytest.approx(1 - decoded.figures["cosine"], rel=0.1)
     assert native.figures["spearman"] == pytest.approx(decoded.figures["spearman"], abs=5)
+    low, high = native.measurements.intervals["spearman_drop"]
+    assert low <= native.figures["spearman_drop"] <= high
     assert native.figures["single_speedup"] > 0 and "llama-embedding -m bert-Q4_0.gguf" in native.usage
 
 
@@ -239,6 +269,8 @@ def test_the_base_file_holds_the_logits_that_it_is_given(model, tmp_path):
         llama_cpp.write_base_rows(file, other)
     found = llama_cpp.divergence(path, tmp_path / "base", 61)
     assert found.kl == pytest.approx(float(kl_divergence(other, logits).mean()), rel=0.01)
+    losses = token_losses(logits, windows[:, 1:][:, llama_cpp.scored_positions(61)].flatten()).view(4, -1).mean(1)
+    assert found.losses == pytest.approx(losses.tolist(), abs=2e-3)
 
     path.write_bytes(path.read_bytes()[:-1000])
     with pytest.raises(HfquantError, match=r"llama.cpp cannot run llama-F16.gguf: .* exited with status 1.*error"):

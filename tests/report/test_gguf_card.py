@@ -8,6 +8,7 @@ from hub_rules import card_errors
 from markdown_it import MarkdownIt
 
 from hfquant.checkpoint.manifest import Provenance
+from hfquant.cli.terminal import print_report
 from hfquant.report import variants
 from hfquant.report.card import for_repo, gguf_usage, render, write_card
 from hfquant.report.card_edits import merge_card
@@ -66,6 +67,22 @@ def test_the_table_and_the_plot_show_each_file(tmp_path):
     metadata = yaml.safe_load(card.split("---")[1])
     assert (metadata["library_name"], metadata["tags"]) == ("gguf", ["gguf", "llama.cpp", "hfquant"])
     assert metadata["base_model_relation"] == "quantized" and card_errors(card) == []
+
+
+def test_kinds_of_text_and_metrics_have_narrow_tables_of_their_own(capsys):
+    report = report_of("kl", (1e-5, 0.002, 0.03, 0.2), expect=["perplexity_drop<=3%"])
+    for variant in report.variants:
+        measured = variant.measurements
+        measured.parts = {"code_kl": 2 * measured.fidelity["kl"], "languages_kl": 3 * measured.fidelity["kl"]}
+        measured.metrics, measured.intervals = {"perplexity": (10, 10.2)}, {"perplexity_drop": (-0.01, 0.05)}
+    card = render(report)
+    assert MarkdownIt().enable("table").render(card.partition("## Use it")[0]).count("<table>") == 3
+    assert "| File | Size | Bits | KL divergence |\n" in card
+    assert "| KL divergence on | Code | Other languages |\n" in card and "`m-Q2_K.gguf` | 0.4000 | 0.6000 |" in card
+    assert "| Perplexity | 10.00 | 10.20 | +0.20 (95% interval -0.10 to +0.50) |" in card
+    assert card.count("the data is too small to decide") == len(report.variants)
+    print_report(report)
+    assert re.search(r"Q2_K.gguf +0.4000 +0.6000", capsys.readouterr().out)
 
 
 def test_the_repos_name_in_the_commands_is_no_edit():

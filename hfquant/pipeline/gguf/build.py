@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import yaml
@@ -18,7 +18,8 @@ from hfquant.hub.companions import copy_licences
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.pipeline.auto.goals import Goals
 from hfquant.pipeline.gates import check_gates
-from hfquant.pipeline.gguf.fidelity import EmbeddingProbe, Probe
+from hfquant.pipeline.gguf.embedding_probe import EmbeddingProbe
+from hfquant.pipeline.gguf.fidelity import Probe
 from hfquant.pipeline.gguf.measure import GgufBench, lead_with_recommended, pooling_options, probe_for
 from hfquant.pipeline.gguf.plan import FilePlan, plan_mix
 from hfquant.pipeline.gguf.search import search, smallest_bytes
@@ -26,7 +27,7 @@ from hfquant.pipeline.gguf.speed import BASELINE
 from hfquant.pipeline.gguf.write import write_files
 from hfquant.pipeline.lineage import convert_command, inherited_metadata
 from hfquant.pipeline.source_model import SourceModel
-from hfquant.recipes.figures import SIZES, SPEEDS
+from hfquant.recipes.figures import PART_FIDELITY, SIZES, SPEEDS
 from hfquant.recipes.gguf import GgufRecipe
 from hfquant.report.card import gguf_usage, write_card
 from hfquant.report.results import RECIPE_FILE, Layer, Report, Variant
@@ -138,7 +139,8 @@ class GgufBuild:
         return [(plan, layers[path]) for path, plan in places.items()]
 
     def _search(self, folder: Path, bench: GgufBench) -> tuple[FilePlan, list[Layer]]:
-        path, plan, layers = search(self.source, self.recipe, self.layout, folder.parent, bench.figures)
+        measure = partial(bench.figures, parts=not self.recipe.required_figures.isdisjoint(PART_FIDELITY))
+        path, plan, layers = search(self.source, self.recipe, self.layout, folder.parent, measure)
         shutil.move(path, folder / self._file_name(plan))
         return plan, layers
 

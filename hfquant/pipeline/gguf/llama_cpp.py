@@ -1,11 +1,13 @@
 """Runs llama.cpp's programs on a GGUF file, on the CPU, and reads what they print."""
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -37,7 +39,7 @@ class Printed(NamedTuple):
 class Divergence(NamedTuple):
     kl: float
     agreement: float
-    perplexity: float
+    losses: list[float]  # each window's mean cross-entropy
 
 
 def is_installed(program: str) -> bool:
@@ -88,15 +90,20 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
     # The ids must run as they are. Otherwise the first is replaced by BOS, and a model that adds EOS is refused.
     as_given = ",".join(f"tokenizer.ggml.add_{token}_token=bool:false" for token in ("bos", "eos"))
     options = ["--kl-divergence-base", base.resolve(), "--kl-divergence", "--override-kv", as_given]
+    windows = int(np.fromfile(base, np.int32, 1, offset=16)[0])  # the last number of the header
     for _ in range(ATTEMPTS):
         printed = _run(PERPLEXITY, model, [*options, "-c", width, "-b", width])
         if mismatch := re.search(r"inconsistent vocabulary \((\d+) vs (\d+)\)", printed.log):
             raise HfquantError(f"{model.name} has {mismatch[2]} tokens, but its source predicts {mismatch[1]}.")
         labels = (r"Mean +KLD", r"Same top p", r"Mean PPL\(Q\)")
         found = [re.search(rf"{label} *: *(-?(?:[\d.]+|nan|inf))", printed.out + printed.log) for label in labels]
-        if all(found):
+        so_far = re.findall(r"(?m)^ *\d+ +([\d.]+|-?nan|inf) +±", printed.out + printed.log)
+        if all(found) and len(so_far) == windows:
             kl, percent, perplexity = (float(match[1]) for match in found if match)
-            return Divergence(max(kl, 0.0), percent / 100, perplexity)  # the base file's rounding can take 0 below
+            # A window's row has the perplexity of all the windows up to it. The summary has the last with more digits.
+            totals = [count * math.log(float(one)) for count, one in enumerate([*so_far[:-1], perplexity], 1)]
+            losses = [after - before for before, after in pairwise([0.0, *totals])]
+            return Divergence(max(kl, 0.0), percent / 100, losses)  # the base file's rounding can take 0 below
     raise _failure(PERPLEXITY, model, "printed no result", printed.log)
 
 

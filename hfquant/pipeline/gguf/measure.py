@@ -18,13 +18,17 @@ from hfquant.exports.gguf.decode import decoded_weights
 from hfquant.exports.gguf.layout import Layout
 from hfquant.loader.skeleton import build_skeleton
 from hfquant.pipeline.gguf import llama_cpp
-from hfquant.pipeline.gguf.fidelity import EmbeddingProbe, LanguageProbe, Probe
+from hfquant.pipeline.gguf.embedding_probe import EmbeddingProbe
+from hfquant.pipeline.gguf.fidelity import Probe, Quality
+from hfquant.pipeline.gguf.language_probe import LanguageProbe
 from hfquant.pipeline.gguf.plan import plan_mix
 from hfquant.pipeline.gguf.speed import BASELINE, time_files
 from hfquant.pipeline.gguf.write import write_files
 from hfquant.pipeline.memory import fits_in_memory
 from hfquant.pipeline.source_model import SourceModel
+from hfquant.recipes.figures import metric_figures
 from hfquant.recipes.gguf import GgufRecipe
+from hfquant.report.intervals import paired_intervals, paired_metrics
 from hfquant.report.results import Measurements, Report, Speed
 from hfquant.report.variants import recommend
 from hfquant.tasks.causal import CausalLanguage
@@ -65,27 +69,29 @@ class GgufBench:
     def measure(self, report: Report, folder: Path, no_speed: str | None) -> None:
         """Adds the measurements of the report's variants. `no_speed` is a reason not to time them."""
         paths = {variant.name: folder / variant.file for variant in report.variants}
-        figures = {name: self.figures(path) for name, path in paths.items()}
+        qualities = {name: self._quality(path, parts=True) for name, path in paths.items()}
         with torch.no_grad():
-            before = self.probe.source_metrics()
+            before = self.probe.source_scores()
         no_speed = no_speed or self.cannot_time()
         speeds = {} if no_speed else self._speeds(paths)
 
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         versions |= {"llama.cpp": llama_cpp.version(self.probe.program)} if self.in_llama_cpp else {}
-        notes = [] if self.in_llama_cpp else [DECODED]
+        notes = self.probe.notes() + ([] if self.in_llama_cpp else [DECODED])
         notes += [IN_BLAS] if self.in_llama_cpp and llama_cpp.uses_blas(self.probe.program) else []
         notes += self._tokenizer_notes(folder / report.variants[0].file)
         notes += self.source.bench.data_notes()
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
         for variant in report.variants:
-            found = figures[variant.name]
+            found = qualities[variant.name]
             variant.measurements = Measurements(
                 versions=versions,
                 data=self.probe.describe(),
                 runtime="llama.cpp" if self.in_llama_cpp else None,
-                fidelity={name: value for name, value in found.items() if name not in before},
-                metrics={name: (was, found[name]) for name, was in before.items() if name in found},
+                fidelity=found.fidelity,
+                parts=found.parts,
+                metrics=paired_metrics(before, found.scores),
+                intervals=paired_intervals(before, found.scores),
                 speeds=[speeds[paths[variant.name]]] if speeds else [],
                 notes=notes,
             )
@@ -93,16 +99,22 @@ class GgufBench:
         lead_with_recommended(report)
 
     @torch.no_grad()
-    def figures(self, path: Path) -> dict[str, float]:
-        """The file's fidelity, and the task's own metric if the data has one."""
+    def figures(self, path: Path, parts: bool = True) -> dict[str, float]:
+        """The file's fidelity, and the task's metrics with their drops. Without `parts`, `code_kl` may be left out."""
+        found = self._quality(path, parts)
+        return found.fidelity | found.parts | metric_figures(paired_metrics(self.probe.source_scores(), found.scores))
+
+    @torch.no_grad()
+    def _quality(self, path: Path, parts: bool) -> Quality:
         log.info("Measuring %s %s", path.name, "in llama.cpp" if self.in_llama_cpp else "decoded, in transformers")
         if self.in_llama_cpp:
-            figures = self.probe.in_llama_cpp(path, self.scratch)
+            found = self.probe.in_llama_cpp(path, self.scratch, parts)
         else:
-            figures = self.probe.in_transformers(self._decoded(path))
-        if not all(math.isfinite(value) for name, value in figures.items() if name in ("cosine", "kl")):
+            found = self.probe.in_transformers(self._decoded(path), parts)
+        figures = found.fidelity | found.parts
+        if not all(math.isfinite(value) for name, value in figures.items() if name.endswith(("cosine", "kl"))):
             raise HfquantError(f"The outputs of {path.name} or of its source are not finite, so it is broken.")
-        return {name: value for name, value in figures.items() if math.isfinite(value)}
+        return replace(found, fidelity={name: value for name, value in found.fidelity.items() if math.isfinite(value)})
 
     def _tokenizer_notes(self, path: Path) -> list[str]:
         """A language model is measured on token ids, so a wrong tokenizer, as from a base file, would not show."""

@@ -68,7 +68,8 @@ def search(
             path, planned = scratch / f"trial-{len(trials)}.gguf", plan(choice)
             layers = encoder.write(planned, path)
             trials[key] = Trial(path, planned, layers, measure(path) if goals.max_size is None else {})
-            shown = "".join(f", {name} {value:.4g}" for name, value in trials[key].figures.items())
+            aims = {goal.figure for goal in goals.fidelity}
+            shown = "".join(f", {name} {value:.4g}" for name, value in trials[key].figures.items() if name in aims)
             log.info("Tried %.1f MB%s", planned.nbytes / 1e6, shown)
         return trials[key]
 
