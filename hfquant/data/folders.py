@@ -17,6 +17,7 @@ SUFFIXES = {
     },
     "audio": {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc", ".au", ".caf"},
 }
+FROM_TEXT_FILES = "labels from .txt files"
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -70,7 +71,7 @@ def read_media_folder(folder: Path, modality: str, encoding: str | None) -> Samp
             others.append(file)
     by_class = not labels and len({file.parent for file in media}) > 1 and all(f.parent != folder for f in media)
     samples = [Sample(file, label=file.parent.name if by_class else labels.get(_key(file))) for file in media]
-    origin = "labels from the subfolders' names" if by_class else "labels from .txt files" if labels else ""
+    origin = "labels from the subfolders' names" if by_class else FROM_TEXT_FILES if labels else ""
     return Samples(folder.resolve().name, samples, columns=origin, notes=passed_over(others))
 
 

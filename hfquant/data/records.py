@@ -24,7 +24,7 @@ def text_samples(table: Table, name: str, wanted: list[str], wanted_label: str |
     layout = None if len(chosen) > 1 else find_layout(columns, candidates)
     if layout and not pair:
         samples = [_conversation(layout, row, label) for row in table.rows]
-        return _collect(table, name, samples, "conversations", layout.positions, label)
+        return collect(table, name, samples, "conversations", layout.positions, label)
     if "input_ids" in table.columns and (wanted == ["input_ids"] or not (wanted or pair or columns.known_text(label))):
         return _token_samples(table, name, label)
 
@@ -35,8 +35,8 @@ def text_samples(table: Table, name: str, wanted: list[str], wanted_label: str |
         first, second = as_text(row[inputs[0]]), as_text(row[inputs[1]]) if inputs[1:] else None
         turns = layout.turns(row) if layout else ()  # a question about a context has its answer, for a language model
         # A row with only half of a pair is a spreadsheet's note or total.
-        samples.append(Sample(first, second, _label(row, label), turns) if first and second != "" else None)
-    return _collect(table, name, samples, "pairs" if inputs[1:] else "text", inputs, label)
+        samples.append(Sample(first, second, label_in(row, label), turns) if first and second != "" else None)
+    return collect(table, name, samples, "pairs" if inputs[1:] else "text", inputs, label)
 
 
 def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str | None, folder: Path) -> Samples:
@@ -46,33 +46,33 @@ def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str 
     label = columns.label(wanted_label, or_transcript=True)
     label = columns.remaining([position]) if label is None else label
     find_file = file_finder(folder)
-    values = (_media(row[position], find_file) for row in table.rows)
+    values = (media_in(row[position], find_file) for row in table.rows)
     samples = [
-        None if value is None else Sample(value, label=_label(row, label))
+        None if value is None else Sample(value, label=label_in(row, label))
         for value, row in zip(values, table.rows, strict=True)
     ]
-    return _collect(table, name, samples, "files", [position], label)
+    return collect(table, name, samples, "files", [position], label)
 
 
 def _conversation(layout: Layout, row: list[Any], label: int | None) -> Sample | None:
     if not (turns := layout.turns(row)):
         return None
     if label is not None and len(turns) == 2:  # a scored answer, which a reranker takes as a pair
-        return Sample(turns[0].content, turns[1].content, _label(row, label), turns)
-    return Sample("\n".join(turn.content for turn in turns), None, _label(row, label), turns)
+        return Sample(turns[0].content, turns[1].content, label_in(row, label), turns)
+    return Sample("\n".join(turn.content for turn in turns), None, label_in(row, label), turns)
 
 
 def _token_samples(table: Table, name: str, label: int | None) -> Samples:
     positions = [table.columns.index(column) for column in TOKEN_COLUMNS if column in table.columns]
     samples: list[Sample | None] = []
     for row in table.rows[:MAX_SEQUENCES]:
-        fields = {table.columns[i]: row[i] for i in positions} | {"labels": _label(row, label)}
+        fields = {table.columns[i]: row[i] for i in positions} | {"labels": label_in(row, label)}
         samples += token_samples(fields) or [None]
     table = Table(table.columns, [], table.notes or rest_unread(len(table.rows) > MAX_SEQUENCES))
-    return _collect(table, name, samples, "token ids", positions, label)
+    return collect(table, name, samples, "token ids", positions, label)
 
 
-def _collect(
+def collect(
     table: Table, name: str, samples: list[Sample | None], kind: str, inputs: list[int], label: int | None
 ) -> Samples:
     kept = [sample for sample in samples if sample is not None]
@@ -86,13 +86,13 @@ def _collect(
     return Samples(name, kept, columns=origin, notes=tuple(notes))
 
 
-def _label(row: list[Any], position: int | None) -> Any:
+def label_in(row: list[Any], position: int | None) -> Any:
     if position is None or is_blank(row[position]):
         return None
     return row[position].strip() if isinstance(row[position], str) else row[position]
 
 
-def _media(cell: Any, find_file: Callable[[str], Path]) -> Any:
+def media_in(cell: Any, find_file: Callable[[str], Path]) -> Any:
     if isinstance(cell, dict) and "array" not in cell:
         cell = cell.get("bytes") or cell.get("path")
     if is_blank(cell):

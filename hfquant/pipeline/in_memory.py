@@ -23,7 +23,7 @@ from hfquant.loader.quantizer import mark_quantized
 from hfquant.methods.base import Job
 from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.batches import Calibration, evaluating
-from hfquant.pipeline.sampled_text import calibration_mixture
+from hfquant.pipeline.sampled_text import calibration_mixture, require_real_images
 from hfquant.pipeline.stream_to_disk import require_finite_source
 from hfquant.recipes.execute import Calibrate, encode
 from hfquant.recipes.load import DEFAULT_RECIPE, load_recipe
@@ -40,7 +40,8 @@ def quantize(model: Model, recipe: RecipeLike = DEFAULT_RECIPE, *, calibration: 
         model: Any float `nn.Module`, including transformers and sentence-transformers models.
         recipe: A built-in recipe's name, the path of a YAML file, or the dict that such a file would hold.
         calibration: Data for recipes that calibrate: a file, a folder, an https URL, a Hub dataset's id, or an iterable
-            of texts, images or batches. Text models fall back on built-in text.
+            of texts, images or batches. Text models fall back on built-in text, and multimodal ones also on
+            synthetic images.
 
     Returns:
         `model` itself. Save a transformers or sentence-transformers model with its own `save_pretrained`, and any other
@@ -64,7 +65,7 @@ def quantize_in_place(
     require_finite_source(plan.float_weights, plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
-    calibrate = calibrator(body, calibration, hub_arguments, plan.samples_text)
+    calibrate = calibrator(body, calibration, hub_arguments, plan)
     with evaluating(body):
         plan, encoded = encode(plan, calibrate, lambda: deepcopy(body))
         weights = list(encoded)
@@ -99,7 +100,7 @@ def transformer_of(model: nn.Module) -> nn.Module:
 
 
 def calibrator(
-    model: nn.Module, data: DataLike | None, hub_arguments: dict[str, Any] | None = None, sampled: bool = False
+    model: nn.Module, data: DataLike | None, hub_arguments: dict[str, Any] | None = None, plan: Plan | None = None
 ) -> Calibrate:
     """A function from a token budget to calibration batches. It reads `data` once, since that may be a generator."""
 
@@ -115,7 +116,9 @@ def calibrator(
     @cache
     def calibrate(tokens: int) -> Calibration:
         task, samples = read()
-        complete = partial(sampling.complete, model) if sampled else None
+        if plan:
+            require_real_images(plan, task, samples)
+        complete = partial(sampling.complete, model) if plan and plan.samples_text else None
         return Calibration(model, task, calibration_mixture(task, samples, model, tokens, complete).batches)
 
     return calibrate

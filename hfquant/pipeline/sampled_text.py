@@ -1,4 +1,4 @@
-"""Mixes a language model's own text into its calibration batches, and keeps that text for later conversions."""
+"""Mixes calibration batches from images, text and a language model's own text, which is kept for later conversions."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,15 +16,17 @@ from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
 from hfquant.data.samples import Samples, digest
 from hfquant.engine.attach import attach_engine
-from hfquant.errors import HfquantError
+from hfquant.errors import HfquantError, InputError
 from hfquant.layers.swap import install
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.fingerprint import is_library_code
+from hfquant.methods.static import RoundStatic
 from hfquant.recipes.load import load_recipe
-from hfquant.recipes.plan import make_plan
+from hfquant.recipes.plan import Plan, make_plan
 from hfquant.tasks import Batch, Task
 from hfquant.tasks.causal import CausalLanguage
+from hfquant.tasks.multimodal import Multimodal
 
 Complete = Callable[[Tensor], Tensor]  # `sampling.complete`, on some copy of the model
 
@@ -38,6 +40,8 @@ def calibration_mixture(
     task: Task, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
 ) -> Mixture:
     """Up to `tokens` of `samples`. A language model adds as many of its own, which replace the built-in text."""
+    if isinstance(task, Multimodal):
+        return _of_both_modalities(task, samples, model, tokens, complete)
     own = None
     if complete and isinstance(task, CausalLanguage) and task.inputs.processor is not None:
         try:
@@ -53,6 +57,30 @@ def calibration_mixture(
     name = f"{own.numel():,} tokens that the model wrote"
     batches = [*given, *sampling.as_batches(own, task.inputs.limit)]  # type: ignore[attr-defined]
     return Mixture(batches, f"{samples.name} and {name}" if given else name)
+
+
+def _of_both_modalities(
+    task: Multimodal, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
+) -> Mixture:
+    """Each modality gets all of `tokens`, since each has layers of its own."""
+    parts = []
+    if images := task.images_of(samples, "calibration", task.images_within(tokens)):
+        with torch.no_grad():
+            parts.append(Mixture(task.image_batches(images, model), images.name))
+    if texts := task.texts_of(samples, "calibration"):
+        parts.append(calibration_mixture(task.text_task, texts, model, tokens, complete))
+    names = dict.fromkeys(part.name for part in parts if part.batches)
+    return Mixture([batch for part in parts for batch in part.batches], " and ".join(names))
+
+
+def require_real_images(plan: Plan, task: Task, samples: Samples) -> None:
+    """Raises if activation ranges would be fixed on synthetic images. They would clip the activations of real ones."""
+    is_static = any(isinstance(job.method, RoundStatic) for job in plan.jobs)
+    if is_static and isinstance(task, Multimodal) and task.draws_images(samples):
+        raise InputError(
+            f"Recipe {plan.recipe.name} fixes each activation's range, which takes real images. "
+            "Give --calibration (calibration= in Python) 100 or so that are like those the model will see."
+        )
 
 
 def complete_in_int8(float_weights: FloatWeights, runnable: Callable[[], PreTrainedModel], given: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from hfquant.checkpoint.reader import Stored, open_tensors, read_json
 from hfquant.common.arguments import DataLike
 from hfquant.common.progress import log
 from hfquant.data import Reader, built_in_text
+from hfquant.data.pictures import has_images
 from hfquant.data.samples import Samples
 from hfquant.errors import InputError
 from hfquant.hub.adapters import is_adapter, merge_adapter
@@ -120,12 +121,14 @@ class SourceModel:
                 raise InputError("Every evaluation sample is also a calibration sample. Give --eval-data other ones.")
             if shared := given - len(evaluation):
                 log.warning("%d evaluation samples are also calibration samples, and are left out.", shared)
-        if inputs.reads_text:
-            calibration, evaluation = calibration or built_in_text("calibration"), evaluation or built_in_text("probe")
-        elif calibration and not evaluation and len(calibration) >= HELD_OUT:
+        # Built-in text can stand in for the user's, but a few real images say more than any synthetic ones.
+        can_spare = calibration and len(calibration) >= HELD_OUT and (not inputs.reads_text or has_images(calibration))
+        if calibration and can_spare and not evaluation:
             calibration, evaluation = calibration.split(HELD_OUT)
             evaluation = evaluation.without(calibration) or None
             log.info("With no --eval-data, one calibration sample in %d is held out to measure on", HELD_OUT)
+        if inputs.reads_text:
+            calibration, evaluation = calibration or built_in_text("calibration"), evaluation or built_in_text("probe")
         self.data, self.calibration_samples, self.evaluation_samples = data, calibration, evaluation
 
     def outline(self) -> FloatWeights:

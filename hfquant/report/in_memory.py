@@ -17,7 +17,8 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: object = None) ->
             `original`.
         data: The inputs to measure on: one batch (a tensor, or a mapping of keyword arguments), a file or folder, an
             https URL, a Hub dataset's id, or an iterable of texts, images, records or batches. A text model with a
-            tokenizer needs none, and is then measured on hfquant's built-in text.
+            tokenizer needs none, and is then measured on hfquant's built-in text. A model of images and text takes
+            either or both. With no images it is measured on synthetic ones, and a warning says so.
 
     Returns:
         The figures, under the names that requirements use. `megabytes`, `float_megabytes` and `compression` count the

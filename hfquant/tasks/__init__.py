@@ -15,16 +15,19 @@ from hfquant.tasks.base import Batch, Task
 from hfquant.tasks.causal import CausalLanguage
 from hfquant.tasks.classification import Classification, Transcription
 from hfquant.tasks.embedding import Embedding, TokenEmbedding
+from hfquant.tasks.image_text import ImageText
 from hfquant.tasks.inputs import inputs_for
 from hfquant.tasks.masked import MaskedLanguage
 from hfquant.tasks.reranking import Reranking
 from hfquant.tasks.seq2seq import SequenceToSequence
 from hfquant.tasks.tagging import Tagging
+from hfquant.tasks.vision_language import VisionLanguage
 
 __all__ = ["Batch", "Task", "task_for"]
 
 TASKS: tuple[type[Task], ...] = (  # tried in this order; the plain Task fits anything
     MaskedLanguage,
+    ImageText,
     TokenEmbedding,
     Embedding,
     Transcription,
@@ -33,6 +36,7 @@ TASKS: tuple[type[Task], ...] = (  # tried in this order; the plain Task fits an
     Classification,
     QuestionAnswering,
     SequenceToSequence,
+    VisionLanguage,
     CausalLanguage,
     Task,
 )

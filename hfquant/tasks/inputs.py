@@ -88,6 +88,7 @@ class Text(Inputs):
     batch_size = 32
     max_tokens = MAX_TOKENS
     reads_chats = False  # set by the tasks whose models are prompted through a chat template
+    padding: bool | str = True  # to the longest text of a batch, or "max_length"
     _has_warned_of_template = False
 
     def load(self, location: str | Path, **options: Any) -> Processor:
@@ -115,7 +116,7 @@ class Text(Inputs):
             return super().encode(samples)
         if not all(isinstance(sample.value, str) for sample in samples):
             raise InputError(f"This model takes text, not {type(samples[0].value).__name__}.")
-        options = {"padding": True, "truncation": True, "max_length": self.limit, "return_tensors": "pt"}
+        options = {"padding": self.padding, "truncation": True, "max_length": self.limit, "return_tensors": "pt"}
         if all(chats := [self.chat_text(sample) for sample in samples]):  # a template writes its own special tokens
             return dict(self.processor([self._clipped(chat) for chat in chats], add_special_tokens=False, **options))
         seconds = [self._clipped(sample.second) for sample in samples]

@@ -1,0 +1,50 @@
+"""An image with the words that go with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from hfquant.data.samples import Sample, Samples
+
+
+@dataclass(frozen=True)
+class Picture(Sample):
+    """`label` is its class. The words are not in `second`, since a prompt that two images share is no duplicate."""
+
+    captions: tuple[str, ...] = ()
+    prompt: str | None = None
+
+    @property
+    def has_label(self) -> bool:
+        return bool(self.captions) or super().has_label
+
+
+def pictures_in(samples: Samples) -> list[Picture]:
+    return [sample for sample in samples.items if isinstance(sample, Picture)]
+
+
+def has_images(samples: Samples) -> bool:
+    return any(isinstance(sample, Picture) or holds_pixels(sample.value) for sample in samples.items)
+
+
+def holds_pixels(value: object) -> bool:
+    """Whether it is a ready-made batch with images in it. Token ids are integers."""
+    if isinstance(value, Mapping):
+        return isinstance(value.get("pixel_values"), Tensor)
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def with_captions_together(samples: Samples) -> Samples:
+    """One sample for each image. COCO and Flickr give an image a row for each of its five captions."""
+    merged: dict[object, Sample] = {}
+    for number, sample in enumerate(samples.items):
+        if not isinstance(sample, Picture):
+            merged[number] = sample
+            continue
+        key = sample.value if isinstance(sample.value, Path) else sample.digest()
+        if isinstance(first := merged.setdefault((key, str(sample.label)), sample), Picture) and first is not sample:
+            captions = tuple(dict.fromkeys((*first.captions, *sample.captions)))
+            merged[key, str(sample.label)] = replace(first, captions=captions)
+    return replace(samples, items=list(merged.values()))
