@@ -253,6 +253,23 @@ def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatc
     assert native.figures["single_speedup"] > 0 and "llama-embedding -m bert-Q4_0.gguf" in native.usage
 
 
+@pytest.mark.parametrize("runtime", [None, pytest.param("llama.cpp", marks=needs_llama_cpp)])
+def test_an_embedder_gets_the_retrieval_metrics_of_its_checkpoint(tmp_path, runtime):
+    gguf_models.save(folder := tmp_path / "bert", "bert", pooling="mean")
+    prompts = {"prompts": {"query": "hello there: ", "document": "the island: "}}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    texts = [sample.value[:60] for sample in built_in_text("probe").items[:12]]
+    rows = [{"query": a[:20], "passage": b, "relevance": int(a == b)} for a in texts for b in texts]
+    options = {"eval_data": rows, "benchmark": False, "require": ["ndcg_drop<=90%"]}
+    expected = hfquant.convert(folder, output=tmp_path / "checkpoint", **options).figures
+    result = hfquant.convert(folder, "F16", tmp_path / "gguf", to="gguf", **options)
+    for name in ("ndcg", "mrr", "recall"):
+        assert result.figures[f"float_{name}"] == pytest.approx(expected[f"float_{name}"])
+        assert result.figures[f"{name}_drop"] == 0
+    card = (result.folder / "README.md").read_text()
+    assert "| nDCG" in card and "95% interval" in card and Report.read(result.folder).measurements.runtime == runtime
+
+
 @needs_llama_cpp
 def test_the_base_file_holds_the_logits_that_it_is_given(model, tmp_path):
     """Against logits that are not the model's, llama.cpp's KL is large, and known."""

@@ -18,6 +18,8 @@ from hfquant.tasks.embedding import Embedding
 from hfquant.tasks.outputs import Fidelity, Outputs
 from hfquant.tasks.scores import Score
 
+Embed = Callable[[list[Sample]], Tensor]  # to [samples, width]
+
 
 class EmbeddingProbe(Probe):
     program = llama_cpp.EMBEDDING
@@ -43,39 +45,37 @@ class EmbeddingProbe(Probe):
         return self._source[1]
 
     def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:
-        def vectors(texts: list[str]) -> Tensor:
-            found = llama_cpp.embeddings(path, texts, self.limit, self.pooling, scratch)
-            if (width := found.shape[1]) != (expected := self._source[0].shape[1]):
+        def embed(texts: list[Sample]) -> Tensor:
+            vectors = llama_cpp.embeddings(path, [text.value for text in texts], self.limit, self.pooling, scratch)
+            if (width := vectors.shape[1]) != (expected := self._source[0].shape[1]):
                 raise HfquantError(f"{path.name} gives vectors of {width} values, and its source of {expected}.")
-            return found
+            return vectors
 
-        return self._quality(vectors)
+        return self._quality(embed)
 
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality:
-        return self._quality(partial(self._vectors, model))
-
-    def _vectors(self, model: nn.Module, texts: list[str]) -> Tensor:
-        return self.task.embed(model, list(map(Sample, texts)))
+        return self._quality(partial(self.task.embed, model))
 
     @cached_property
     def _source(self) -> tuple[Tensor, dict[str, Score]]:
-        return self._measured(partial(self._vectors, self.source.bench.reference))
+        return self._measured(partial(self.task.embed, self.source.bench.reference))
 
-    def _quality(self, vectors: Callable[[list[str]], Tensor]) -> Quality:
-        fidelity, (now, scores) = Fidelity(), self._measured(vectors)
-        fidelity.add(Outputs(vectors=self._source[0]), Outputs(vectors=now))
+    def _quality(self, embed: Embed) -> Quality:
+        fidelity, (vectors, scores) = Fidelity(), self._measured(embed)
+        fidelity.add(Outputs(vectors=self._source[0]), Outputs(vectors=vectors))
         return Quality(fidelity.figures(), scores=scores)
 
-    def _measured(self, vectors: Callable[[list[str]], Tensor]) -> tuple[Tensor, dict[str, Score]]:
+    def _measured(self, embed: Embed) -> tuple[Tensor, dict[str, Score]]:
         """The vectors of `texts`, and the task's scores. The two share many texts, and each is embedded once."""
         known: dict[str, Tensor] = {}
 
-        def embed(samples: list[Sample]) -> Tensor:
-            if new := list(dict.fromkeys(sample.value for sample in samples if sample.value not in known)):
-                known.update(zip(new, vectors(list(map(self._shortened, new))), strict=True))
-            return torch.stack([known[sample.value] for sample in samples])
+        def remembering(texts: list[Sample]) -> Tensor:
+            if new := list(dict.fromkeys(text.value for text in texts if text.value not in known)):
+                known.update(zip(new, embed([Sample(self._shortened(text)) for text in new]), strict=True))
+            return torch.stack([known[text.value] for text in texts])
 
-        return embed(self.texts), self.task.scores_of(embed, self.samples) if self.source.bench.metric_names else {}
+        scores = self.task.scores_of(remembering, self.samples) if self.source.bench.metric_names else {}
+        return remembering(self.texts), scores
 
     def _shortened(self, text: str) -> str:
         """llama.cpp does not truncate, so both sides get a text that fits, with room for tokenizers that differ."""
