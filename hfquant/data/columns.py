@@ -24,13 +24,18 @@ PROMPT_NAMES = ("instruction", "prompt", "question", "problem", "query", "user",
 ANSWER_NAMES = ("output", "response", "completion", "solution", "answer", "assistant", "chosen", "outputs", "targets")
 LABEL_NAMES = ("label", "labels", "score", "similarity", "class", "target", "sentiment")
 TRANSCRIPT_NAMES = ("transcript", "transcription", "text", "sentence")
+WORD_NAMES = ("tokens", "words", "token", "word")
+SOURCE_NAMES = ("source", "src", "sourcetext", "inputtext", "article", "document", "dialogue", "text", "input")
+SUMMARY_NAMES = ("summary", "highlights", "abstract")
+TARGET_NAMES = ("target", "tgt", "trg", "targettext", *SUMMARY_NAMES, "translation", "reference", "references")
 KNOWN_NAMES = {
     *TEXT_NAMES,
     *MEDIA_NAMES,
     *LABEL_NAMES,
     *TRANSCRIPT_NAMES,
     *(name for pair in PAIR_NAMES for name in pair),
-    *("conversations", "instruction", "output", "response", "completion", "answer"),
+    *("conversations", "instruction", "output", "response", "completion", "answer", "answers"),
+    *("tokens", "nertags", "source", "src", "tgt", "summary", "highlights"),
 }
 SAMPLED_ROWS = 500
 NUMBER_MARKS = str.maketrans(",．，−－", "...--")
@@ -92,6 +97,15 @@ class Columns:
         if name.isdecimal() and 1 <= int(name) <= len(self.names):
             return int(name) - 1
         raise InputError(f"{self.source} has no column {name!r}. {suggest(name, self.names)}")
+
+    def chosen(self, wanted: str | None) -> list[int]:
+        """The columns that --column names: none, one, or two with a comma."""
+        if not wanted or wanted in self.names:
+            return [self.find(wanted)] if wanted else []
+        return [self.find(name.strip()) for name in wanted.split(",")]
+
+    def first(self, choices: Sequence[str]) -> int | None:
+        return next(iter(self.named(choices)), None)
 
     def named(self, choices: Sequence[str]) -> list[int]:
         """The columns that have one of these names and are not empty."""

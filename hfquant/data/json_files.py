@@ -153,7 +153,8 @@ def _document(whole: Any, name: str, notes: list[str]) -> Table:
     nested = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
     has_own_text = any(isinstance(value, str) and plain_name(key) in KNOWN_NAMES for key, value in whole.items())
     has_own_ids = "input_ids" in lists and not isinstance(lists["input_ids"][0], list)
-    if any(map(is_chat, nested.values())) or has_own_ids or (has_own_text and not nested) or not lists:
+    is_one_record = has_own_text and nested.keys() <= {"answers"}
+    if any(map(is_chat, nested.values())) or has_own_ids or is_one_record or not lists:
         return _rows([whole], notes)
     if "data" in nested or len(nested) == 1:  # table, or any wrapper
         return _rows(nested.get("data") or next(iter(nested.values())), notes)

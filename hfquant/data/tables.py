@@ -1,5 +1,6 @@
 """Rows under named columns, whatever file they came from, and the limits on how much of a file is kept."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -23,13 +24,30 @@ class Table:
     columns: list[str]  # without a header, their numbers from 1
     rows: list[list[Any]]
     notes: list[str] = field(default_factory=list)  # what was left out, each as a clause
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # by column: what its numbers stand for
 
     @classmethod
-    def of_records(cls, records: list[Any], notes: Iterable[str] = ()) -> "Table":
+    def of_records(cls, records: list[Any], notes: Iterable[str] = (), features: Any = None) -> "Table":
+        """`features` are those of a Hugging Face dataset."""
         records = [record if isinstance(record, Mapping) else {"text": record} for record in records]
         columns = list(dict.fromkeys(key for record in records for key in record))
         rows = [[record.get(key) for key in columns] for record in records]
-        return cls([str(name) for name in columns], rows, list(notes))
+        return cls([str(name) for name in columns], rows, list(notes), class_names(features))
+
+
+def class_names(features: Any) -> dict[str, list[str]]:
+    """The names of each column's ClassLabel, from a dataset's `features` or from their JSON."""
+
+    def names(feature: Any) -> list[str]:
+        if isinstance(feature, list):  # as older versions of `datasets` write a sequence
+            return names(feature[0]) if feature else []
+        fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
+        if isinstance(fields.get("names"), list):
+            return list(map(str, fields["names"]))
+        return names(fields["feature"]) if "feature" in fields else []
+
+    columns = features.items() if isinstance(features, Mapping) else ()
+    return {column: found for column, feature in columns if (found := names(feature))}
 
 
 def open_data(path: Path, encoding: str | None) -> AbstractContextManager[TextFile]:
@@ -68,6 +86,11 @@ def read_parquet(path: Path, has_media: bool) -> Table:
 
     try:
         kept, is_cut = first_rows(records(), size=MAX_BYTES if has_media else None)
+        metadata = parquet.read_schema(path).metadata or {}
     except (arrow.ArrowException, OSError) as error:
         raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None
-    return Table.of_records(kept, rest_unread(is_cut))
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+    except (KeyError, TypeError, ValueError):
+        features = None
+    return Table.of_records(kept, rest_unread(is_cut), features)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
+from hfquant.data import Reader
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, flat_labels, is_ready, spread
@@ -20,6 +21,8 @@ from hfquant.tasks.scores import Score
 
 # How spreadsheets, R, SQL and the Hub's test splits write that there is no label, where the model has no such class.
 NO_LABEL = {"n/a", "na", "nan", "null", "none", "\\n", "-", "–", "—", "?", "-1", "-1.0", "-100"}
+PREMISE = "The ferry leaves at noon."
+HYPOTHESES = ("A boat sails at midday.", "The ferry never leaves.", "The ferry is full of tourists.")
 
 
 def _means_no_label(label: str) -> bool:
@@ -51,6 +54,15 @@ class Classification(Task):
             self.metrics = ("spearman",) if self.config.num_labels == 1 else ("accuracy",)
         if self.inputs.modality == "text" and getattr(self.config, "pad_token_id", None) is None:
             self.inputs.batch_size = 1  # without a padding id, a decoder cannot find each padded text's last token
+        is_inference = any("entail" in str(name).casefold() for name in (self.config.id2label or {}).values())
+        self.reads_pairs = self.labels_whole_input and inputs.reads_text and is_inference
+
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        """A config does not say that its model compares two texts, as for paraphrases, but labelled pairs do."""
+        samples = super().read(reader, data, splits)
+        first = samples.items[0]
+        self.reads_pairs |= bool(self.labels_whole_input and first.second and first.has_label and not first.turns)
+        return samples
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
         logits = batch.run(model).logits.float()
@@ -99,15 +111,34 @@ class Classification(Task):
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         if not self.labels_whole_input or is_ready(samples):
             return []
-        found = []
-        for sample in spread(self.inputs.arrange(samples.at_most(64))):
+        found, pairs = [], [Sample(PREMISE, hypothesis) for hypothesis in HYPOTHESES if self.reads_pairs]
+        for sample in pairs or spread(self.inputs.arrange(samples.at_most(64))):
             logits = self.batch([sample]).run(model).logits[0].float()
-            chance, label = logits.softmax(0).max(0)
+            chance, label = (logits.sigmoid() if self.is_multi_label else logits.softmax(0)).max(0)
             answer = f"{logits[0]:.3f}" if len(logits) == 1 else f"{self.config.id2label[int(label)]} ({chance:.1%})"
             found.append((self.inputs.describe(sample), answer))
         return found
 
+    @property
+    def is_multi_label(self) -> bool:
+        return self.config.problem_type == "multi_label_classification"
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        if not self.reads_pairs:
+            return super().usage()
+        return ["import torch", "from transformers import AutoTokenizer"], [
+            "tokenizer = AutoTokenizer.from_pretrained(model_id)",
+            f'inputs = tokenizer("{PREMISE}", "{HYPOTHESES[0]}", return_tensors="pt")',
+            "with torch.no_grad():",
+            *(f"    {line}" for line in self.usage_result("model(**inputs)")),
+        ]
+
     def usage_result(self, call: str) -> list[str]:
+        if self.labels_whole_input and self.is_multi_label:
+            return [
+                f"chances = {call}.logits[0].sigmoid().tolist()",
+                "print([model.config.id2label[i] for i, chance in enumerate(chances) if chance > 0.5])",
+            ]
         if self.labels_whole_input and self.config.num_labels > 1:
             return [f"print(model.config.id2label[{call}.logits.argmax().item()])"]
         return [f"print({call}.logits)"]

@@ -1,16 +1,178 @@
 """Token classifiers, which tag entities or parts of speech."""
 
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from hfquant.tasks.base import class_name
+from hfquant.codec import EmbeddingCodec
+from hfquant.common.progress import log
+from hfquant.data import Reader
+from hfquant.data.samples import Samples
+from hfquant.data.tables import class_names
+from hfquant.data.tagged import TaggedWords, TagSchema, whole_sentences
+from hfquant.errors import some
+from hfquant.tasks.base import EVALUATED, Batch, class_name
 from hfquant.tasks.classification import Classification
+from hfquant.tasks.entities import entities, entity_f1, split_tag
+from hfquant.tasks.inputs import Inputs, Text
+from hfquant.tasks.scores import Score, ratio_of_sums
+
+SENTENCES = (
+    "Maria Keller flew from Hamburg to Lisbon for Siemens.",
+    "The United Nations sent Daniel Osei to Kenya in March.",
+    "A French team from Airbus met Lucy Tran in New York.",
+)
 
 
 class Tagging(Classification):
     name = "token classification"
+    labels_needed = "words with their tags: a CoNLL file, or rows with `tokens` and `ner_tags`"
+    reads_chats = False
+    inputs: Text
 
     @classmethod
     def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
         return class_name(model).endswith("ForTokenClassification")
+
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
+        super().__init__(model, inputs, location)
+        self.tags = [str(self.config.id2label.get(i, i)) for i in range(self.config.num_labels)]
+        self.has_names = not all(re.fullmatch(r"LABEL_\d+", tag) for tag in self.tags)
+        # Parts of speech make no entities, and are measured word by word.
+        self.finds_entities = not self.has_names or any(re.fullmatch(r"O|[BI][-_].+", tag) for tag in self.tags)
+        self.metrics = ("f1",) if self.finds_entities else ("accuracy",)
+
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        schema = TagSchema(self.tags, class_names(getattr(data, "features", None)))
+        return replace(reader, schema=schema).read(whole_sentences(data), splits)
+
+    def _sentences(self, samples: Samples) -> list[TaggedWords]:
+        return [sample.label for sample in samples.items if isinstance(sample.label, TaggedWords)]
+
+    def _kind(self, tag: str) -> str:
+        """What must match between the data and the model, whose tagging schemes may differ."""
+        return split_tag(tag)[1] if self.finds_entities else tag.upper()
+
+    def _fault(self, samples: Samples) -> str | None:
+        tags = {tag for sentence in self._sentences(samples) for tag in sentence.tags}
+        if not tags or not self.inputs.reads_text:
+            return f"Give --eval-data {self.labels_needed}."
+        if not self.has_names:
+            return "The model's tags have no names, so its entities are unknown. Set id2label in its config.json."
+        known = set(map(self._kind, self.tags))
+        if unknown := sorted(tag for tag in tags if self._kind(tag) not in known):
+            return f"The tag {unknown[0]!r:.100} is none of this model's, which are {some(self.tags, 12)}."
+        return "It has no entity: every tag is O." if self.finds_entities and not entities(list(tags)) else None
+
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return () if self._fault(samples) else self.metrics
+
+    def why_unmeasurable(self, samples: Samples) -> str:
+        return self._fault(samples) or ""
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        sentences = self._sentences(samples.labelled().at_most(EVALUATED["text"]))
+        gold, predicted = [s.tags for s in sentences], self.tag_words(model, [s.words for s in sentences])
+        pairs = [list(zip(a, b, strict=True)) for a, b in zip(gold, predicted, strict=True)]
+        if sentences[0].is_order_assumed and (moved := _renumbered([pair for some in pairs for pair in some])):
+            self._report_numbering(*moved[0])
+            return {self.metrics[0]: Score.of([math.nan] * len(sentences))}
+        if self.finds_entities:
+            return {"f1": entity_f1(gold, predicted)}
+        counts = [(sum(a.upper() == b.upper() for a, b in some), len(some)) for some in pairs]
+        return {"accuracy": Score.of(counts, ratio_of_sums)}
+
+    def _report_numbering(self, assumed: str, found: str) -> None:
+        if not self.notes:
+            self.notes = (
+                f"{self.metrics[0]} was not measured, because the data numbers its tags in another order than the "
+                f"model: its {self.tags.index(assumed)} is mostly on words that the model tags {found}, not {assumed}.",
+            )
+            log.warning("%s Write the tags as names, or give the dataset's own Parquet file.", self.notes[0])
+
+    def tag_words(self, model: PreTrainedModel, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """Each word takes the tag of its first subword. A long sentence is read in windows that overlap."""
+        tokenizer = self.inputs.processor
+
+        def ids(texts: list[str]) -> list[list[int]]:
+            return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+
+        once, twice = ids(["the", "the the"])
+        space = "" if twice == 2 * once else " "  # byte-level BPE marks the start of a word by the space before it
+        framed = tokenizer("the").input_ids
+        at = next(i for i in range(len(framed)) if framed[i : i + len(once)] == once)
+        before, after = framed[:at], framed[at + len(once) :]
+        room = self.inputs.limit - len(before) - len(after)
+        step, unknown = max(1, 3 * room // 4), [tokenizer.unk_token_id or 0]
+
+        windows: list[list[int]] = []
+        places: list[list[tuple[int, int]]] = []  # for each word: its window, and its first subword's position there
+        for words in sentences:
+            tokens: list[int] = []
+            firsts = []
+            for pieces in ids([space + word for word in words]):
+                firsts.append(len(tokens))
+                tokens += pieces[:room] or unknown  # a tokenizer may drop a word whole, such as a soft hyphen
+            last = max(0, len(tokens) - room)
+            starts = [*range(0, last, step), last]
+            central = [min(len(starts) - 1, max(0, round((first - room / 2) / step))) for first in firsts]
+            places.append(
+                [(len(windows) + k, len(before) + first - starts[k]) for first, k in zip(firsts, central, strict=True)]
+            )
+            windows += [before + tokens[start : start + room] + after for start in starts]
+        chosen = self._top_classes(model, windows)
+        return [[self.tags[chosen[window][position]] for window, position in words] for words in places]
+
+    def _top_classes(self, model: PreTrainedModel, windows: list[list[int]]) -> dict[int, list[int]]:
+        def padded(rows: list[Tensor], value: int) -> Tensor:
+            return pad_sequence(rows, batch_first=True, padding_value=value)
+
+        order, size = sorted(range(len(windows)), key=lambda i: len(windows[i])), self.inputs.batch_size
+        found: dict[int, list[int]] = {}
+        for start in range(0, len(order), size):
+            numbers = order[start : start + size]
+            rows = [torch.tensor(windows[i]) for i in numbers]
+            ids, mask = padded(rows, self.inputs.processor.pad_token_id), padded(list(map(torch.ones_like, rows)), 0)
+            logits = Batch({"input_ids": ids, "attention_mask": mask}).run(model).logits
+            found.update(zip(numbers, logits.argmax(-1).tolist(), strict=True))
+        return found
+
+    def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
+        if not self.inputs.reads_text:
+            return []
+        sentences, found = [re.findall(r"\w+|\S", text) for text in SENTENCES], []
+        for text, words, tags in zip(SENTENCES, sentences, self.tag_words(model, sentences), strict=True):
+            spans = entities(tags) if self.finds_entities else [(tag, i, i + 1) for i, tag in enumerate(tags)]
+            named = [f"{' '.join(words[start:end])} ({kind})" for kind, start, end in spans]
+            found.append((text, ", ".join(named) or "no entities"))
+        return found
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        if not self.inputs.reads_text:
+            return super().usage()
+        strategy = "first" if self.inputs.processor.is_fast else "simple"
+        return ["from transformers import AutoTokenizer, pipeline"], [
+            "tokenizer = AutoTokenizer.from_pretrained(model_id)",
+            'tagger = pipeline("token-classification", model=model, tokenizer=tokenizer, device=model.device)',
+            f'found = tagger("{SENTENCES[0]}", aggregation_strategy="{strategy}")',
+            'print([(entity["word"], entity["entity_group"]) for entity in found])',
+        ]
+
+
+def _renumbered(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """From each word's gold and predicted tag: the different tags that mostly go with each other.
+
+    Another order of the tags gives two such pairs or more. A broken model, which gives all words one tag, gives one.
+    """
+    gold, predicted = Counter(a for a, _ in pairs), Counter(b for _, b in pairs)
+    common = Counter(pairs).most_common()
+    found = [(a, b) for (a, b), count in common if a != b and count > max(1, gold[a] / 2, predicted[b] / 2)]
+    return found if len(found) > 1 else []
