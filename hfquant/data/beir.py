@@ -122,8 +122,9 @@ def _judgements(table: tables.Table, name: str) -> Iterator[tuple[str, str, floa
 
 
 def _id(value: Any) -> str:
-    """JSON may hold as 7 or 7.0 what the qrels hold as "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    """One file may hold as 7, or after pandas as 7.0, what another holds as "7"."""
+    text = str(value).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
 def _read_texts(

@@ -25,6 +25,8 @@ PASSAGE_NAMES = (
 )
 RELEVANCE_NAMES = ("relevance", "relevancescore", "relevant", "isrelevant", "rel", "grade", "isselected", "scores")
 
+UNJUDGED = ("n/a", "#n/a", "na", "nan", "null", "none", "-", "?")
+
 
 def read_retrieval(reader: "Reader", data: object, splits: tuple[str, ...], by_name: bool = True) -> Samples:
     """As `reader` reads `data`, with `ids` on the samples that pair a query with a passage.
@@ -65,15 +67,21 @@ class _Retrieval(Schema):
             samples = replace(samples, notes=(*samples.notes, skipped))
         query, passage = (repr(table.columns[i]) for i in pair)
         origin = f"queries from {query}, passages from {passage}"
+        if label is not None and not samples.labelled():
+            return _unranked(replace(samples, columns=origin), f"{table.columns[label]!r} is blank")
         if label is not None:
             return _with_notes(replace(samples, columns=f"{origin}; relevance from {table.columns[label]!r}"))
         if negatives:
             return _with_notes(replace(samples, columns=f"{origin}; negatives from {table.columns[negatives[0]]!r}"))
         if (other := _possible_relevance(columns)) is None:
             return _with_notes(replace(samples, columns=f"{origin}, all taken as relevant"))
-        note = f"nothing is ranked, since {table.columns[other]!r} may be the relevance (name it with --label-column)"
-        unranked = [replace(sample, ids=None) for sample in samples.items]
-        return replace(samples, items=unranked, columns=origin, notes=(*samples.notes, note))
+        doubt = f"{table.columns[other]!r} may be the relevance (name it with --label-column)"
+        return _unranked(replace(samples, columns=origin), doubt)
+
+
+def _unranked(samples: Samples, reason: str) -> Samples:
+    items = [replace(sample, ids=None) for sample in samples.items]
+    return replace(samples, items=items, notes=(*samples.notes, f"nothing is ranked, since {reason}"))
 
 
 def _chosen_pair(columns: Columns, wanted: str | None) -> list[int]:
@@ -120,7 +128,8 @@ def _row_judgements(
     judged += [(passage, 0) for i in negatives for passage in _listed(row[i])]
     for passage, grade in judged:
         if query and (text := as_text(passage)):
-            yield _judgement(query, text, grade.strip() if isinstance(grade, str) else grade)
+            grade = grade.strip() if isinstance(grade, str) else grade
+            yield _judgement(query, text, None if str(grade).casefold() in UNJUDGED else grade)
 
 
 def _listed(cell: Any) -> list[Any]:

@@ -86,7 +86,7 @@ class Reranking(Classification):
         collection, _ = with_candidates(samples)
         if not ranking.measurable(collection):
             return found
-        pairs, scored = _pairs(collection), {}
+        pairs, scored = _pairs(collection), dict[Sample, float]()
         for batch in self.encode(Samples(samples.name, list(dict.fromkeys(pairs)))):
             scored |= dict(zip(batch.samples, self.outputs(model, batch).scores.tolist(), strict=True))  # type: ignore[union-attr]
         counts = [len(query.candidates or ()) for query in collection.queries]

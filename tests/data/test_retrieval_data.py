@@ -56,6 +56,7 @@ def beir(folder, qrels=QRELS, name="test.tsv", header=("query-id", "corpus-id", 
     [
         {},
         {"header": None},
+        {"qrels": [tuple(map(float, row)) for row in QRELS]},
         {"name": "test.jsonl"},
         {"name": "dev.csv", "header": ("score", "doc_id", "qid"), "qrels": [row[::-1] for row in QRELS]},
         {"name": "trec.txt", "header": None, "qrels": [(q, "Q0", d, grade or -1) for q, d, grade in QRELS]},
@@ -156,6 +157,13 @@ def test_words_lists_and_negatives_give_relevance():
         [{"query": q, "docs": list(grades), "labels": list(grades.values())} for q, grades in BINARY.items()],
     ):
         assert judged(read(rows)) == BINARY
+
+
+def test_a_row_with_no_relevance_among_judged_ones_is_no_positive():
+    rows = [{"query": query, "passage": passage, "rel": grade} for query, passage, grade in ROWS]
+    unjudged = [rows[0] | {"passage": f"another {mark}", "rel": mark} for mark in ("", "N/A")]
+    assert judged(read(rows + unjudged)) == JUDGED
+    assert not judged(read(unjudged)) and "'rel' is blank" in read(unjudged).notes[0]
 
 
 def test_rows_are_positives_unless_a_column_may_be_their_relevance():
