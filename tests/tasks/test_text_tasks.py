@@ -2,8 +2,11 @@
 
 import json
 import math
+import os
 import re
+import subprocess
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 import hfquant
 from hfquant.data import Reader, built_in_text
 from hfquant.data.samples import Sample
-from hfquant.errors import InputError
+from hfquant.errors import InputError, RequirementError
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
 from hfquant.tasks.answering import CONTEXT
@@ -144,6 +147,29 @@ def test_f1_is_measured_and_the_card_shows_real_use(folder, kind, to, tmp_path, 
     else:
         assert printed and printed in CONTEXT and all(was in given.split(" / ")[1] for given, was, _ in examples)
     assert " ".join(WORDS[20:23]) not in (result.folder / "README.md").read_text()
+
+
+def test_a_gate_fails_on_tags_numbered_in_another_order(folder, tmp_path):
+    order, rows = ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"], own_labels("tagger", folder("tagger"))
+    rows = [{**row, "ner_tags": list(map(order.index, row["ner_tags"]))} for row in rows]
+    with pytest.raises(RequirementError, match="f1_drop"):
+        hfquant.convert(folder("tagger"), output=tmp_path / "out", eval_data=rows, require=["f1_drop<=1%"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "printed"),
+    [("tagger", "entity_group"), ("answers", "answer:"), ("reranker", "Bread"), ("inference", "|".join(NLI.values()))],
+)
+def test_the_javascript_shows_real_use(folder, kind, printed, tmp_path):
+    modules = Path(os.environ.get("HFQUANT_TEST_CLIENTS", tmp_path)).resolve() / "js" / "node_modules"
+    if not modules.exists():
+        pytest.skip("test_onnx_clients.py has not installed transformers.js under HFQUANT_TEST_CLIENTS")
+    repo = hfquant.convert(folder(kind), output=tmp_path / "out", to="onnx", benchmark=False).folder
+    (repo / "node_modules").symlink_to(modules)
+    (repo / "card.mjs").write_text(re.search("```js\n(.*?)```", (repo / "README.md").read_text(), re.DOTALL)[1])
+    done = subprocess.run(["node", "card.mjs"], cwd=repo, capture_output=True, text=True)
+    assert re.search(printed, done.stdout), done.stderr
 
 
 def test_question_answering_is_measured_on_questions_by_default(converted):
