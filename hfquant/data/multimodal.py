@@ -51,11 +51,7 @@ class MultimodalReader(Reader):
         if samples.columns == FROM_TEXT_FILES:
             items = [Picture(s.value, captions=_captions((s.label or "").splitlines())) for s in samples.items]
             return replace(samples, items=items, columns="captions from .txt files")
-        items = [
-            s if isinstance(s, Picture) or isinstance(s.value, str) else Picture(s.value, label=s.label)
-            for s in samples.items
-        ]
-        return replace(samples, items=items)
+        return replace(samples, items=list(map(_as_picture, samples.items)))
 
     def _file(self, path: Path) -> Samples:
         return Samples(path.name, [Picture(path)]) if _is_image_name(path) else super()._file(path)
@@ -71,7 +67,8 @@ class MultimodalReader(Reader):
     def _pictures(self, table: tables.Table, columns: Columns, image: int, chosen: list[int], folder: Path) -> Samples:
         """`chosen` holds the column of text that the user named beside the image's, if any."""
         label = columns.label(self.label_column)
-        chosen = chosen or ([] if self.label_column or (other := columns.remaining([image])) is None else [other])
+        if not (chosen or self.label_column) and (other := columns.remaining([image])) is not None:
+            chosen = [other]
         captions, asked = columns.named(CAPTION_NAMES), []
         if self.reads_prompts:
             asked = chosen or columns.named((*CHAT_NAMES, *PROMPT_NAMES))
@@ -127,6 +124,11 @@ class MultimodalReader(Reader):
         if self.reads_prompts:
             return [Picture(value, prompt=_prompt(Layout(prompt=0), [words]))]
         return [Picture(value, captions=_captions(words))]
+
+
+def _as_picture(sample: Sample) -> Sample:
+    is_bare_file = type(sample) is Sample and isinstance(sample.value, Path)
+    return Picture(sample.value, label=sample.label) if is_bare_file else sample
 
 
 def _first_items(data: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from hfquant.tasks.inputs import Inputs
 
 SYNTHETIC = (
     "The images that fidelity was measured on are synthetic: shapes, textures and writing that hfquant drew. "
-    "To measure on real ones, give --eval-data a folder of them."
+    "Photos may fare worse. To measure on real ones, give --eval-data a folder of them."
 )
 
 

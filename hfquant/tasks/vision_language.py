@@ -136,6 +136,10 @@ class VisionLanguage(Multimodal, CausalLanguage):
     def _teacher_forced(self, question: Batch, model: PreTrainedModel) -> Batch:
         """Appends the float model's answer, so that both models predict the same tokens."""
         answer, shape = self._answer(model, question, ANSWER_TOKENS), question.arguments["input_ids"].shape
+        # Fed back in, a placeholder would stand for an image that is not there, so the answer ends at the first.
+        placeholders = [getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+        ends = [place + 1 for place, token in enumerate(answer[0].tolist()) if token in placeholders]
+        answer = answer[:, : min(ends, default=ANSWER_TOKENS)]
         arguments, fed = dict(question.arguments), answer[:, :-1]
         for name, tensor in question.arguments.items():
             if name == "input_ids":
