@@ -57,4 +57,5 @@ def read_dataset(reference: str, modality: str, splits: tuple[str, ...]) -> Tabl
         records = list(islice(rows, DATASET_ROWS[modality] + 1))
     except Exception as error:  # datasets raises many types for a wrong name
         raise InputError(f"{reference} is no file or folder, and does not load as a Hub dataset: {error}") from None
-    return Table.of_records(records[: DATASET_ROWS[modality]], rest_unread(len(records) > DATASET_ROWS[modality]))
+    notes = rest_unread(len(records) > DATASET_ROWS[modality])
+    return Table.of_records(records[: DATASET_ROWS[modality]], notes, rows.features)

@@ -55,11 +55,16 @@ class Requirement:
         is_at_bound = FIGURES[self.figure].unit == "drop" and abs(value - self.bound) < LAST_BITS
         return COMPARISONS[self.comparison](self.bound if is_at_bound else value, self.bound)
 
-    def with_unit(self, value: float, digits: int = 6) -> str:
+    def with_unit(self, value: float, digits: int) -> str:
         figure = FIGURES[self.figure]
         if figure.unit in ("share", "drop") and not self.is_ambiguous:
             return f"{100 * value / figure.scale:.{digits}g}%"
         return f"{value:.{digits}g}"
+
+    def told_from_bound(self, value: float) -> str:
+        """A measured value in four digits, or in as many as it takes not to look like the bound."""
+        distinct = (n for n in range(4, 12) if self.with_unit(value, n) != self.with_unit(self.bound, n))
+        return self.with_unit(value, next(distinct, 4))
 
     def __str__(self) -> str:
         """`parse` reads this back as the same requirement."""

@@ -103,10 +103,12 @@ class Bench:
         return found
 
     @torch.no_grad()
-    def fidelity(self, model: nn.Module) -> tuple[dict[str, float], dict[str, float], list[torch.Tensor]]:
+    def fidelity(
+        self, model: nn.Module, probes: bool = True
+    ) -> tuple[dict[str, float], dict[str, float], list[torch.Tensor]]:
         """The fidelity figures, those of each part such as `code_kl`, and each batch's embeddings if there are any."""
         whole, parts, vectors = Fidelity(), defaultdict[str, Fidelity](Fidelity), []
-        for number, batch in enumerate(track(self._all_batches, "Measuring fidelity")):
+        for number, batch in enumerate(track(self._all_batches if probes else self.batches, "Measuring fidelity")):
             now, own = self.task.outputs(model, batch), Fidelity()
             own.add(self._float_outputs(number), now)
             parts[batch.part].include(own)
@@ -126,9 +128,9 @@ class Bench:
         return figures, {name: value for name, value in named.items() if name in PART_FIDELITY}, vectors
 
     @torch.no_grad()
-    def quality(self, model: nn.Module) -> dict[str, float]:
-        """Fidelity, and the task's own metrics."""
-        figures, parts, _ = self.fidelity(model)
+    def quality(self, model: nn.Module, probes: bool = True) -> dict[str, float]:
+        """Fidelity, and the task's own metrics. Without `probes`, no built-in data is run beside the user's."""
+        figures, parts, _ = self.fidelity(model, probes)
         return figures | parts | metric_figures(paired_metrics(self._float_scores, self._scores(model)))
 
     @torch.no_grad()

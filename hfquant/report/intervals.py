@@ -12,7 +12,9 @@ Pair = tuple[float, float]
 
 def paired_metrics(before: dict[str, Score], after: dict[str, Score]) -> dict[str, Pair]:
     """The source's value and the quantized model's, for each metric that is defined for both."""
-    pairs = {name: (before[name].value, score.value) for name, score in after.items() if name in METRICS}
+    pairs = {
+        name: (before[name].value, score.value) for name, score in after.items() if name in METRICS and name in before
+    }
     return {name: pair for name, pair in pairs.items() if all(map(math.isfinite, pair))}
 
 

@@ -128,13 +128,13 @@ class Check(BaseModel):
     unreached: int = 0  # quantized layers that the value says nothing of, which fail the check
 
     def __str__(self) -> str:
-        with_unit = Requirement.parse(self.requirement).with_unit
-        outcome = "not measured" if self.value is None else f"measured {with_unit(self.value)}"
+        gate = Requirement.parse(self.requirement)
+        outcome = "not measured" if self.value is None else f"measured {gate.told_from_bound(self.value)}"
         outcome += f" for {self.variant}" if self.variant else ""
         if self.unreached:
             outcome += f", but the data did not reach {counted(self.unreached, 'quantized layer')}"
         if self.interval:
-            low, high = (with_unit(end, 3) for end in self.interval)
+            low, high = (gate.with_unit(end, 3) for end in self.interval)
             outcome += f", but the data is too small to decide: the 95% interval is {low} to {high}"
         return f"{self.requirement} ({outcome})"
 

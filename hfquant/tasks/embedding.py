@@ -157,7 +157,8 @@ class Embedding(Task):
                 ranked = ranking.scores(collection, self.search.similarities(queries, index))
                 found |= {prefix + name: score for name, score in ranked.items()}
         if pairs := _scored_pairs(samples):
-            firsts, seconds = embed([Sample(p.value) for p in pairs]), embed([Sample(p.second) for p in pairs])
+            firsts = embed([self.search.text(Sample(pair.value)) for pair in pairs])
+            seconds = embed([self.search.text(Sample(pair.second)) for pair in pairs])
             gold = torch.tensor([as_number(pair.label) for pair in pairs])
             for prefix, stored in _stored(seconds, codec):
                 found[f"{prefix}spearman"] = rank_correlation(torch.cosine_similarity(firsts, stored), gold)

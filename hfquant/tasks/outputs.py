@@ -51,8 +51,10 @@ class Fidelity:
             cosines = cosine_similarity(was.vectors.double(), now.vectors.double(), eps=1e-100)
             self.values["cosine"].append(cosines + both_zero)
         if was.logits is not None and now.logits is not None:
-            pieces = zip(was.logits.split(64), now.logits.split(64), strict=True)
-            self.values["kl"] += (kl_divergence(before.double(), after.double()) for before, after in pieces)
+            # Small tensors kept between the large ones would pin the heap, so each piece's result becomes floats.
+            pieces = zip(was.logits.split(8), now.logits.split(8), strict=True)
+            found = [kl for before, after in pieces for kl in kl_divergence(before.double(), after.double()).tolist()]
+            self.values["kl"].append(torch.tensor(found, dtype=torch.float64))
             self.values["agreement"].append(was.logits.argmax(-1) == now.logits.argmax(-1))
             if was.targets is not None:
                 before, after = (token_losses(logits, was.targets) for logits in (was.logits, now.logits))

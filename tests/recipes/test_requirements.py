@@ -48,6 +48,11 @@ def test_a_doubtful_bound_is_refused_but_its_recipe_still_opens(text, complaint)
         Requirement.parse(kept).check()
 
 
+def test_a_near_miss_is_not_shown_as_the_bound():
+    gate = Requirement.parse("accuracy>=90%")
+    assert [gate.told_from_bound(value) for value in (0.754298, 0.8999991, 0.9)] == ["75.43%", "89.9999%", "90%"]
+
+
 def test_only_shares_and_correlations_take_a_percentage():
     with pytest.raises(InputError, match="kl is a plain number"):
         Requirement.parse("kl<=5%")

@@ -17,6 +17,7 @@ from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.pipeline.auto.allocation import FIVE_BITS, Allocator
 from hfquant.pipeline.auto.goals import CLOSE_ENOUGH, DIVERGENCES, TRIALS, Goals, shortfall
 from hfquant.pipeline.build import Build
+from hfquant.recipes.figures import PART_FIDELITY
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.schema import Recipe
@@ -133,8 +134,10 @@ class Search:
             build, folder = replace(self.build, recipe=recipe), self.scratch / f"trial-{len(self.trials)}"
             folder.mkdir()
             report = build.write(folder)
-            figures = self.source.bench.quality(self.source.load(folder))
-            shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+            aims_at = self.asked.required_figures
+            figures = self.source.bench.quality(self.source.load(folder), not aims_at.isdisjoint(PART_FIDELITY))
+            worth_showing = (name for name in figures if name in aims_at or name not in PART_FIDELITY)
+            shown = ", ".join(f"{name} {figures[name]:.4g}" for name in worth_showing)
             log.info("Tried %.1f MB: %s", report.weight_bytes / 1e6, shown)
             self.trials[key] = Trial(build, folder, report, figures)
         return self.trials[key]

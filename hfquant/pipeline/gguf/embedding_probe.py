@@ -1,6 +1,7 @@
 """An embedder's GGUF file against its source: the cosine between their vectors, and the task's own metrics."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
@@ -70,8 +71,9 @@ class EmbeddingProbe(Probe):
         known: dict[str, Tensor] = {}
 
         def remembering(texts: list[Sample]) -> Tensor:
-            if new := list(dict.fromkeys(text.value for text in texts if text.value not in known)):
-                known.update(zip(new, embed([Sample(self._shortened(text)) for text in new]), strict=True))
+            if new := {text.value: text for text in texts if text.value not in known}:
+                shortened = [replace(text, value=self._shortened(text.value)) for text in new.values()]
+                known.update(zip(new, embed(shortened), strict=True))
             return torch.stack([known[text.value] for text in texts])
 
         scores = self.task.scores_of(remembering, self.samples) if self.source.bench.metric_names else {}

@@ -39,6 +39,8 @@ def exported_part(source: SourceModel) -> SourceModel:
 def head_caveats(source: SourceModel) -> list[str]:
     if isinstance(source.task, MaskedLanguage):
         return ["It is the source's encoder alone, without the head that fills masks, and is compared with that part."]
+    if isinstance(source.task, Embedding) and not source.task.search.pools_prompt:
+        return ["The source does not pool a prompt's tokens, and `sentence_embedding` does. The figures include that."]
     return []
 
 
