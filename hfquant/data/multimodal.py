@@ -76,7 +76,8 @@ class MultimodalReader(Reader):
         elif chosen:
             captions = chosen
         if label is not None and plain_name(columns.names[label]) in CAPTION_NAMES:
-            label, captions = None, [label]
+            captions = [label]
+            label = None
         layout = (find_layout(columns, asked[:1]) or Layout(prompt=asked[0])) if asked else None
 
         find_file, found, crowded = file_finder(folder), list[Sample | None](), 0

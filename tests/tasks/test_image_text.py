@@ -263,6 +263,12 @@ def test_a_sentence_transformers_repo_is_measured_on_both_towers_and_loads(clip,
     assert all(0.99 < float(was.similarity(was.encode(some), now.encode(some))) < 1 for some in inputs)
 
 
+def test_a_compressed_tensors_export_is_measured_on_both_towers(clip, tmp_path):
+    recipe = {"extends": "int4-uniform", "calibration_tokens": 1024}
+    figures = hfquant.convert(clip, recipe, tmp_path / "out", to="compressed-tensors").figures
+    assert all(0.97 < figures[name] < 1 for name in ("image_cosine", "text_cosine"))
+
+
 def test_sync_notices_a_changed_image_that_a_table_names(clip, captioned, copy_of):
     table = copy_of(captioned) / "metadata.csv"
     conversion = Conversion(load_recipe("int4"), DataOptions(table))
