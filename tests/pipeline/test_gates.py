@@ -80,7 +80,8 @@ def test_a_fidelity_gate_fails_on_layers_that_the_data_never_ran(tmp_path):
 
 
 def test_experts_that_no_token_chose_are_only_listed(tmp_path):
-    source, data = tiny.save(tiny.build("mixtral"), tmp_path / "source"), [{"input_ids": [7, 7]}]
+    source, data = tmp_path / "source", [{"input_ids": [7, 7]}]
+    tiny.build("mixtral").save_pretrained(source)  # with a tokenizer, the probe would reach every expert
     result = hfquant.convert(source, output=tmp_path / "out", eval_data=data, require="kl<=1", benchmark=False)
     idle = Report.read(result.folder).measurements.idle_experts
     with torch.no_grad():
