@@ -45,8 +45,9 @@ def remeasure(
         raise InputError("This checkpoint was made from a local model. Name its folder with --source.")
     files = locate(source_name) if source_name else locate(str(report.source.id), report.source.commit)
     source = open_source(files, scratch, data, trust_remote_code)
-    if data.evaluation is not None and getattr(source.evaluation_samples, "name", None) == report.calibration:
-        raise InputError(f"This checkpoint was calibrated on {report.calibration}. Measure it on other data.")
+    name = getattr(source.evaluation_samples, "name", None)
+    if data.evaluation is not None and f"{report.calibration} and ".startswith(f"{name} and "):  # the user's is first
+        raise InputError(f"This checkpoint was calibrated on {name}. Measure it on other data.")
     if report.variants:
         optional_package("gguf", "gguf")
         from hfquant.pipeline.gguf.benchmark import remeasure_files

@@ -16,6 +16,7 @@ from hfquant.errors import HfquantError
 from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.pipeline.gates import check_gates
 from hfquant.pipeline.lineage import convert_command, inherited_metadata
+from hfquant.pipeline.sampled_text import require_real_images
 from hfquant.pipeline.source_model import HEADROOM, SourceModel
 from hfquant.pipeline.stream_to_disk import check_written, require_finite_source, write_config, write_weights
 from hfquant.recipes.execute import Encoded, encode
@@ -29,6 +30,7 @@ from hfquant.report.inherit import install_line
 from hfquant.report.inspection import describe_manifest, read_manifest
 from hfquant.report.results import RECIPE_FILE, FloatLayer, Report, weight_bytes
 from hfquant.tasks.embedding import Embedding
+from hfquant.tasks.image_text import ImageText
 
 RANGE_TOKENS = 32768  # calibration tokens for fitting the embedding ranges, unless the recipe sets a number
 
@@ -48,7 +50,7 @@ class Build:
         source, task = self.source, self.source.task
         plan = make_plan(source.outline(), self.recipe, source.data.calibration is not None)
         if plan.needs_data:
-            source.require_calibration(self.recipe.name)
+            require_real_images(plan, task, source.require_calibration(self.recipe.name))
         elif source.data.calibration is not None and not (self.fits_embedding_ranges or self.recipe.search):
             log.warning("Recipe %s has no use for calibration data.", self.recipe.name)
         self.check_requirements((*SIZES, "memory_megabytes", "speedup", *task.figures))
@@ -70,7 +72,8 @@ class Build:
     def fits_embedding_ranges(self) -> bool:
         """Whether the checkpoint gets the ranges that `EmbeddingCodec` needs to quantize output vectors."""
         wanted = self.benchmark or self.source.data.calibration is not None
-        return wanted and type(self.source.task) is Embedding and self.source.calibration_samples is not None
+        embeds = type(self.source.task) in (Embedding, ImageText)
+        return wanted and embeds and self.source.calibration_samples is not None
 
     def run(self, folder: Path) -> Report:
         return self.finish(self.write(folder), folder)

@@ -251,7 +251,7 @@ def test_a_model_that_cannot_be_fed_is_kept_unmeasured_unless_only_the_result_fa
     assert "the source too raises ValueError" in run("convert", source("bert"), "-o", "out").err
 
 
-def test_a_model_with_two_towers_is_measured_on_its_text_tower(tmp_path, monkeypatch):
+def test_two_towers_with_no_image_processor_are_measured_on_text(tmp_path, monkeypatch):
     use_known_speedups(monkeypatch)
     vision = {**tiny.SIZES, "image_size": 32, "patch_size": 8}
     model = tf.CLIPModel(

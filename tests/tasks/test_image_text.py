@@ -282,3 +282,13 @@ def test_drawings_are_seeded_and_differ_between_purposes():
     probe, calibration = ([s.digest() for s in drawn_images(name, 10).items] for name in ("probe", "calibration"))
     assert probe[:4] == [sample.digest() for sample in drawn_images("probe", 4).items]
     assert len({*probe, *calibration}) == 20
+
+
+def test_convert_asks_for_real_images_to_fix_ranges_on(clip, tmp_path):
+    with pytest.raises(InputError, match="takes real images"):
+        hfquant.convert(clip, "int8-static", tmp_path / "out")
+
+
+def test_the_codec_gets_ranges_for_both_towers_vectors(clip, captioned, tmp_path):
+    folder = hfquant.convert(clip, output=tmp_path / "out", eval_data=captioned, require="recall_drop<=10%").folder
+    assert len(hfquant.EmbeddingCodec.from_pretrained(folder).ranges[0]) == 32
