@@ -193,9 +193,6 @@ class _Tower(nn.Module):
         self.model, self.method = model, method
 
     def forward(self, **arguments: Any) -> Tensor:
-        # A compressed-tensors model unpacks its weights in a hook on its first whole forward pass, which this skips.
-        if (unpacking := getattr(self.model, "ct_decompress_hook", None)) is not None:
-            self.model._forward_pre_hooks[unpacking.id](self.model, ())
         features = getattr(self.model, self.method)(**arguments)
         return features if isinstance(features, Tensor) else features.pooler_output
 
