@@ -104,7 +104,7 @@ class Embedding(Task):
         return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
 
     def run(self, model: PreTrainedModel, batch: Batch) -> Any:
-        if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # CLAP, or a CLIP with its own pooling
+        if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # CLAP, or a pooled CLIP
             model = _TextTower(model)
         elif getattr(model.config, "is_encoder_decoder", False):
             model = model.get_encoder()
