@@ -23,6 +23,7 @@ def compare(
     json: options.Json = False,
     calibration: options.Calibration = None,
     no_sampled_text: options.NoSampledText = False,
+    effort: options.Effort = None,
     eval_data: options.EvalData = None,
     column: options.Column = None,
     label_column: options.LabelColumn = None,
@@ -39,7 +40,7 @@ def compare(
         recipes = [load_recipe(name).requiring(require or (), max_size) for name in names]
         files, data = locate(source, revision), DataOptions(calibration, eval_data, column, label_column, encoding)
         output = output or Path(f"{files.name}-comparison")
-        reports = compare(files, recipes, output, data, overwrite, trust_remote_code, not no_sampled_text)
+        reports = compare(files, recipes, output, data, overwrite, trust_remote_code, not no_sampled_text, effort)
     if json:
         return terminal.print_json({"plot": str(output / PLOT), "results": [terminal.report_json(r) for r in reports]})
     terminal.print_comparison(reports)

@@ -39,6 +39,7 @@ def convert(
     github: options.Github = False,
     calibration: options.Calibration = None,
     no_sampled_text: options.NoSampledText = False,
+    effort: options.Effort = None,
     eval_data: options.EvalData = None,
     column: options.Column = None,
     label_column: options.LabelColumn = None,
@@ -60,7 +61,7 @@ def convert(
         from hfquant.recipes.load import load_for_target
 
         chosen = load_for_target(recipe, to, gguf_base).sampling_text(not no_sampled_text)
-        chosen = chosen.requiring(require or (), max_size)
+        chosen = chosen.with_effort(effort).requiring(require or (), max_size)
         data = DataOptions(calibration, eval_data, column, label_column, encoding)
         conversion = Conversion(chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line)
         destination = None

@@ -33,6 +33,9 @@ NoBenchmark = Annotated[bool, Option("--no-benchmark", help="Measure only what a
 NoSampledText = Annotated[
     bool, _data("--no-sampled-text", help="Do not calibrate a language model on text that it writes itself.")
 ]
+Effort = Annotated[
+    str | None, _data(help="How much to calibrate: low, medium or high. By default it suits the model and the machine.")
+]
 Calibration = Annotated[str | None, _data(help="To calibrate on: a file, folder, https URL or Hub dataset.")]
 EvalData = Annotated[str | None, _data(help="To measure on, in the same forms. Labels add the task's own metric.")]
 Column = Annotated[str | None, _data(help="The data's input column, or two with a comma.")]

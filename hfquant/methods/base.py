@@ -37,6 +37,11 @@ class Method(Settings, Generic[Observed]):
         return False
 
     @property
+    def rounds_two_sided(self) -> bool:
+        """Whether it makes use of the job's `output_hessian`."""
+        return False
+
+    @property
     def observes(self) -> Literal["hessian", "ranges"] | None:
         """What it needs from calibration: the Hessian of the layer's inputs, their ranges, or nothing."""
         return None

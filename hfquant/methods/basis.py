@@ -30,6 +30,9 @@ class Basis:
 
         With column scales c, the output's rounding error grows with |weights / c| * |inputs * c|. That is least at
         c = sqrt(weight RMS / input RMS) in each column. Without a Hessian, all inputs are taken to be the same size.
+
+        With one, GPTQ follows. At its best it replaces |inputs * c| with the geometric mean of the scaled Hessian's
+        eigenvalues, which is least at c = weight RMS, whatever the inputs. The scales are set halfway between the two.
         """
         rows = sample.double()
         offset = snap(rows.mean(0))
@@ -37,7 +40,7 @@ class Basis:
             offset.zero_()  # subtracting a mean that is only noise would enlarge the small rows, and their error
         spread = _relative((rows - offset).square().mean(0).sqrt())
         if hessian is not None:
-            spread /= _relative(hessian.diagonal().double().sqrt().cpu())
+            spread = spread**1.5 / _relative(hessian.diagonal().double().sqrt().cpu()).sqrt()
         # A smooth row resembles one row of the Hadamard matrix, and would rotate into a spike. Random signs prevent it.
         coin = random.Random(0)
         signs = torch.tensor([1.0 if coin.random() < 0.5 else -1.0 for _ in offset], dtype=torch.float64)

@@ -4,6 +4,7 @@ GPTQ moves a block's values while it rounds them, so a scale that suits the valu
 Each candidate is therefore carried through the whole block, and judged by the output error that it really leaves.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -18,8 +19,8 @@ from hfquant.layers.find import Use, Weight
 from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
 from hfquant.methods.gptq import Gptq, GptqMethod
-from hfquant.methods.slabs import map_in_slabs
-from hfquant.methods.two_sided import round_two_sided
+from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.two_sided import encode_rows
 
 CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
@@ -31,7 +32,6 @@ SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 class RoundGgml(GptqMethod):
     type: str
-    damping: float = 0.1
 
     def format(self) -> GgmlFormat:
         return GGML_FORMATS[self.type]
@@ -46,18 +46,14 @@ class RoundGgml(GptqMethod):
             gptq = Gptq.prepare(observed[order][:, order], format.block, self.damping)
         names = list(job.encoding.layout)
 
-        def round_rows(rows: Tensor) -> Parts:
+        def round_rows(rows: Tensor) -> Chunk:
             parts = Rounder(format, rows[:, order]).round(gptq)
-            return parts | {"codes": parts["codes"][:, order.argsort()]}
+            return itemgetter(*names)(parts | {"codes": parts["codes"][:, order.argsort()]})
 
-        def round_and_decode(rows: Tensor) -> tuple[Parts, Tensor]:
-            return (parts := round_rows(rows)), format.decode(parts, len(order))
+        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            return (dict(zip(names, chunk, strict=True)) for chunk in map_in_slabs(round_rows, zip(chunks), observed))
 
-        if observed is not None and job.output_hessian:
-            rows = torch.cat(list(job.chunks())).to(observed.device)
-            return job.gather({}, [round_two_sided(rows, job.output_hessian.load(), round_and_decode)])
-        slabs = map_in_slabs(lambda rows: itemgetter(*names)(round_rows(rows)), zip(job.chunks()), observed)
-        return job.gather({}, (dict(zip(names, chunk, strict=True)) for chunk in slabs))
+        return encode_rows(job, {}, encode_chunks)
 
 
 def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matrix:

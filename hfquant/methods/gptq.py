@@ -19,8 +19,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from hfquant.layers.find import Weight
 from hfquant.methods.base import Method
 
+TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 LAZY_COLUMNS = 128  # GPTQ's lazy batch: the columns beyond it are updated once a batch, in one matrix product
 
 # Takes a block's index b, its values [rows, width] and U[b, b] of [width, width], and returns the rounded values.
@@ -32,7 +34,7 @@ class GptqMethod(Method[Tensor | None]):
     """The options of every method that rounds by GPTQ."""
 
     feedback: bool = True  # GPTQ's error feedback; False rounds to nearest, and needs no data
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.03  # relative to the Hessian's mean diagonal
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.1  # relative to the Hessian's mean diagonal
     correct_drift: bool = True  # see calibration/hessian.py; it costs a second forward pass, in float
 
     @property
@@ -42,6 +44,11 @@ class GptqMethod(Method[Tensor | None]):
     @property
     def corrects_drift(self) -> bool:
         return self.correct_drift
+
+    def for_weight(self, weight: Weight) -> Method:
+        if "embedding" not in weight.kinds:
+            return self
+        return self.model_copy(update={"damping": max(self.damping, TIED_DAMPING), "correct_drift": False})
 
 
 @dataclass(frozen=True)

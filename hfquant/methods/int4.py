@@ -1,5 +1,7 @@
 """int4: fits 16 grids of 16 levels to the rotated matrix, then rounds to them, by GPTQ or to nearest."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from hfquant.methods.base import Job, snap_up
 from hfquant.methods.basis import Basis
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.two_sided import encode_rows
 
 ROW_RMS = 14.0  # a row is scaled to at most this RMS, so that levels within 45 reach 3.2 sigma
 RUN_RMS = 20.0  # and so that none of its runs has a larger RMS than this
@@ -20,6 +23,10 @@ CANDIDATES = 4  # grids that GPTQ tries for each run
 
 
 class RoundInt4(GptqMethod):
+    @property
+    def rounds_two_sided(self) -> bool:
+        return self.feedback
+
     def format(self) -> Int4:
         return Int4()
 
@@ -37,9 +44,12 @@ class RoundInt4(GptqMethod):
         def round_rows(values: Tensor, scale: Tensor) -> Chunk:
             return *(grids.round_with_gptq(gptq, values) if gptq else grids.round(values)), scale
 
-        rounded = map_in_slabs(round_rows, (_normalize(basis.weights(rows)) for rows in job.chunks()), observed)
-        chunks = ({**Int4.pack(levels, choices), "scale": scale} for levels, choices, scale in rounded)
-        return job.gather({**basis.parts, "grids": grids.levels}, chunks)
+        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            normalized = (_normalize(basis.weights(rows)) for rows in chunks)
+            for levels, choices, scale in map_in_slabs(round_rows, normalized, observed):
+                yield {**Int4.pack(levels, choices), "scale": scale}
+
+        return encode_rows(job, {**basis.parts, "grids": grids.levels}, encode_chunks)
 
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 Each row's outliers are set aside, and the rest is Hadamard-rotated and normalised, so that one codebook fits all rows.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import torch
@@ -20,6 +21,7 @@ from hfquant.methods.basis import Basis
 from hfquant.methods.gptq import Gptq, GptqMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
 from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.two_sided import encode_rows
 
 PEAK_REACH = 3.0  # the largest magnitude in a normalised row at 4 bits a weight or more; twice this at fewer
 CENTROID_RANGE = 4.0  # centroids of normalised rows are clamped to this, so that their integer steps stay fine
@@ -37,13 +39,17 @@ class ProductQuantize(GptqMethod):
     def observes(self) -> Literal["hessian"] | None:
         return "hessian" if self.feedback and not self.plain else None
 
+    @property
+    def rounds_two_sided(self) -> bool:
+        return self.observes is not None
+
     def format(self) -> Pq | PlainPq:
         if self.plain:
             return PlainPq(block=self.block, centroids=self.centroids)
         return Pq(block=self.block, centroids=self.centroids, outliers=self.outliers)
 
     def for_weight(self, weight: Weight) -> Method:
-        return self.model_copy(update={"outliers": min(self.outliers, weight.geometry.columns)})
+        return super().for_weight(weight).model_copy(update={"outliers": min(self.outliers, weight.geometry.columns)})
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         if self.plain:
@@ -67,7 +73,7 @@ class ProductQuantize(GptqMethod):
         def assign(unit: Tensor, *rest: Tensor) -> Chunk:
             return self._assign(unit * gain, codebook, gptq), unit, *rest
 
-        def encode_rows(indices: Tensor, unit: Tensor, rms: Tensor, rows: Tensor, columns: Tensor) -> Parts:
+        def pack_rows(indices: Tensor, unit: Tensor, rms: Tensor, rows: Tensor, columns: Tensor) -> Parts:
             integers = codebook[indices].flatten(1)[:, : rows.shape[1]]
             scale = snap(rms * best_scale(unit, integers, None)) if gptq is None else snap(rms / gain)
             parts = {**self._pack(indices), "scale": scale}
@@ -76,8 +82,10 @@ class ProductQuantize(GptqMethod):
                 parts |= {"outlier_columns": columns, "outlier_values": (rows - decoded).gather(1, columns)}
             return parts
 
-        assigned = map_in_slabs(assign, map(normalize, job.chunks()), hessian)
-        return job.gather({**basis.parts, "codebook": codebook}, (encode_rows(*chunk) for chunk in assigned))
+        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            return (pack_rows(*chunk) for chunk in map_in_slabs(assign, map(normalize, chunks), hessian))
+
+        return encode_rows(job, {**basis.parts, "codebook": codebook}, encode_chunks)
 
     def _without_outliers(self, rows: Tensor, basis: Basis) -> tuple[Tensor, Tensor]:
         """The rotated rows with their outliers removed, and the outliers' columns as [rows, outliers]."""

@@ -150,7 +150,7 @@ class Build:
             name=files.name,
             source=manifest.source,
             recipe=manifest.recipe,
-            command=self.command(),
+            command=self.command(plan),
             calibration=source.calibrated_on if plan.needs_data else ranges_from,
             only_ranges=not plan.needs_data,
             metadata=inherited_metadata(source),
@@ -165,11 +165,12 @@ class Build:
             inputs=self.inputs,
         )
 
-    def command(self) -> list[str]:
+    def command(self, plan: Plan | None = None) -> list[str]:
         """The command line that reproduces this build, for the card."""
         name, to = self.recipe.name, self.recipe.to
         is_built_in = name in built_in_recipes() and load_for_target(name, to).resolved() == self.recipe.resolved()
         options = [*(["--to", to] if to else []), "--recipe", name if is_built_in else RECIPE_FILE]
+        options += ["--effort", plan.effort.name] if plan and plan.needs_data else []  # another machine's may differ
         return convert_command(self.source, options)
 
 

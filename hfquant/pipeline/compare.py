@@ -28,6 +28,7 @@ def compare(
     overwrite: bool,
     trust_remote_code: bool,
     sampled_text: bool = True,
+    effort: str | None = None,
 ) -> list[Report]:
     """Writes each recipe's checkpoint to `output / recipe.name`, and one plot of them all beside those."""
     output = output.expanduser().resolve()
@@ -35,7 +36,8 @@ def compare(
         source = open_source(files, Path(scratch), data, trust_remote_code)
         usual = USUAL_RECIPES if source.calibration_samples else WITHOUT_DATA
         recipes = recipes or list(map(load_recipe, usual))
-        builds = {output / recipe.name: builder(source, recipe.sampling_text(sampled_text)) for recipe in recipes}
+        recipes = [recipe.sampling_text(sampled_text).with_effort(effort) for recipe in recipes]
+        builds = {output / recipe.name: builder(source, recipe) for recipe in recipes}
         if len(builds) < len(recipes):
             raise InputError("Two of the recipes have the same name. Give one a `name:` of its own.")
         if (output / PLOT).exists() and not overwrite:

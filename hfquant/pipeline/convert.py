@@ -66,6 +66,7 @@ def convert(
     to: str | None = None,
     gguf_base: str | PathLike[str] | None = None,
     sampled_text: bool = True,
+    effort: str | None = None,
 ) -> Result:
     """Quantizes a model from the Hub or a folder, measures it, writes its card, and pushes it if asked.
 
@@ -97,6 +98,8 @@ def convert(
             hfquant does not describe itself.
         sampled_text: Whether a language model may also calibrate on text that it writes itself. `False` overrules
             the recipe.
+        effort: How much work calibration does: `"low"`, `"medium"` or `"high"`. By default, the recipe's `effort:`, or
+            else what suits the model and the machine.
 
     Returns:
         The folder, the measured figures, and the repo and commit if the result was pushed.
@@ -106,7 +109,7 @@ def convert(
         RequirementError: The model misses `require` or `max_size`. The folder is kept, and nothing is pushed.
         HfquantError: The work could not be finished.
     """
-    chosen = load_for_target(recipe, to, gguf_base).sampling_text(sampled_text)
+    chosen = load_for_target(recipe, to, gguf_base).sampling_text(sampled_text).with_effort(effort)
     chosen = chosen.requiring([require] if isinstance(require, str) else require, max_size)
     data = DataOptions(calibration, eval_data, column, label_column, encoding)
     conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import cached_assets_path
 from torch import nn
@@ -12,6 +14,7 @@ from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import data_digest, fingerprint
+from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.training.ranks import Ranks
 from hfquant.recipes.plan import Plan
@@ -36,7 +39,19 @@ def encode(plan: Plan, calibrate: Calibrate, float_copy: Callable[[], nn.Module]
 def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan, Encoded]:
     if any(job.method.observes == "ranges" for job in plan.jobs):
         plan = settle_ranges(plan, calibration())
-    return plan, encode_jobs(plan.jobs, calibration)
+    return plan, _at_effort(plan, calibration)
+
+
+def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
+    effort, jobs = plan.effort, plan.jobs
+    if any(job.method.observes == "hessian" for job in jobs):
+        effort.announce([job.weight for job in jobs], plan.calibration_tokens)
+    two_sided = [job.weight for job in jobs if job.method.rounds_two_sided and gains_from_output_hessian(job.weight)]
+    with TemporaryDirectory(prefix="hfquant-", ignore_cleanup_errors=True) as scratch:
+        if two_sided and effort.gradient_batches:
+            hessians = output_hessians(two_sided, calibration().thinned(effort.gradient_batches), Path(scratch))
+            jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
+        yield from encode_jobs(jobs, calibration, effort.corrects_drift)
 
 
 def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks) -> tuple[Plan, Encoded]:

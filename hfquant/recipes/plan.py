@@ -1,6 +1,5 @@
 """Applies a recipe to a model's shapes. That fixes each weight's format and the checkpoint's size in advance."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 
@@ -14,9 +13,8 @@ from hfquant.formats import Slot
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
+from hfquant.methods.calibration.effort import Effort, choose_effort
 from hfquant.recipes.schema import Recipe, Traits
-
-FEWEST_TOKENS, MOST_TOKENS = 16384, 131072
 
 
 @dataclass
@@ -39,8 +37,12 @@ class Plan:
         return self.recipe.sampled_text and self.recipe.finetune is None
 
     @property
+    def effort(self) -> Effort:
+        return choose_effort(self.recipe.effort, [job.weight for job in self.jobs])
+
+    @property
     def calibration_tokens(self) -> int:
-        return self.recipe.calibration_tokens or enough_tokens(job.weight for job in self.jobs)
+        return self.recipe.calibration_tokens or self.effort.tokens([job.weight for job in self.jobs])
 
     def manifest(self, provenance: Provenance) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}
@@ -69,12 +71,6 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return file_bytes(self.slots())
-
-
-def enough_tokens(weights: Iterable[Weight]) -> int:
-    """A Hessian of [columns, columns] is well estimated only from several times `columns` tokens."""
-    widest = max(weight.geometry.columns for weight in weights)
-    return min(max(FEWEST_TOKENS, 10 * widest), MOST_TOKENS)
 
 
 def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = False) -> Plan:

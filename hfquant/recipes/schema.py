@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from hfquant.common.yaml_file import Settings
 from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.methods import METHODS, Method
+from hfquant.methods.calibration.effort import EFFORTS, EffortName
 from hfquant.methods.training.settings import Finetune
 from hfquant.recipes.requirements import Requirement, size_limit
 
@@ -87,7 +88,8 @@ class BaseRecipe(Settings):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] = "custom"
     description: str = ""
     to: str | None = None  # the runtime to write for; None is hfquant's own checkpoint
-    calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None is ten times the widest layer's columns
+    calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None follows the effort
+    effort: EffortName | None = None  # None follows the model and the machine
     sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
 
     require: Requirements = []
@@ -105,6 +107,12 @@ class BaseRecipe(Settings):
         """The recipe as it is, or as `--no-sampled-text` leaves it."""
         return self if allowed else self.model_copy(update={"sampled_text": False})
 
+    def with_effort(self: SameRecipe, effort: str | None) -> SameRecipe:
+        """The recipe as it is, or as `--effort` leaves it."""
+        if effort is not None and effort not in EFFORTS:
+            raise InputError(f"{effort!r} is not an effort. {suggest(str(effort), EFFORTS)}")
+        return self.model_copy(update={"effort": effort}) if effort else self
+
     @property
     def required_figures(self) -> set[str]:
         return {Requirement.parse(text).figure for text in self.require}
@@ -114,7 +122,9 @@ class BaseRecipe(Settings):
         raise NotImplementedError
 
     def _calibration_keys(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"calibration_tokens", "sampled_text"}, exclude_defaults=True)
+        return self.model_dump(
+            mode="json", include={"calibration_tokens", "effort", "sampled_text"}, exclude_defaults=True
+        )
 
 
 class Recipe(BaseRecipe):

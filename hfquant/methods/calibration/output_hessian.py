@@ -5,6 +5,7 @@ the layer's, the divergence from a weight error E is about trace(G E H E^T), as 
 arXiv:2505.22988). Queries and keys gain most, since attention reads only a few directions of each head.
 """
 
+import re
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,19 @@ from torch import Tensor, nn
 from hfquant.checkpoint.reader import Stored, open_tensors
 from hfquant.common.progress import track
 from hfquant.layers.find import Weight
-from hfquant.methods.calibration.batches import Calibration, without_padding
+from hfquant.methods.calibration.batches import Calibration, observable, without_padding
 from hfquant.methods.calibration.hessian import token_weights, within_memory
 from hfquant.methods.calibration.sensitivity import random_score
 
 BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
 HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens would make up most of G
+
+
+def gains_from_output_hessian(weight: Weight) -> bool:
+    """Attention's layers do, and those that narrow. A layer that widens has nearly independent outputs."""
+    if weight.kinds != {"linear"} or weight.uses[1:] or not observable(weight.uses[0]):
+        return False
+    return weight.geometry.rows <= weight.geometry.columns or re.search("attn|attention", weight.name) is not None
 
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:

@@ -21,10 +21,12 @@ from hfquant.methods.calibration.runner import Runner, pausing_at, started
 from hfquant.methods.calibration.torch_state import without_autocast
 
 
-def encode_jobs(jobs: list[Job], calibration: Callable[[], Calibration]) -> Iterator[tuple[Job, Parts]]:
+def encode_jobs(
+    jobs: list[Job], calibration: Callable[[], Calibration], corrects_drift: bool = True
+) -> Iterator[tuple[Job, Parts]]:
     """Yields each job with its parts. `calibration` is called only if some method needs a Hessian."""
     if sequential := [job for job in jobs if job.method.observes == "hessian"]:
-        yield from _encode_sequentially(sequential, calibration())
+        yield from _encode_sequentially(sequential, calibration(), corrects_drift)
     for job in jobs:
         if job.method.observes != "hessian":
             yield job, _encode(job, job.observed)
@@ -36,7 +38,9 @@ def _encode(job: Job, observed: object) -> Parts:
 
 
 @torch.no_grad()
-def _encode_sequentially(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Parts]]:
+def _encode_sequentially(
+    jobs: list[Job], calibration: Calibration, corrects_drift: bool
+) -> Iterator[tuple[Job, Parts]]:
     """Encodes the jobs in the order that the model runs. One that no batch reaches is rounded without a Hessian."""
     find = calibration.model.get_submodule
     job_of = {find(use.layer): job for job in jobs for use in job.weight.uses if observable(use)}
@@ -48,7 +52,7 @@ def _encode_sequentially(jobs: list[Job], calibration: Calibration) -> Iterator[
 
     pending = {job.weight.name for job in job_of.values()} - repeated.keys()
     batches = calibration.batches if pending else []
-    float_batches = batches if any(job.method.corrects_drift for job in jobs) else []
+    float_batches = batches if corrects_drift and any(job.method.corrects_drift for job in jobs) else []
     order = {module: i for i, module in enumerate(calibration.model.modules())}
     hessians = HessianCache()
     with (

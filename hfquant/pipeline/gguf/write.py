@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import gguf
 import torch
@@ -27,18 +26,17 @@ from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.effort import Effort, choose_effort
 from hfquant.methods.calibration.output_hessian import output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.pipeline.gguf.plan import FilePlan
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.gguf import GgufRecipe
-from hfquant.recipes.plan import enough_tokens
 from hfquant.report.results import Layer
 
-FEWEST_TOKENS, CHANNEL_TOKENS, GRADIENT_BATCHES = 49152, 3072, 16
+CHANNEL_TOKENS = 3072
 TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
-TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
 
 
@@ -69,9 +67,16 @@ class Encoder:
         is_plain = len(tensor.shape) == len(weight.geometry.shape) == 2
         return is_plain and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
+    @cached_property
+    def effort(self) -> Effort:
+        return choose_effort(self.recipe.effort, list(self.weights.values()))
+
+    @property
+    def tokens(self) -> int:
+        return self.recipe.calibration_tokens or self.effort.tokens(list(self.weights.values()))
+
     def calibration(self, weights: FloatWeights | None = None) -> Calibration:
-        tokens = self.recipe.calibration_tokens or max(FEWEST_TOKENS, enough_tokens(self.weights.values()))
-        return self.source.calibration(tokens, self.recipe.sampled_text, weights)
+        return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
 
     @cached_property
     def easier(self) -> FloatWeights:
@@ -82,16 +87,19 @@ class Encoder:
 
     @cached_property
     def output_hessians(self) -> dict[str, Stored]:
+        if not (batches := self.effort.gradient_batches):
+            return {}
         sources = (str(t.source) for t in self.layout.tensors if TWO_SIDED.search(t.name) and self.shares_rows(t))
         weights = [self.weights[name] for name in dict.fromkeys(sources)]
-        return output_hessians(weights, self.calibration(self.easier).thinned(GRADIENT_BATCHES), self.scratch)
+        return output_hessians(weights, self.calibration(self.easier).thinned(batches), self.scratch)
 
     def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
         weight = self.weights[name]
-        tied: dict[str, Any] = {"damping": TIED_DAMPING, "correct_drift": False} if "embedding" in weight.kinds else {}
-        return Job(weight, RoundGgml(type=type, feedback=calibrates, **tied), floats.tensors[name])
+        return Job(weight, RoundGgml(type=type, feedback=calibrates).for_weight(weight), floats.tensors[name])
 
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:
+        if plan.uses_gptq:
+            self.effort.announce(list(self.weights.values()), self.tokens)
         floats = self.easier if plan.needs_data else self.source.float_weights
         writer = GgufWriter(path, plan.metadata, plan.slots)
         encoded = self._encoded(plan, floats, self.output_hessians if plan.uses_gptq else {})
@@ -112,7 +120,7 @@ class Encoder:
                 yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
         jobs = [self.job(name, plan.types[some[0].name], floats, plan.uses_gptq) for name, some in cut_from.items()]
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
-        for job, parts in encode_jobs(jobs, lambda: self.calibration(floats)):
+        for job, parts in encode_jobs(jobs, lambda: self.calibration(floats), self.effort.corrects_drift):
             packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
             for tensor in cut_from[job.weight.name]:
                 yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]

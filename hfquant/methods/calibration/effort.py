@@ -1,0 +1,78 @@
+"""How much work calibration does, what that takes, and the default for a model on this machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+import psutil
+import torch
+
+from hfquant.common.progress import log
+from hfquant.layers.find import Weight
+
+EffortName = Literal["low", "medium", "high"]
+
+MOST_TOKENS = 131072
+FLOPS_PER_THREAD, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32. The GPU's is a guess
+FLOPS_TO_ROUND = 60e3  # what rounding one weight costs, in the time of that many operations
+SECONDS_FOR_HIGH, SECONDS_FOR_MEDIUM = 12 * 60, 3 * 3600  # the default is the most effort that takes no longer
+
+
+@dataclass(frozen=True)
+class Effort:
+    name: EffortName
+    tokens_per_column: int  # a Hessian of [columns, columns] is well estimated only from several times `columns` tokens
+    fewest_tokens: int
+    corrects_drift: bool
+    gradient_batches: int  # for the output Hessians of two-sided feedback
+
+    def tokens(self, weights: Sequence[Weight]) -> int:
+        widest = max(weight.geometry.columns for weight in weights)
+        return min(max(self.fewest_tokens, self.tokens_per_column * widest), MOST_TOKENS)
+
+    def seconds(self, weights: Sequence[Weight], tokens: int | None = None) -> float:
+        """A rough time for one pass of GPTQ, if every token goes through every matrix."""
+        matrices = [weight.geometry for weight in weights if weight.kinds != {"embedding"}]
+        forward = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
+        hessians = sum(matrix.columns**2 for matrix in matrices)
+        per_token = 2 * forward + 3 * hessians if self.corrects_drift else forward + hessians
+        gradients = 512 * self.gradient_batches * 3 * forward
+        rounding = FLOPS_TO_ROUND * sum(prod(weight.geometry.shape) for weight in weights)
+        factoring = sum(8 * matrix.columns**3 for matrix in matrices)
+        speed = FLOPS_OF_A_GPU if torch.cuda.is_available() else FLOPS_PER_THREAD * torch.get_num_threads()
+        return ((tokens or self.tokens(weights)) * per_token + gradients + rounding + factoring) / speed
+
+    def activation_bytes(self, weights: Sequence[Weight]) -> int:
+        """Every token waits at the widest layer with its input and about as much again, twice over for drift."""
+        widest = max(weight.geometry.columns for weight in weights)
+        return self.tokens(weights) * 4 * 3 * widest * (1 + self.corrects_drift)
+
+    def announce(self, weights: Sequence[Weight], tokens: int) -> None:
+        if (minutes := self.seconds(weights, tokens) / 60) >= 1:
+            duration = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+            log.info("At --effort %s, calibrating on up to %s tokens may take %s", self.name, f"{tokens:,}", duration)
+
+
+EFFORTS = {
+    effort.name: effort
+    for effort in (
+        Effort("low", tokens_per_column=4, fewest_tokens=8192, corrects_drift=False, gradient_batches=0),
+        Effort("medium", tokens_per_column=10, fewest_tokens=16384, corrects_drift=True, gradient_batches=8),
+        Effort("high", tokens_per_column=32, fewest_tokens=16384, corrects_drift=True, gradient_batches=16),
+    )
+}
+
+
+def choose_effort(name: EffortName | None, weights: Sequence[Weight]) -> Effort:
+    """The one named, or else the most that this machine has the time and half its memory for.
+
+    It goes by the machine's size and not by its load, so that a second run gives the same files.
+    """
+    if name:
+        return EFFORTS[name]
+    room = psutil.virtual_memory().total / 2
+    for effort, limit in ((EFFORTS["high"], SECONDS_FOR_HIGH), (EFFORTS["medium"], SECONDS_FOR_MEDIUM)):
+        if effort.seconds(weights) <= limit and effort.activation_bytes(weights) <= room:
+            return effort
+    return EFFORTS["low"]
