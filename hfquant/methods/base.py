@@ -1,7 +1,7 @@
 """The base class of methods, and the job that pairs one with a weight."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar, cast
@@ -76,6 +76,7 @@ class Job:
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
     output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
+    expert_hessian: Callable[[int], Tensor] | None = None  # for a stack of experts: from its number, each one's own
 
     @property
     def encoding(self) -> Encoding:

@@ -6,7 +6,7 @@ Each candidate is therefore carried through the whole block, and judged by the o
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 
 import torch
@@ -19,8 +19,8 @@ from hfquant.layers.find import Use, Weight
 from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
 from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
-from hfquant.methods.two_sided import encode_rows
 
 CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
@@ -37,6 +37,9 @@ class RoundGgml(GptqMethod):
         return GGML_FORMATS[self.type]
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        return encode_rows(job, {}, observed, partial(self._encoder_for, job))
+
+    def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
         format, gptq = self.format(), None
         order = torch.arange(job.weight.geometry.columns)
         if observed is not None:
@@ -53,7 +56,7 @@ class RoundGgml(GptqMethod):
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
             return (dict(zip(names, chunk, strict=True)) for chunk in map_in_slabs(round_rows, zip(chunks), observed))
 
-        return encode_rows(job, {}, encode_chunks)
+        return encode_chunks
 
 
 def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matrix:

@@ -1,6 +1,7 @@
 """int4: fits 16 grids of 16 levels to the rotated matrix, then rounds to them, by GPTQ or to nearest."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
 from hfquant.methods.base import Job, snap_up
 from hfquant.methods.basis import Basis
 from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
-from hfquant.methods.two_sided import encode_rows
 
 ROW_RMS = 14.0  # a row is scaled to at most this RMS, so that levels within 45 reach 3.2 sigma
 RUN_RMS = 20.0  # and so that none of its runs has a larger RMS than this
@@ -34,22 +35,26 @@ class RoundInt4(GptqMethod):
         sample = job.sample()
         basis = Basis.fit(sample, observed)
         grids = Grids.fit(_normalize(basis.weights(sample))[0][:, : max(RUN, sample.shape[1] // RUN * RUN)])
-        gptq = None
         if observed is not None:
             grids = Grids(grids.levels.to(observed.device))
-            short = -len(observed) % GROUP
-            hessian = torch.nn.functional.pad(basis.hessian(observed), (0, short, 0, short))
-            gptq = Gptq.prepare(hessian, RUN, self.damping)
 
-        def round_rows(values: Tensor, scale: Tensor) -> Chunk:
-            return *(grids.round_with_gptq(gptq, values) if gptq else grids.round(values)), scale
+        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+            gptq = None
+            if hessian is not None:
+                short = -len(hessian) % GROUP
+                padded = torch.nn.functional.pad(basis.hessian(hessian), (0, short, 0, short))
+                gptq = Gptq.prepare(padded, RUN, self.damping)
+            return partial(encode_chunks, gptq)
 
-        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
+        def encode_chunks(gptq: Gptq | None, chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            def round_rows(values: Tensor, scale: Tensor) -> Chunk:
+                return *(grids.round_with_gptq(gptq, values) if gptq else grids.round(values)), scale
+
             normalized = (_normalize(basis.weights(rows)) for rows in chunks)
             for levels, choices, scale in map_in_slabs(round_rows, normalized, observed):
                 yield {**Int4.pack(levels, choices), "scale": scale}
 
-        return encode_rows(job, {**basis.parts, "grids": grids.levels}, encode_chunks)
+        return encode_rows(job, {**basis.parts, "grids": grids.levels}, observed, encoder_for)
 
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:

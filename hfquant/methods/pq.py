@@ -3,7 +3,8 @@
 Each row's outliers are set aside, and the rest is Hadamard-rotated and normalised, so that one codebook fits all rows.
 """
 
-from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import starmap
 from typing import Annotated, Literal
 
 import torch
@@ -20,8 +21,8 @@ from hfquant.methods.base import Job, Method, snap, snap_up
 from hfquant.methods.basis import Basis
 from hfquant.methods.gptq import Gptq, GptqMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
+from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
-from hfquant.methods.two_sided import encode_rows
 
 PEAK_REACH = 3.0  # the largest magnitude in a normalised row at 4 bits a weight or more; twice this at fewer
 CENTROID_RANGE = 4.0  # centroids of normalised rows are clamped to this, so that their integer steps stay fine
@@ -63,29 +64,29 @@ class ProductQuantize(GptqMethod):
         codebook = self._cluster(unit_sample).clamp(-CENTROID_RANGE, CENTROID_RANGE)
         gain = LEVEL_LIMIT / float(codebook.abs().max().clamp(min=1))
         codebook = (codebook * gain).round()
-        hessian = None if observed is None else basis.hessian(observed)
-        gptq = None if hessian is None else Gptq.prepare(hessian, self.block, self.damping)
 
         def normalize(rows: Tensor) -> Chunk:
             rotated, columns = self._without_outliers(rows, basis)
             return *self._unit_rows(rotated), rows, columns
 
-        def assign(unit: Tensor, *rest: Tensor) -> Chunk:
+        def assign(gptq: Gptq | None, unit: Tensor, *rest: Tensor) -> Chunk:
             return self._assign(unit * gain, codebook, gptq), unit, *rest
 
         def pack_rows(indices: Tensor, unit: Tensor, rms: Tensor, rows: Tensor, columns: Tensor) -> Parts:
             integers = codebook[indices].flatten(1)[:, : rows.shape[1]]
-            scale = snap(rms * best_scale(unit, integers, None)) if gptq is None else snap(rms / gain)
+            scale = snap(rms * best_scale(unit, integers, None)) if observed is None else snap(rms / gain)
             parts = {**self._pack(indices), "scale": scale}
             if self.outliers:
                 decoded = rotate(integers.double()) * scale[:, None] * basis.column_scale + basis.offset
                 parts |= {"outlier_columns": columns, "outlier_values": (rows - decoded).gather(1, columns)}
             return parts
 
-        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
-            return (pack_rows(*chunk) for chunk in map_in_slabs(assign, map(normalize, chunks), hessian))
+        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+            gptq = None if hessian is None else Gptq.prepare(basis.hessian(hessian), self.block, self.damping)
+            assigned = partial(map_in_slabs, partial(assign, gptq), hessian=hessian)
+            return lambda chunks: starmap(pack_rows, assigned(map(normalize, chunks)))
 
-        return encode_rows(job, {**basis.parts, "codebook": codebook}, encode_chunks)
+        return encode_rows(job, {**basis.parts, "codebook": codebook}, observed, encoder_for)
 
     def _without_outliers(self, rows: Tensor, basis: Basis) -> tuple[Tensor, Tensor]:
         """The rotated rows with their outliers removed, and the outliers' columns as [rows, outliers]."""

@@ -4,35 +4,19 @@ The cost trace(G E H E^T) is symmetric in its two sides. So GPTQ on the transpos
 can take the rows in a few groups: the method rounds one group, and the later ones move to cancel its errors.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from hfquant.formats import Parts
 from hfquant.formats.base import ceil_div
-from hfquant.methods.base import Job
 from hfquant.methods.gptq import Gptq
 
 GROUPS = 8  # rows within a group get no feedback from each other, which loses about an eighth of the gain
 DAMPING = 0.5  # G comes from fewer tokens than H, and from noisier ones
 
 RoundRows = Callable[[Tensor], tuple[Parts, Tensor]]  # from some rows to their per-row parts and their rounded values
-EncodeChunks = Callable[[Iterable[Tensor]], Iterable[Parts]]  # from chunks of rows to the per-row parts of each
-
-
-def encode_rows(job: Job, shared: Parts, encode_chunks: EncodeChunks) -> Parts:
-    """All of the job's parts: two-sidedly if it has an output Hessian, and otherwise a chunk at a time."""
-    if job.output_hessian is None:
-        return job.gather(shared, encode_chunks(job.chunks()))
-    layout = job.encoding.layout
-
-    def round_rows(rows: Tensor) -> tuple[Parts, Tensor]:
-        (own,) = encode_chunks([rows])
-        stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
-        return own, job.encoding.format.decode(stored, rows.shape[1])
-
-    return job.gather(shared, [round_two_sided(torch.cat(list(job.chunks())), job.output_hessian.load(), round_rows)])
 
 
 def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows) -> Parts:

@@ -1,5 +1,8 @@
 """int4-uniform: a grid search for each group's scale, then rounding by GPTQ or to nearest."""
 
+from collections.abc import Iterable, Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from hfquant.formats.bits import pack_bits
 from hfquant.formats.uniform_int4 import Group, UniformInt4
 from hfquant.methods.base import Job, snap_up
 from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
 
 SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)  # the scales tried, as shares of the one that clips nothing
@@ -21,6 +25,9 @@ class RoundUniformInt4(GptqMethod):
         return UniformInt4(group=self.group)
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        return encode_rows(job, {}, observed, partial(self._encoder_for, job))
+
+    def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
         gptq = None if observed is None else Gptq.prepare(observed, 1, self.damping)
         importance = torch.ones(job.weight.geometry.columns) if observed is None else observed.diagonal().cpu()
         importance = split_columns(importance / importance.max().clamp(min=1e-30), self.group)
@@ -29,9 +36,12 @@ class RoundUniformInt4(GptqMethod):
             steps = scale.repeat_interleave(self.group, 1)[:, : rows.shape[1]]
             return _levels(rows / steps) if gptq is None else _round_with_gptq(gptq, rows, steps), scale
 
-        scaled = ((rows, _best_scales(split_columns(rows, self.group), importance)) for rows in job.chunks())
-        rounded = map_in_slabs(round_rows, scaled, observed)
-        return job.gather({}, ({"codes": pack_bits(levels + 8, 4), "scale": scale} for levels, scale in rounded))
+        def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            scaled = ((rows, _best_scales(split_columns(rows, self.group), importance)) for rows in chunks)
+            for levels, scale in map_in_slabs(round_rows, scaled, observed):
+                yield {"codes": pack_bits(levels + 8, 4), "scale": scale}
+
+        return encode_chunks
 
 
 def _levels(values: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class LayerInput:
     module: nn.Module
     x: Tensor
     batch: Batch
+    others: tuple[object, ...] = ()  # its further arguments
 
     def rows(self) -> Tensor:
         return input_rows(self.module, self.x, self.batch)

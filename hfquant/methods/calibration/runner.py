@@ -42,7 +42,8 @@ def pausing_at(modules: Iterable[nn.Module]) -> Iterator[None]:
     def pause(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if isinstance(runner := getcurrent(), Runner):
             with keeping_torch_state():
-                runner.parent.switch(LayerInput(module, next(iter((*args, *kwargs.values()))), runner.batch))
+                x, *others = (*args, *kwargs.values())
+                runner.parent.switch(LayerInput(module, x, runner.batch, tuple(others)))
 
     with ExitStack() as cleanup:
         for module in modules:

@@ -3,7 +3,8 @@
 Every batch has its own runner, which pauses on reaching a layer that is to be quantized. Once all of them are paused,
 that layer's Hessian is known. It is quantized, and the batches resume through the quantized weight. So one forward pass
 serves the whole model, each layer sees the errors of those before it, and only one float weight is in memory. Drift
-correction runs each batch a second time, through the float weights. Weights that are used repeatedly are done first.
+correction runs each batch a second time, through the float weights. Weights that are used repeatedly are done first,
+and so are fused experts.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from hfquant.formats import Matrix, Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration, observable
+from hfquant.methods.calibration.experts import is_routed, routed_hessians
 from hfquant.methods.calibration.hessian import HessianCache, LayerInput, correct_drift
 from hfquant.methods.calibration.repeated import find_repeated, hessians_over_all_calls
 from hfquant.methods.calibration.runner import Runner, pausing_at, started
@@ -49,6 +51,9 @@ def _encode_sequentially(
     for job, hessian in hessians_over_all_calls(find_repeated(job_of, calibration), job_of, calibration):
         repeated[job.weight.name] = _encode(remaining.pop(job.weight.name), hessian)
         yield job, repeated[job.weight.name]
+
+    for job, pooled in routed_hessians(list(filter(is_routed, jobs)), calibration):
+        yield remaining.pop(job.weight.name), _encode(job, pooled)
 
     pending = {job.weight.name for job in job_of.values()} - repeated.keys()
     batches = calibration.batches if pending else []

@@ -180,6 +180,7 @@ class GgufBuild:
         recipe = self.recipe
         options = ["--to", "gguf", "--recipe", RECIPE_FILE if recipe.calibration_tokens else ",".join(recipe.types)]
         options += [word for goal in recipe.require for word in ("--require", goal)] if recipe.search else []
+        options += ["--effort", recipe.effort] if recipe.effort else []
         options += [] if recipe.sampled_text else ["--no-sampled-text"]
         options += ["--gguf-base", Path(recipe.gguf_base).name] if recipe.gguf_base else []
         return convert_command(self.source, options)

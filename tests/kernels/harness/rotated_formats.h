@@ -19,8 +19,8 @@ static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
 }
 
 static void check_rotated(int set, int format, int64_t rows, int64_t columns, int64_t tokens) {
-    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}};
-    const int which = between(0, 7), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
+    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 32}, {2, 64}, {2, 128}, {3, 5}, {5, 1000}};
+    const int which = between(0, 9), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
     const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0;
     const int64_t groups = ceil_div(columns, 64);
     const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32 : ceil_div(ceil_div(columns, block) * bits, 8);

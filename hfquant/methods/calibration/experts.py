@@ -1,0 +1,101 @@
+"""Hessians for the fused experts of a mixture: each from the tokens that were routed to it, in the float model.
+
+transformers stacks a layer's experts in two 3-D weights, and calls their module with the tokens, each token's chosen
+experts and its weights for them. A token's error reaches the output times that weight, so it counts by its square.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hfquant.errors import InputError
+from hfquant.methods.base import Job
+from hfquant.methods.calibration.batches import Calibration, without_padding, work_device
+from hfquant.methods.calibration.hessian import HEAVIEST_TOKEN, LayerInput, token_weights
+from hfquant.methods.calibration.runner import pausing_at, started
+from hfquant.methods.calibration.torch_state import without_autocast
+
+# An expert that saw few tokens leans on the Hessian of all of them, which counts as this many tokens for each column.
+PRIOR_TOKENS_PER_COLUMN = 0.25
+
+
+def is_routed(job: Job) -> bool:
+    """Whether it is a weight of a module with transformers' interface for experts."""
+    use = job.weight.uses[0]
+    has_interface = hasattr(use.module, "has_gate") and use.parameter in ("gate_up_proj", "up_proj", "down_proj")
+    return use.kind == "experts" and has_interface and not job.weight.uses[1:]
+
+
+def routed_hessians(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Tensor]]:
+    """Yields each job that tokens reach, with its `expert_hessian` set, and the Hessian of all its experts together."""
+    waiting: dict[nn.Module, list[Job]] = defaultdict(list)
+    for job in jobs:
+        waiting[calibration.model.get_submodule(job.weight.layer)].append(job)
+    order = {module: i for i, module in enumerate(calibration.model.modules())}
+    with pausing_at(waiting), started(calibration, calibration.batches if jobs else []) as runners:
+        while waiting and (inputs := [runner.waiting for runner in runners if runner.waiting]):
+            stack = min((given.module for given in inputs), key=order.__getitem__)
+            routing = Routing.of(stack, [given for given in inputs if given.module is stack])
+            for job in waiting.pop(stack, []) if routing else []:
+                assert routing is not None
+                yield routing.observed(job)
+            for runner in runners:
+                if waiting and runner.waiting and runner.waiting.module is stack:
+                    runner.advance()
+
+
+@dataclass(frozen=True)
+class Routing:
+    stack: Any
+    tokens: Tensor  # [tokens, width]
+    chosen: Tensor  # [tokens, k]: the numbers of each token's experts
+    shares: Tensor  # [tokens, k]: its weights for them
+
+    @classmethod
+    def of(cls, stack: nn.Module, inputs: list[LayerInput]) -> "Routing | None":
+        """None if the module was called in some other way."""
+        calls: list[list[Tensor]] = []
+        for given in inputs:
+            tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
+            if sorted(table.is_floating_point() for table in tables) != [False, True]:
+                return None
+            chosen, shares = sorted(tables, key=Tensor.is_floating_point)
+            if chosen.shape != shares.shape or len(chosen) != given.x.shape[:-1].numel():
+                return None
+            calls.append([without_padding(tensor, given.batch) for tensor in (given.x, chosen, shares)])
+        tokens, chosen, shares = (torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True))
+        return cls(stack, tokens.float(), chosen, shares.float() / shares.float().square().mean().sqrt())
+
+    @without_autocast()
+    def observed(self, job: Job) -> tuple[Job, Tensor]:
+        """Each expert's sum is made twice, since all of them together could take gigabytes."""
+        first = None
+        if job.weight.uses[0].parameter == "down_proj":
+            first = getattr(self.stack, self.first_name).clone()  # a weight that is on disk is then read only once
+        total = partial(self._sum, first)
+        pooled = sum(map(total, range(self.stack.num_experts)), torch.zeros(())) / self.chosen.numel()
+        if not pooled.isfinite().all():
+            raise InputError(f"The inputs of {job.weight.name} are not finite on the calibration data.")
+        prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
+        return replace(job, expert_hessian=lambda expert: total(expert) + prior), pooled
+
+    @property
+    def first_name(self) -> str:
+        return "gate_up_proj" if self.stack.has_gate else "up_proj"
+
+    def _sum(self, first: Tensor | None, expert: int) -> Tensor:
+        """The sum of x^T x over an expert's inputs, or given the stack's `first` weight, over its activations."""
+        token, place = torch.where(self.chosen == expert)
+        x = self.tokens[token]
+        if first is not None:
+            weight = first[expert].to(x)
+            x = x @ (weight if self.stack.is_transposed else weight.T)
+            x = x + getattr(self.stack, f"{self.first_name}_bias")[expert].to(x) if self.stack.has_bias else x
+            x = self.stack._apply_gate(x) if self.stack.has_gate else self.stack.act_fn(x)
+        x = x * self.shares[token, place, None] * token_weights(x, HEAVIEST_TOKEN).sqrt()
+        return x.T @ x
