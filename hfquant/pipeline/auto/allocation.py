@@ -15,21 +15,25 @@ import numpy as np
 from hfquant.checkpoint.reader import Stored
 from hfquant.formats import Matrix
 from hfquant.layers.geometry import Geometry
-from hfquant.methods.base import Job
+from hfquant.methods.base import Job, Method
 from hfquant.methods.calibration.sensitivity import Sensitivity
+from hfquant.methods.pq import ProductQuantize
 from hfquant.recipes.plan import Plan
 from hfquant.recipes.schema import Recipe, build_method
 
+# Blocks and centroids that the kernels decode quickly, at 1, 2, 2.5, 3, 3.5 and 4 bits a weight.
+PQ_SHAPES = ((8, 256), (4, 256), (2, 32), (2, 64), (2, 128), (2, 256))
 LADDER: tuple[tuple[str, dict[str, Any]], ...] = (  # from the smallest up; after the last comes float
-    ("pq", {"block": 4, "centroids": 256}),
-    ("pq", {"block": 2, "centroids": 64}),
-    ("pq", {"block": 2, "centroids": 256}),
+    *(("pq", {"block": d, "centroids": k, "outliers": outliers}) for d, k in PQ_SHAPES for outliers in (0, 1)),
     ("int4", {}),
     ("pq", {"block": 1, "centroids": 32, "outliers": 0}),
     ("pq", {"block": 1, "centroids": 64, "outliers": 0}),
     ("int8", {}),
 )
-FIVE_BITS, FLOAT = 4, len(LADDER)  # rungs
+FIVE_BITS, FLOAT = len(LADDER) - 3, len(LADDER)  # rungs
+# Keeping a row's largest weight costs 8 bytes, and saves about 4% of an ordinary row's error. But a coarse codebook
+# shrinks a true outlier, one this many times its row's RMS, and that multiplies the whole matrix's loss.
+OUTLIER_SAVES, TRUE_OUTLIER, LOST_OUTLIER_FACTOR = 0.04, 10.0, 3.0
 ROUNDED_INPUTS = 1.7e-4  # the relative variance that the kernel's 7-bit activations add, under any format
 RATED_LAYERS, RATED_WEIGHTS = 5, 1 << 18  # a format's error is measured on this many matrices, and weights of each
 
@@ -50,13 +54,11 @@ class Allocator:
         sizes = np.array([[*map(_file_bytes, row), row[0].stored.nbytes] for row in options])
         losses = np.zeros(sizes.shape)
         if sensitivity is not None:
-            # Rotated weights are nearly Gaussian, so a format's relative error is much the same in every matrix. It is
-            # taken as the median over a few of them, spread over the sizes but leaving out the smallest quarter.
-            rated = sorted(options, key=lambda row: row[0].stored.nbytes)[len(options) // 4 :]
-            rates = np.median([list(map(_relative_error, row)) for row in rated[:: -(-len(rated) // RATED_LAYERS)]], 0)
+            rates = _error_rates(jobs, methods)
             for i, job in enumerate(jobs):
                 own = sensitivity[job.weight.name]
                 factors = np.array([own.with_gptq if method.observes else own.rounded for method in methods])
+                factors *= _outlier_factors(job, methods)
                 losses[i, :FLOAT] = rates * factors + ROUNDED_INPUTS * own.rounded_inputs
         return cls(jobs, sizes, losses)
 
@@ -117,6 +119,37 @@ class Allocator:
 def _file_bytes(job: Job) -> int:
     """The weight's bytes, plus an estimate of its parts' entries in the safetensors header."""
     return job.encoding.nbytes + len(job.encoding.layout) * (len(job.weight.name) + 80)
+
+
+def _outlier_factors(job: Job, methods: list[Method]) -> np.ndarray:
+    """[rung]: what keeping or dropping each row's largest weight multiplies the loss by."""
+    peaks = (rows.abs().amax(1) > TRUE_OUTLIER * rows.square().mean(1).sqrt() for rows in job.chunks())
+    # An outlier in a table touches only its own token, where one in a product touches them all.
+    has_outlier = "embedding" not in job.weight.kinds and any(rows.any() for rows in peaks)
+    without = LOST_OUTLIER_FACTOR if has_outlier else 1.0
+    factors = np.ones(len(methods))
+    for rung, method in enumerate(methods):
+        if isinstance(method, ProductQuantize) and method.block > 1:
+            factors[rung] = 1 - OUTLIER_SAVES if method.outliers else without
+    return factors
+
+
+def _error_rates(jobs: list[Job], methods: list[Method]) -> np.ndarray:
+    """[rung]: each method's relative squared error, with no outliers kept.
+
+    Rotated weights are nearly Gaussian, so the error is much the same in every matrix. It is taken as the median over a
+    few of them, spread over the sizes but leaving out the smallest quarter.
+    """
+    rated = sorted(jobs, key=lambda job: job.stored.nbytes)[len(jobs) // 4 :]
+    rated = rated[:: -(-len(rated) // RATED_LAYERS)]
+    bare = [one.model_copy(update={"outliers": 0}) if isinstance(one, ProductQuantize) else one for one in methods]
+    errors = {
+        name: np.median([_relative_error(replace(job, method=method.for_weight(job.weight))) for job in rated])
+        for name, method in {repr(method): method for method in bare}.items()
+    }
+    rates = np.array([errors[repr(method)] for method in bare])
+    # Centroids are means, so they also shrink the weights by this share. The error counts against what is left.
+    return rates / np.maximum(1 - rates, 0.1)
 
 
 def _relative_error(job: Job) -> float:
