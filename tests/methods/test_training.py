@@ -1,5 +1,6 @@
 """Iterative PQ and Quant-Noise."""
 
+import contextlib
 import copy
 import logging
 import os
@@ -170,6 +171,82 @@ def test_block_noise_drops_whole_blocks_in_training_only():
             0.2, abs=0.03
         )
         assert torch.equal(embedding.eval()(ids), embedding.weight)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_block_noise_on_a_head_ignores_what_its_rows_share(tied):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, tie_word_embeddings=tied)
+    model, states = transformers.GPT2LMHeadModel(config), normal(8, 16)
+    clean = model.lm_head(states).log_softmax(1)
+
+    def noisy():
+        torch.manual_seed(1)
+        # A plain container has no `get_output_embeddings`, so only the tie marks its head.
+        with hfquant.QuantNoise(nn.ModuleList([model]) if tied else model, "block", p=0.2):
+            return model.lm_head(states).log_softmax(1)
+
+    before = noisy()
+    model.lm_head.weight.data += 5 * normal(1, 16, seed=1)  # changes no probability
+    assert torch.allclose(noisy(), before, atol=1e-4) and not torch.allclose(before, clean, atol=1e-2)
+
+
+def test_block_noise_follows_conv1ds_inputs_and_keeps_the_mean():
+    torch.manual_seed(0)
+    layer, identity = transformers.pytorch_utils.Conv1D(300, 32), torch.eye(32)
+    nn.init.ones_(layer.weight)
+    with hfquant.QuantNoise(layer, "block", p=0.2, block=8):
+        blocks = layer(identity).detach().T.reshape(300, 4, 8)
+    assert blocks.unique().tolist() == [0, 1.25] and torch.equal(blocks.amin(2), blocks.amax(2))
+    assert float(blocks.mean()) == pytest.approx(1, abs=0.05)
+
+
+def test_scalar_noises_ranges_keep_up_with_a_new_models_growth():
+    torch.manual_seed(0)
+    layer, identity = nn.Linear(64, 64, bias=False), torch.eye(64)
+    first = layer.weight.detach().clone()
+    with hfquant.QuantNoise(layer, p=1), torch.no_grad():
+        for step in range(300):
+            layer.weight.copy_(first * (1 + step / 60))
+            rounded = layer(identity)
+    assert tiny.error(rounded, layer.weight.detach().T) < 0.03
+
+
+def test_training_with_noise_lowers_the_loss_after_quantizing():
+    x = normal(4096, 16)
+    labels = ((x @ normal(16, 8, seed=1)).relu() @ normal(8, 8, seed=2)).argmax(1)
+    two_bits = {"bits": 2, "activations": False}
+
+    def train(seed, kind, **noise):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
+        optimizer, batches = torch.optim.Adam(model.parameters(), fused=True), torch.randint(3072, (500, 128))
+        with hfquant.QuantNoise(model, kind, **noise) if kind else contextlib.nullcontext():
+            for update, batch in enumerate(batches):
+                optimizer.param_groups[0]["lr"] = 0.03 * (1 - update / len(batches))
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(x[batch]), labels[batch]).backward()
+                optimizer.step()
+        return model.eval()
+
+    def loss(model):
+        return nn.functional.cross_entropy(model(x[3072:]), labels[3072:]).item()
+
+    def rounded(model):
+        with hfquant.QuantNoise(model, **two_bits):
+            return loss(model)
+
+    def clustered(model):
+        return loss(
+            hfquant.quantize(copy.deepcopy(model), {"method": "pq", "options": {"plain": True, "centroids": 16}})
+        )
+
+    seeds = range(3)  # the gain of a single run varies too much
+    plain = [train(seed, None) for seed in seeds]
+    scalar = [train(seed, "scalar", p=0.5, **two_bits) for seed in seeds]
+    block = [train(seed, "block", p=0.2) for seed in seeds]
+    assert sum(map(rounded, scalar)) < 0.9 * sum(map(rounded, plain))
+    assert sum(map(clustered, block)) < 0.9 * sum(map(clustered, plain))
 
 
 @pytest.mark.parametrize(("kind", "noise", "loss"), [("resnet", "scalar", "task"), ("llama", "block", "distillation")])

@@ -20,6 +20,7 @@ from hfquant.methods.training.hooks import transform_weight
 from hfquant.methods.training.settings import Noise
 
 BINS = 512
+SHORTEST_INTERVAL = 8  # forward passes between two fits of a range, unless `update_step` is less
 
 
 class QuantNoise:
@@ -33,11 +34,11 @@ class QuantNoise:
         kind: `"scalar"` prepares for integer formats. It rounds a share `p` of the weights in training mode, with a
             straight-through estimator for the gradient, and all of them in evaluation mode. `"block"` prepares for
             product quantization. It zeroes a share `p` of the blocks of weights in training mode, as dropout does,
-            and none in evaluation mode.
+            and none in evaluation mode. In a language model's head, a block falls to the mean row instead of zero.
         p: The probability that a value, or a block, gets noise in a forward pass. From 0 to 1; below 1 for blocks.
         bits: For scalar noise, the width of the integers to round to, from 2 to 8.
-        update_step: For scalar noise, the number of a layer's forward passes in training mode after which its
-            clipping ranges are fitted again.
+        update_step: For scalar noise, the most forward passes in training mode that a layer makes before its
+            clipping ranges are fitted again. Early in training they are fitted more often.
         activations: For scalar noise, whether each layer's output is rounded as well as its weight.
         block: For block noise, the number of consecutive weights of a row in a block, from 1 to 64.
 
@@ -73,8 +74,9 @@ class QuantNoise:
         uses = {use.module: (weight, use) for weight in weights for use in weight.uses if use.parameter == "weight"}
         if not uses:
             raise InputError("This model has no float Linear, Embedding or convolution to put noise on.")
-        self._ranges: dict[str, tuple[int, float, float]] = {}  # for each tensor: (age in steps, low, high)
+        self._ranges: dict[str, tuple[int, float, float]] = {}  # for each tensor: (training passes, low, high)
         self._training: bool | None = None  # overrides each layer's own mode, unless None
+        self._head = getattr(model, "get_output_embeddings", lambda: None)()
         self._handles = [handle for weight, use in uses.values() for handle in self._attach(weight, use)]
 
     def remove(self) -> None:
@@ -90,7 +92,8 @@ class QuantNoise:
 
     def _attach(self, weight: Weight, use: Use) -> list[RemovableHandle]:
         if self._noise.kind == "block":
-            return transform_weight(use.module, partial(self._drop_blocks, use.module, weight.geometry))
+            is_head = use.module is self._head or (use.kind == "linear" and "embedding" in weight.kinds)
+            return transform_weight(use.module, partial(self._drop_blocks, use.module, weight.geometry, is_head))
         handles = transform_weight(use.module, partial(self._round, use.module, use.name))
         if self._noise.activations:
             handles.append(
@@ -101,24 +104,39 @@ class QuantNoise:
     def _trains(self, module: nn.Module) -> bool:
         return module.training if self._training is None else self._training
 
-    def _drop_blocks(self, module: nn.Module, geometry: Geometry, weight: Tensor) -> Tensor:
+    def _drop_blocks(self, module: nn.Module, geometry: Geometry, is_head: bool, weight: Tensor) -> Tensor:
         if not self._trains(module):
             return weight
         block, p = self._noise.block, self._noise.p
         kept = torch.rand(geometry.rows, ceil_div(geometry.columns, block), device=weight.device) >= p
-        return weight * geometry.from_matrix(kept.repeat_interleave(block, 1)[:, : geometry.columns]) / (1 - p)
+        matrix = geometry.to_matrix(weight)
+        # A head's mean row adds the same to every logit, so softmax ignores it and training leaves it free to grow.
+        # Dropping it from some rows and not others would drown the logits' differences.
+        centre = matrix.mean(0) if is_head else 0
+        dropped = (matrix - centre) * kept.repeat_interleave(block, 1)[:, : geometry.columns] / (1 - p)
+        return geometry.from_matrix(centre + dropped)
 
     def _round(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
         """Fake quantization with a straight-through estimator: the rounding error is added to `x` as a constant."""
         training, top = self._trains(module), 2**self._noise.bits - 1
-        if name not in self._ranges or (training and self._ranges[name][0] >= self._noise.update_step):
-            self._ranges[name] = (0, *_histogram_range(x.detach().float(), top))
-        age, low, high = self._ranges[name]
-        self._ranges[name] = (age + training, low, high)
+        passes = self._ranges[name][0] if name in self._ranges else 0
+        if name not in self._ranges or (training and passes % self._refit_interval(passes) == 0):
+            low, high = _histogram_range(x.detach().float(), top)
+        else:
+            _, low, high = self._ranges[name]
+        self._ranges[name] = (passes + training, low, high)
         step = (high - low) / top or 1.0
         zero = round(-low / step)
         error = (x.detach() / step).round_().clamp_(-zero, top - zero).mul_(step).sub_(x.detach())
         return x + (error.mul_(torch.rand_like(error) < self._noise.p) if training else error)
+
+    def _refit_interval(self, passes: int) -> int:
+        """A 16th to an 8th of the training so far, up to `update_step`.
+
+        A new model's values grow severalfold in its first few hundred steps. A range that lags behind clips most of
+        them, and the straight-through gradient then pushes them further out.
+        """
+        return min(max(2 ** passes.bit_length() // 16, SHORTEST_INTERVAL), self._noise.update_step)
 
 
 def _histogram_range(x: Tensor, steps: int) -> tuple[float, float]:
