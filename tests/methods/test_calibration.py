@@ -186,6 +186,7 @@ def test_each_pass_and_the_caller_keep_their_own_settings(name, fails, monkeypat
         seen["after"].add(state())
         return model.b(x.float())
 
+    monkeypatch.setattr(RoundInt4, "rounds_two_sided", False)  # its pass has gradients on, and the next test covers it
     monkeypatch.setattr(RoundInt4, "encode", lambda *given: seen["encoding"].add(state()) or encode(*given))
     with setting(VARIABLE.get, VARIABLE.set, "the caller's"):
         before = state()
@@ -197,6 +198,21 @@ def test_each_pass_and_the_caller_keep_their_own_settings(name, fails, monkeypat
             hfquant.quantize(Pair(run), "int4", calibration=DATA)
         assert state() == before
     assert seen == {"before": {outside}, "inside": {inside}, "after": {outside}, "encoding": {outside}}
+
+
+@pytest.mark.parametrize("name", [*CONTEXTS, "in place"])
+def test_the_pass_for_gradients_takes_any_model_and_leaves_the_callers_settings(name):
+    def run(model, x):
+        with CONTEXTS.get(name, nullcontext)():
+            x = model.a(x)
+        return model.b(x.float().sigmoid().mul_(2) if name == "in place" else x.float())
+
+    model, before = Pair(run), state()
+    output = torch.no_grad()(lambda: model(DATA[0]))
+    expected = output()
+    hfquant.quantize(model, "int4", calibration=DATA)
+    assert state() == before and all(parameter.grad is None for parameter in model.parameters())
+    assert tiny.error(output(), expected) < 0.2  # two layers in series, each off by 9%
 
 
 @pytest.mark.parametrize("recipe", ["int8-dynamic", "int4", "int8-static"])

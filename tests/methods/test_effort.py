@@ -71,5 +71,5 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
 
 
 def test_an_unknown_effort_is_refused():
-    with pytest.raises(hfquant.InputError, match="'hihg' is not an effort. Did you mean .?high"):
+    with pytest.raises(hfquant.InputError, match=r"'hihg' is not an effort. Did you mean .?high"):
         hfquant.convert("any/model", "int4", effort="hihg")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tiny
 import torch
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 import hfquant
+from hfquant.data.built_in_pairs import built_in_pairs
 from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.onnx import repo
@@ -118,8 +120,22 @@ def test_int4_is_the_same_from_a_recipe_and_from_its_checkpoint(graph, source, c
     assert done["measurements"]["runtime"] == "ONNX Runtime" and done["figures"]["correlation"] > 0.5
     exported, direct = (run_snippet(folder, monkeypatch) for folder in (Path("out"), graph("reranker", "int4-uniform")))
     assert np.array_equal(exported["logits"], direct["logits"])
-    assert tiny.error(torch.tensor(direct["logits"]), float_output(hfquant.from_pretrained(checkpoint), direct)) < 0.1
-    assert "MatMulNBits" in {node.op_type for node in onnx.load("out/onnx/model.onnx").graph.node}
+
+    # The snippet's three logits may all lie near zero, so the relative error is taken over many pairs.
+    pairs, saved = built_in_pairs().items, onnx.load("out/onnx/model.onnx")
+    inputs = tiny.tokenizer()([p.value for p in pairs], [p.second for p in pairs], padding=True, truncation=True)
+    expected = float_output(hfquant.from_pretrained(checkpoint), {"inputs": inputs})
+
+    def error():
+        session = onnxruntime.InferenceSession(saved.SerializeToString())
+        (logits,) = session.run(None, {x.name: np.array(inputs[x.name]) for x in session.get_inputs()})
+        return tiny.error(torch.tensor(logits), expected)
+
+    assert error() < 0.1
+    levels = [a for node in saved.graph.node for a in node.attribute if a.name == "accuracy_level"]
+    for level in levels:
+        level.i = 1  # MatMulNBits then leaves its inputs in float, and only float32's error remains
+    assert levels and error() < 1e-4
     assert "second time" not in Path("out/README.md").read_text()
 
 

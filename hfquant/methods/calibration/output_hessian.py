@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hfquant.checkpoint.reader import Stored, open_tensors
-from hfquant.common.progress import track
+from hfquant.common.progress import log, track
 from hfquant.layers.find import Weight
 from hfquant.methods.calibration.batches import Calibration, observable, without_padding
 from hfquant.methods.calibration.hessian import token_weights, within_memory
 from hfquant.methods.calibration.sensitivity import random_score
+from hfquant.methods.calibration.torch_state import without_autocast
 
 BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
 HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens would make up most of G
@@ -36,7 +37,12 @@ def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Pa
     """G of [rows, rows] for each linear layer that the output depends on, by its weight's name, kept in `scratch`."""
     found: dict[str, Stored] = {}
     for number, group in enumerate(within_memory(weights, lambda weight: weight.geometry.rows, BYTES_AT_ONCE)):
-        save_file(_accumulate(group, calibration), path := scratch / f"output-hessians-{number}.safetensors")
+        try:
+            hessians = _accumulate(group, calibration)
+        except RuntimeError as error:  # a model that is made only for inference may overwrite what autograd needs
+            log.info("The model gives no gradients (%r), so its rows are rounded independently.", str(error)[:100])
+            break
+        save_file(hessians, path := scratch / f"output-hessians-{number}.safetensors")
         found |= open_tensors([path])
     return found
 
@@ -46,12 +52,15 @@ def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Te
     # As in sensitivity.py, asking for this zero's gradient runs the backward pass and computes none for the weights.
     anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(0)
 
+    @without_autocast()
     def add(name: str, gradient: Tensor) -> None:
         rows = without_padding(gradient, batch).float()
         rows = rows * token_weights(rows, HEAVIEST_TOKEN).sqrt()
         sums[name] = sums[name].addmm_(rows.T, rows) if name in sums else rows.T @ rows
 
     def watch(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # the model's own code has turned it off here
+            return output
         (watched := output + anchor).register_hook(partial(add, name))
         return watched
 

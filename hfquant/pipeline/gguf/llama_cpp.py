@@ -1,5 +1,6 @@
 """Runs llama.cpp's programs on a GGUF file, on the CPU, and reads what they print."""
 
+import itertools
 import json
 import math
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -26,6 +28,7 @@ SEPARATOR = "<#hfquant-next-text#>"
 # The programs print from a logging thread, and exit without waiting for it, so the end of their output can be lost.
 # They are run again for what is missing, and the texts to embed are followed by some whose vectors can be spared.
 ATTEMPTS = 5
+SECONDS_OF_ATTEMPTS = 20  # on a busy machine a short run loses its end most of the time, so it is tried more often
 SPARE_TEXTS = ("a",) * 64
 CAUSE = re.compile(r"error|fail|assert|exceeds", re.IGNORECASE)  # in a line of the log
 
@@ -91,7 +94,8 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
     as_given = ",".join(f"tokenizer.ggml.add_{token}_token=bool:false" for token in ("bos", "eos"))
     options = ["--kl-divergence-base", base.resolve(), "--kl-divergence", "--override-kv", as_given]
     windows = int(np.fromfile(base, np.int32, 1, offset=16)[0])  # the last number of the header
-    for _ in range(ATTEMPTS):
+    deadline = time.monotonic() + SECONDS_OF_ATTEMPTS
+    for attempt in itertools.count(1):
         printed = _run(PERPLEXITY, model, [*options, "-c", width, "-b", width])
         if mismatch := re.search(r"inconsistent vocabulary \((\d+) vs (\d+)\)", printed.log):
             raise HfquantError(f"{model.name} has {mismatch[2]} tokens, but its source predicts {mismatch[1]}.")
@@ -104,6 +108,8 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
             totals = [count * math.log(float(one)) for count, one in enumerate([*so_far[:-1], perplexity], 1)]
             losses = [after - before for before, after in pairwise([0.0, *totals])]
             return Divergence(max(kl, 0.0), percent / 100, losses)  # the base file's rounding can take 0 below
+        if attempt >= ATTEMPTS and time.monotonic() > deadline:
+            break
     raise _failure(PERPLEXITY, model, "printed no result", printed.log)
 
 
