@@ -5,17 +5,39 @@ In a `probe_KIND.txt`, lines of `%%` divide the passages. In the other files a t
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hfquant.data.samples import Sample, Samples, Turn
 
 KINDS = ("prose", "chat", "code", "maths", "languages")
 SPEAKER = re.compile(r"(?m)^(System|User|Assistant): ")
+BYTES_PER_TOKEN = 3.3  # of the other languages: English tokenizers get less than 3, and multilingual ones 4 or more
 
 
 def built_in_text(name: str) -> Samples:
     """Plain paragraphs: `probe` to measure on, or `calibration` to calibrate on."""
     return Samples(f"hfquant's {name} text", [Sample(_unescaped(line)) for line in _lines(name)], built_in=True)
+
+
+def built_in_calibration(tokenizer: Any) -> Samples:
+    """For an encoder: the paragraphs and many short texts, also in other languages if the tokenizer is multilingual."""
+    paragraphs, lines, foreign = (
+        built_in_text("calibration"),
+        _lines("calibration_english"),
+        _lines("calibration_languages"),
+    )
+    if _is_made_for(tokenizer, foreign):
+        lines += foreign
+    return replace(paragraphs, items=[*paragraphs.items, *(Sample(_unescaped(line)) for line in lines)])
+
+
+def _is_made_for(tokenizer: Any, texts: list[str]) -> bool:
+    """Whether it has the texts' words. Otherwise it spells them in fragments, or has no token for their letters."""
+    ids = [token for row in tokenizer(texts, add_special_tokens=False, verbose=False).input_ids for token in row]
+    known = len(ids) - ids.count(tokenizer.unk_token_id)
+    return known >= 0.99 * len(ids) and len("".join(texts).encode()) >= BYTES_PER_TOKEN * len(ids)
 
 
 def built_in_passages() -> dict[str, list[Sample]]:

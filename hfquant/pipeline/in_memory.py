@@ -11,7 +11,7 @@ from hfquant.checkpoint.manifest import Provenance
 from hfquant.checkpoint.single_file import keep_manifest
 from hfquant.common.arguments import DataLike, RecipeLike
 from hfquant.common.progress import log
-from hfquant.data import Reader, built_in_text
+from hfquant.data import Reader
 from hfquant.data.samples import Samples
 from hfquant.engine.attach import attach_engine
 from hfquant.errors import InputError
@@ -110,7 +110,7 @@ def calibrator(
         if data is not None:
             return task, task.read(Reader(task.inputs.modality), data)
         if task.inputs.reads_text:
-            return task, built_in_text("calibration")
+            return task, task.built_in_calibration()
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")
 
     @cache

@@ -128,7 +128,8 @@ class SourceModel:
             evaluation = evaluation.without(calibration) or None
             log.info("With no --eval-data, one calibration sample in %d is held out to measure on", HELD_OUT)
         if inputs.reads_text:
-            calibration, evaluation = calibration or built_in_text("calibration"), evaluation or built_in_text("probe")
+            calibration = calibration or self.task.built_in_calibration()
+            evaluation = evaluation or built_in_text("probe")
         self.data, self.calibration_samples, self.evaluation_samples = data, calibration, evaluation
 
     def outline(self) -> FloatWeights:

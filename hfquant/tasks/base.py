@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.data import Reader
+from hfquant.data.built_in import built_in_calibration
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.schema import Schema
@@ -119,6 +120,10 @@ class Task:
     def used_module(self, model: nn.Module) -> nn.Module:
         """The part of the model that its users run. A fidelity gate needs every quantized layer of it to be reached."""
         return model
+
+    def built_in_calibration(self) -> Samples:
+        """The text to calibrate on if the user gives none. The model must read text."""
+        return built_in_calibration(self.inputs.tokenizer)
 
     def calibration_batches(self, samples: Samples, model: nn.Module, tokens: int) -> list[Batch]:
         return list(self.encode(self.within(samples, tokens)))

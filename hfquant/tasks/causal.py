@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
+from hfquant.data import built_in_text
 from hfquant.data.samples import Sample, Samples
 from hfquant.errors import InputError
 from hfquant.tasks.base import Batch, Task, Workload, is_ready
@@ -136,6 +137,10 @@ class CausalLanguage(Task):
             for kind, rows in kinds.items()
             for row in rows
         ]
+
+    def built_in_calibration(self) -> Samples:
+        """Paragraphs only: a window of unrelated short texts is unlike anything that the model reads."""
+        return built_in_text("calibration")
 
     def calibration_batches(self, samples: Samples, model: PreTrainedModel, tokens: int) -> list[Batch]:
         return self.windows(samples, max(1, tokens // self.inputs.limit))
