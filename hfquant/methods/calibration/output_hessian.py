@@ -34,9 +34,9 @@ def gains_from_output_hessian(weight: Weight) -> bool:
 
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
-    """G of [rows, rows] for each linear layer that the output depends on, by its weight's name, kept in `scratch`."""
+    """G of [outputs, outputs] for each layer that the output depends on, by its weight's name, kept in `scratch`."""
     found: dict[str, Stored] = {}
-    for number, group in enumerate(within_memory(weights, lambda weight: weight.geometry.rows, BYTES_AT_ONCE)):
+    for number, group in enumerate(within_memory(weights, _outputs, BYTES_AT_ONCE)):
         try:
             hessians = _accumulate(group, calibration)
         except RuntimeError as error:  # a model that is made only for inference may overwrite what autograd needs
@@ -45,6 +45,10 @@ def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Pa
         save_file(hessians, path := scratch / f"output-hessians-{number}.safetensors")
         found |= open_tensors([path])
     return found
+
+
+def _outputs(weight: Weight) -> int:
+    return weight.geometry.columns if weight.kinds == {"embedding"} else weight.geometry.rows
 
 
 def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Tensor]:

@@ -35,6 +35,7 @@ FIVE_BITS, FLOAT = len(LADDER) - 3, len(LADDER)  # rungs
 # shrinks a true outlier, one this many times its row's RMS, and that multiplies the whole matrix's loss.
 OUTLIER_SAVES, TRUE_OUTLIER, LOST_OUTLIER_FACTOR = 0.04, 10.0, 3.0
 ROUNDED_INPUTS = 1.7e-4  # the relative variance that the kernel's 7-bit activations add, under any format
+NEARBY = 3  # rungs to either side of the greedy choice for the largest weight
 RATED_LAYERS, RATED_WEIGHTS = 5, 1 << 18  # a format's error is measured on this many matrices, and weights of each
 
 
@@ -71,16 +72,33 @@ class Allocator:
     def solve(self, max_size: float = np.inf, enough: float = 0.0) -> np.ndarray:
         """The choice with about the least loss within `max_size`, or the least size with a loss of at most `enough`.
 
-        Every weight starts on its smallest rung. Each step considers moving any one weight to any other rung, and
-        makes the move that removes the most loss per added byte, among those that still fit. A move may skip rungs,
-        so a poor rung does not hide a good one above it. The search ends when the loss is low enough or no move fits.
+        A greedy search comes to a very large weight, such as a word embedding, when its next rung no longer fits, or
+        after it has spent bytes that the rung makes needless. So it is repeated with that weight held on nearby rungs.
         """
-        choice, rows = self.sizes.argmin(1), np.arange(len(self.jobs))
+        first = self._climb(self.sizes.argmin(1), max_size, enough)
+        largest = int(self.sizes[:, -1].argmax())
+        choices = [first]
+        for rung in range(max(first[largest] - NEARBY, 0), min(first[largest] + NEARBY + 1, self.sizes.shape[1] - 1)):
+            start = self.sizes.argmin(1)
+            start[largest] = rung
+            if self.size(start) <= max_size:
+                choices.append(self._climb(start, max_size, enough, held=largest))
+        return min(choices, key=lambda choice: (max(self.loss(choice), enough), self.size(choice)))
+
+    def _climb(self, choice: np.ndarray, max_size: float, enough: float, held: int | None = None) -> np.ndarray:
+        """The greedy search, from `choice` upwards.
+
+        Each step considers moving any one weight to any other rung, and makes the move that removes the most loss per
+        added byte, among those that still fit. A move may skip rungs, so a poor rung does not hide a good one above it.
+        The search ends when the loss is low enough or no move fits.
+        """
+        rows = np.arange(len(self.jobs))
         while self.loss(choice) > enough:
             cost, gain = self.sizes - self.sizes[rows, choice, None], self.losses[rows, choice, None] - self.losses
             gain = np.minimum(gain, self.loss(choice) - enough)  # overshooting the target is not worth any bytes
             worth = np.where((gain > 0) & (cost <= max_size - self.size(choice)), gain / np.maximum(cost, 1), 0)
             worth[:, -1] *= (choice != worth.shape[1] - 1).sum() > 1  # the last rung is float, and not for all
+            worth[rows == held] = 0
             if not worth.any():
                 break
             weight, rung = np.unravel_index(worth.argmax(), worth.shape)
@@ -148,8 +166,9 @@ def _error_rates(jobs: list[Job], methods: list[Method]) -> np.ndarray:
         for name, method in {repr(method): method for method in bare}.items()
     }
     rates = np.array([errors[repr(method)] for method in bare])
-    # Centroids are means, so they also shrink the weights by this share. The error counts against what is left.
-    return rates / np.maximum(1 - rates, 0.1)
+    # Centroids are means, so they also shrink the weights by this share.
+    # The error counts against the signal that is left.
+    return rates / np.maximum(1 - rates, 0.1) ** 2
 
 
 def _relative_error(job: Job) -> float:

@@ -1,0 +1,27 @@
+"""GPTQ for an embedding table that is only looked up, and so has no inputs to make a Hessian from.
+
+A looked-up row is the layer's output. An error e in it therefore costs about e G e^T, where G is the output Hessian of
+[columns, columns]. That has the form of GPTQ's own cost, so G takes the Hessian's place, and each row's error moves to
+directions that the model reads least.
+"""
+
+from torch import nn
+
+from hfquant.checkpoint.reader import Stored
+from hfquant.formats import Parts
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job
+from hfquant.methods.calibration.batches import work_device
+from hfquant.methods.calibration.torch_state import without_autocast
+
+
+def is_only_looked_up(weight: Weight) -> bool:
+    """Other subclasses of nn.Embedding than those that scale their rows may return anything."""
+    module = weight.uses[0].module
+    returns_rows = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
+    return weight.kinds == {"embedding"} and weight.uses[0].parameter == "weight" and returns_rows
+
+
+@without_autocast()
+def encode_table(job: Job, output_hessian: Stored) -> Parts:
+    return job.method.encode(job, output_hessian.load().to(work_device()))
