@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from huggingface_hub import cached_assets_path
 from torch import nn
 
 from hfquant.checkpoint.reader import Stored
-from hfquant.common.progress import log
+from hfquant.common.progress import log, track
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
@@ -17,7 +19,12 @@ from hfquant.methods.calibration.fingerprint import data_digest, fingerprint
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.calibration.tables import encode_table, is_only_looked_up
+from hfquant.methods.calibration.torch_state import without_autocast
+from hfquant.methods.training.distillation import Distillation
+from hfquant.methods.training.loop import Training
+from hfquant.methods.training.noise import QuantNoise
 from hfquant.methods.training.ranks import Ranks
+from hfquant.methods.training.stages import Stages
 from hfquant.recipes.plan import Plan
 from hfquant.recipes.static_ranges import settle_ranges
 
@@ -34,7 +41,30 @@ def encode(plan: Plan, calibrate: Calibrate, float_copy: Callable[[], nn.Module]
     if plan.recipe.finetune:
         ranks = Ranks.join()
         return _finetune(plan, calibrate, float_copy(), ranks)
-    return _one_shot(plan, lambda: calibrate(plan.calibration_tokens))
+    calibration = cache(lambda: calibrate(plan.calibration_tokens))
+    if _gains_from_distillation(plan) and (distillation := Distillation.of(calibration())):
+        return _distilled(plan, distillation, float_copy)
+    return _one_shot(plan, calibration)
+
+
+def _gains_from_distillation(plan: Plan) -> bool:
+    """int4 and pq by GPTQ do. Fixed activation ranges would not follow the trained scales."""
+    methods = [job.method for job in plan.jobs]
+    suits = any(method.rounds_two_sided for method in methods) and all(
+        method.observes != "ranges" for method in methods
+    )
+    return suits and plan.effort.distillation_tokens([job.weight for job in plan.jobs]) > 0
+
+
+def _distilled(plan: Plan, distillation: Distillation, float_copy: Callable[[], nn.Module]) -> tuple[Plan, Encoded]:
+    teacher, weights = distillation.teacher, [job.weight for job in plan.jobs]
+    encoded = list(track(_at_effort(plan, lambda: teacher), f"Rounding {len(weights)} layers by GPTQ", len(weights)))
+    with torch.inference_mode(False), without_autocast():
+        student = float_copy().float().eval().to(next(teacher.model.parameters()).device)
+        trained = distillation.run(student, encoded, plan.plain_tensors(), plan.effort.distillation_tokens(weights))
+    if trained is None:
+        return plan, encoded
+    return _with_values_of(plan, student, plan.plain_tensors()), trained
 
 
 def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan, Encoded]:
@@ -64,10 +94,6 @@ def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
 
 
 def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks) -> tuple[Plan, Encoded]:
-    from hfquant.methods.training.loop import Training
-    from hfquant.methods.training.noise import QuantNoise
-    from hfquant.methods.training.stages import Stages
-
     recipe, settings = plan.recipe, plan.recipe.finetune
     assert settings is not None
     teacher = calibrate(settings.tokens)
@@ -98,14 +124,14 @@ def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks
     if training.noise:
         training.noise.remove()
     weights = training.stages.finish() if training.stages else None
-    plan = _with_values_of(plan, student)
+    plan = _with_values_of(plan, student, plan.float_weights.tensors)
     return _one_shot(plan, calibration) if weights is None else (plan, weights)
 
 
-def _with_values_of(plan: Plan, model: nn.Module) -> Plan:
-    """The plan with its float weights replaced by those of the trained model."""
+def _with_values_of(plan: Plan, model: nn.Module, names: Iterable[str]) -> Plan:
+    """The plan with these of its float weights replaced by those of the trained model."""
     state, tensors = model.state_dict(), dict(plan.float_weights.tensors)
-    for name in tensors.keys() & state.keys():
+    for name in state.keys() & names:
         tensors[name] = Stored.of(state[name].to("cpu", tensors[name].dtype))
     jobs = [replace(job, stored=tensors[job.weight.name]) for job in plan.jobs]
     return replace(plan, float_weights=replace(plan.float_weights, tensors=tensors), jobs=jobs)

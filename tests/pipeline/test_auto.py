@@ -12,9 +12,9 @@ import transformers
 import hfquant
 from hfquant.formats import Matrix
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods.calibration.sensitivity import measure_sensitivity
+from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.pipeline.auto.allocation import Allocator
+from hfquant.pipeline.auto.allocation import LADDER, Allocator
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
@@ -85,6 +85,24 @@ def test_the_allocation_is_close_to_the_best_of_all():
         choice = allocator.solve(budget)
         assert allocator.size(choice) <= budget
         assert allocator.loss(choice) <= 1.3 * min(loss for size, loss in every if size <= budget)
+
+
+def test_a_large_weight_gets_its_rung_before_the_small_ones_use_up_the_bytes():
+    sizes = np.array([[100, 200, 9999], *[[10, 20, 9999 // 10]] * 4])
+    losses = np.array([[90.0, 0, 0], *[[10.0, 0, 0]] * 4])  # by the byte, the small ones come first
+    allocator = Allocator([None] * 5, sizes, losses)
+    assert allocator.solve(240).tolist() == allocator.solve(enough=40).tolist() == [1, 0, 0, 0, 0]
+
+
+def test_outliers_are_worth_most_in_a_matrix_that_has_one():
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
+    model[1].weight.data[3, 5] = 2.0
+    jobs = make_plan(FloatWeights.in_memory(model), load_recipe("auto")).jobs
+    allocator = Allocator.of(jobs, {job.weight.name: Sensitivity(1.0, 1.0) for job in jobs})
+    for budget in (48_000, 56_000):
+        assert LADDER[allocator.solve(budget)[1]][1]["outliers"] == 1
+    plain, kept = allocator.losses[0, 2:4]  # at 2 bits
+    assert 0.9 < kept / plain < 1
 
 
 def test_a_size_is_met_in_real_bytes_and_the_saved_recipe_reproduces_it(source, tmp_path):

@@ -17,6 +17,9 @@ MOST_TOKENS = 131072
 FLOPS_PER_THREAD, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32. The GPU's is a guess
 FLOPS_TO_ROUND = 60e3  # what rounding one weight costs, in the time of that many operations
 SECONDS_FOR_HIGH, SECONDS_FOR_MEDIUM = 12 * 60, 3 * 3600  # the default is the most effort that takes no longer
+WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
+FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
+LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,21 @@ class Effort:
     fewest_tokens: int
     corrects_drift: bool
     gradient_batches: int  # for the output Hessians of two-sided feedback
+    distillation_flops: float = 0.0
 
     def tokens(self, weights: Sequence[Weight]) -> int:
         widest = max(weight.geometry.columns for weight in weights)
         return min(max(self.fewest_tokens, self.tokens_per_column * widest), MOST_TOKENS)
 
+    def distillation_tokens(self, weights: Sequence[Weight]) -> int:
+        """As many as its operations allow, or zero. The machine has no say, so that a named effort means one thing."""
+        size = sum(prod(weight.geometry.shape) for weight in weights)
+        affordable = int(self.distillation_flops / max(_distillation_per_token(weights), 1))
+        tokens = min(affordable, size // WEIGHTS_PER_DISTILLED_TOKEN)
+        return tokens if tokens >= FEWEST_DISTILLED_TOKENS and size <= LARGEST_STUDENT else 0
+
     def seconds(self, weights: Sequence[Weight], tokens: int | None = None) -> float:
-        """A rough time for one pass of GPTQ, if every token goes through every matrix."""
+        """A rough time for one pass of GPTQ and any distillation, if every token goes through every matrix."""
         matrices = [weight.geometry for weight in weights if weight.kinds != {"embedding"}]
         forward = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
         hessians = sum(matrix.columns**2 for matrix in matrices)
@@ -40,8 +51,9 @@ class Effort:
         gradients = 512 * self.gradient_batches * 3 * forward
         rounding = FLOPS_TO_ROUND * sum(prod(weight.geometry.shape) for weight in weights)
         factoring = sum(8 * matrix.columns**3 for matrix in matrices)
+        distillation = self.distillation_tokens(weights) * _distillation_per_token(weights)
         speed = FLOPS_OF_A_GPU if torch.cuda.is_available() else FLOPS_PER_THREAD * torch.get_num_threads()
-        return ((tokens or self.tokens(weights)) * per_token + gradients + rounding + factoring) / speed
+        return ((tokens or self.tokens(weights)) * per_token + gradients + rounding + factoring + distillation) / speed
 
     def activation_bytes(self, weights: Sequence[Weight]) -> int:
         """Every token waits at the widest layer with its input and about as much again, twice over for drift."""
@@ -54,12 +66,24 @@ class Effort:
             log.info("At --effort %s, calibrating on up to %s tokens may take %s", self.name, f"{tokens:,}", duration)
 
 
+def _distillation_per_token(weights: Sequence[Weight]) -> int:
+    """The operations of two forward passes and a backward one, which counts as two."""
+    return sum(8 * prod(weight.geometry.shape) for weight in weights if weight.kinds != {"embedding"})
+
+
 EFFORTS = {
     effort.name: effort
     for effort in (
         Effort("low", tokens_per_column=4, fewest_tokens=8192, corrects_drift=False, gradient_batches=0),
         Effort("medium", tokens_per_column=10, fewest_tokens=16384, corrects_drift=True, gradient_batches=8),
-        Effort("high", tokens_per_column=32, fewest_tokens=16384, corrects_drift=True, gradient_batches=16),
+        Effort(
+            "high",
+            tokens_per_column=32,
+            fewest_tokens=16384,
+            corrects_drift=True,
+            gradient_batches=16,
+            distillation_flops=10e12,
+        ),
     )
 }
 

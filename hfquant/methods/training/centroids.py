@@ -1,11 +1,11 @@
-"""A product-quantized weight that trains: its codes stay fixed, and its centroids and scales move."""
+"""A quantized weight that trains: its codes stay fixed, and its centroids and scales move."""
 
 import torch
 from torch import Tensor, nn
 
 from hfquant.formats import Matrix, Parts
 from hfquant.formats.pq import PlainPq, ProductCodes
-from hfquant.formats.rotated import LEVEL_LIMIT, rotate
+from hfquant.formats.rotated import LEVEL_LIMIT, RotatedFormat, rotate
 from hfquant.layers.geometry import Encoding
 from hfquant.methods.base import snap
 
@@ -22,16 +22,18 @@ class TrainableWeight(nn.Module):
     """A quantized weight's parts, as buffers, and a trainable change to each of the continuous ones.
 
     It is empty until `set`, but all its tensors exist from the start, so an optimizer, DDP or a checkpoint never sees
-    the model change shape. Only PQ formats have trainable parts: any other is decoded as it was quantized.
+    the model change shape. With `trains_centroids`, PQ formats train all such parts, and other formats none. Without
+    it, every rotated format trains its scales, offset and outliers.
     """
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: Encoding, trains_centroids: bool = True) -> None:
         super().__init__()
         self.encoding, self.changes = encoding, nn.ParameterDict()
         self.register_buffer("is_set", torch.tensor(False))
+        trains = isinstance(encoding.format, ProductCodes if trains_centroids else RotatedFormat)
         for name, slot in encoding.layout.items():
             self.register_buffer(name, torch.zeros(slot.shape, dtype=slot.dtype))
-            if isinstance(encoding.format, ProductCodes) and name in (*RATES, *SCALES):
+            if trains and name in (*RATES, *SCALES) and (trains_centroids or name != "codebook"):
                 self.changes[name] = nn.Parameter(torch.zeros(slot.shape))
 
     @torch.no_grad()
@@ -39,6 +41,8 @@ class TrainableWeight(nn.Module):
         self.get_buffer("is_set").fill_(True)
         for name, part in parts.items():
             self.get_buffer(name).copy_(part)
+        for change in self.changes.values():
+            change.zero_()
 
     def current(self) -> Parts:
         """The parts with their changes applied. They are float, and differentiable."""
@@ -59,7 +63,7 @@ class TrainableWeight(nn.Module):
             return format.decode(parts, matrix.columns)
         # This repeats the format's `decode` with `gather`, whose backward pass is many times faster than F.embedding's.
         indices = format.indices(parts, matrix.columns).long()
-        blocks = parts["codebook"].T.gather(1, indices.view(1, -1).expand(format.block, -1))
+        blocks = parts["codebook"].float().T.gather(1, indices.view(1, -1).expand(format.block, -1))
         weight = blocks.T.reshape(len(indices), -1)[:, : matrix.columns]
         if isinstance(format, PlainPq):
             return weight
@@ -72,9 +76,9 @@ class TrainableWeight(nn.Module):
     def final(self) -> Parts:
         """The trained parts, as the format stores them: integer centroids within its limit, and bfloat16 scales."""
         parts = self.current()
-        if self.changes and not isinstance(self.encoding.format, PlainPq):
+        if "codebook" in self.changes and not isinstance(self.encoding.format, PlainPq):
             # Centroids that have grown past the limit are scaled down, and the row scales make up for it.
             shrink = LEVEL_LIMIT / parts["codebook"].abs().max().clamp(min=LEVEL_LIMIT)
             parts |= {"codebook": (parts["codebook"] * shrink).round(), "scale": parts["scale"] / shrink}
-            parts |= {name: snap(parts[name]) for name in SCALES}
+        parts |= {name: snap(parts[name]) for name in (*SCALES, "offset") if name in self.changes}
         return {name: parts[name].to("cpu", slot.dtype) for name, slot in self.encoding.layout.items()}

@@ -43,13 +43,18 @@ class Stages:
     """
 
     def __init__(
-        self, model: nn.Module, jobs: list[Job], settings: Finetune, calibration: Callable[[], Calibration]
+        self,
+        model: nn.Module,
+        jobs: list[Job],
+        settings: Finetune,
+        calibration: Callable[[], Calibration],
+        trains_centroids: bool = True,
     ) -> None:
         if any(job.method.observes == "ranges" for job in jobs):
             raise InputError("Fixed ranges cannot be quantized in stages. Leave `stages` out of the recipe.")
         self.model, self.settings, self.calibration, self.jobs = model, settings, calibration, jobs
         self.stages, self.elapsed = settings.divide(jobs), 0
-        self.weights = {job.weight.name: TrainableWeight(job.encoding) for job in jobs}
+        self.weights = {job.weight.name: TrainableWeight(job.encoding, trains_centroids) for job in jobs}
         model.add_module(ATTRIBUTE, _Holder(self.weights.values()).to(next(model.parameters()).device))
         self.handles = [handle for job in jobs for handle in self._attach(job)]
 
@@ -99,10 +104,15 @@ class Stages:
         if ranks > 1:
             distributed.all_gather_object(shares, shares[0])
         for name, parts in (item for share in shares for item in share.items()):
-            trainable = self.weights[name]
-            trainable.set(parts)
-            # Some modules read a child's weight without calling the child, which bypasses the hooks.
-            self.model.get_parameter(name).copy_(trainable.encoding.from_matrix(trainable()))
+            self.adopt(name, parts)
+
+    @torch.no_grad()
+    def adopt(self, name: str, parts: Parts) -> None:
+        """Makes the model compute with these parts for the weight."""
+        trainable = self.weights[name]
+        trainable.set(parts)
+        # Some modules read a child's weight without calling the child, which bypasses the hooks.
+        self.model.get_parameter(name).copy_(trainable.encoding.from_matrix(trainable()))
 
     @property
     def nbytes(self) -> int:
