@@ -168,9 +168,11 @@ class Build:
     def command(self, plan: Plan | None = None) -> list[str]:
         """The command line that reproduces this build, for the card."""
         name, to = self.recipe.name, self.recipe.to
-        is_built_in = name in built_in_recipes() and load_for_target(name, to).resolved() == self.recipe.resolved()
+        built_in = load_for_target(name, to).with_effort(self.recipe.effort) if name in built_in_recipes() else None
+        is_built_in = built_in is not None and built_in.resolved() == self.recipe.resolved()
+        effort = plan.effort.name if plan and plan.needs_data else self.recipe.effort  # another machine's may differ
         options = [*(["--to", to] if to else []), "--recipe", name if is_built_in else RECIPE_FILE]
-        options += ["--effort", plan.effort.name] if plan and plan.needs_data else []  # another machine's may differ
+        options += ["--effort", effort] if effort else []
         return convert_command(self.source, options)
 
 

@@ -67,7 +67,7 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
     result = hfquant.convert(source, "int4", tmp_path / "out", benchmark=False, effort=name)
     assert calls == ({"output_hessians", "correct_drift"} if uses_gradients else set())
     report = Report.read(result.folder)
-    assert report.recipe["effort"] == name and report.command[report.command.index("--effort") + 1] == name
+    assert report.recipe["effort"] == name and report.command[-4:] == ["--recipe", "int4", "--effort", name]
 
 
 def test_an_unknown_effort_is_refused():
