@@ -19,7 +19,7 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
         experts = enumerate(_experts(job))
         return job.gather(shared, (own for i, rows in experts for own in encoder_for(hessian_of(i))(rows)))
     encode_chunks, layout = encoder_for(hessian), job.encoding.layout
-    if job.output_hessian is None:
+    if job.output_hessian is None or hessian is None:
         return job.gather(shared, encode_chunks(job.chunks()))
 
     def round_rows(rows: Tensor) -> tuple[Parts, Tensor]:

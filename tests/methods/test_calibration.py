@@ -215,6 +215,15 @@ def test_the_pass_for_gradients_takes_any_model_and_leaves_the_callers_settings(
     assert tiny.error(output(), expected) < 0.2  # two layers in series, each off by 9%
 
 
+def test_inputs_whose_squares_underflow_are_rounded_to_nearest():
+    def parts(recipe, **data):
+        torch.manual_seed(0)
+        return hfquant.quantize(nn.Sequential(nn.Linear(1280, 64)), recipe, **data).state_dict()
+
+    found, expected = parts("int4", calibration=[normal(4, 1280) * 3e-22]), parts("int4-rounded")
+    assert all(torch.equal(found[name], part) for name, part in expected.items())
+
+
 @pytest.mark.parametrize("recipe", ["int8-dynamic", "int4", "int8-static"])
 def test_a_callers_autocast_does_not_reach_the_rounding(recipe):
     def parts():

@@ -70,7 +70,9 @@ class HessianSum:
             return None
         if not self.upper.isfinite().all():
             raise InputError(f"The inputs of {name} are not finite on the calibration data.")
-        return (self.upper.triu() + self.upper.triu(1).T) / self.count
+        hessian = (self.upper.triu() + self.upper.triu(1).T) / self.count
+        # Subnormal numbers have too few bits to keep it positive definite. The layer is then rounded to nearest.
+        return None if 0 < hessian.diagonal().mean() < torch.finfo(hessian.dtype).tiny else hessian
 
 
 class HessianCache:
