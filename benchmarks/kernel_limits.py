@@ -21,6 +21,9 @@ RECIPES = {  # GPTQ ("feedback") is off: it changes the codes, and not the kerne
     "int8-static": {"method": "int8-static"},
     "int4": {"method": "int4", "options": {"feedback": False}},
     **{
+        f"trellis {bits}-bit": {"method": "trellis", "options": {"bits": bits, "feedback": False}} for bits in (4, 3, 2)
+    },
+    **{
         f"pq {bits}-bit": {"method": "pq", "options": {"block": block, "centroids": centroids, "feedback": False}}
         for bits, block, centroids in ((5, 1, 32), (4, 2, 256), (2, 4, 256))
     },
@@ -51,14 +54,15 @@ def print_limits() -> None:
     }
     kernel = kernels.describe(layers["int8"])
     peak, bandwidth = peak_gops(kernel), STREAMED_BYTES / best_seconds(torch.ones(int(STREAMED_BYTES / 4)).sum, 9) / 1e9
-    print(f"\n| {kernel} | Prefill, GOPS | Of {peak:.0f} | Decode, GB/s | Of {bandwidth:.1f} |")
-    print("|---|--:|--:|--:|--:|")
+    print(f"\n| {kernel} | Prefill, GOPS | Of {peak:.0f} | Decode, GB/s | Of {bandwidth:.1f} | G weights/s |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, layer in layers.items():
         size = layer.encodings["weight"].nbytes
         copies = [copy.deepcopy(layer) for _ in range(int(STREAMED_BYTES / size))]
         gops = 4 * TOKENS * SIZE * SIZE / best_seconds(lambda: layer(x), 60) / 1e9  # noqa: B023
         rate = len(copies) * size / best_seconds(lambda: [one(x[:1]) for one in copies], 4) / 1e9  # noqa: B023
-        print(f"| {name} | {gops:.0f} | {gops / peak:.0%} | {rate:.1f} | {rate / bandwidth:.0%} |", flush=True)
+        decode = f"{rate:.1f} | {rate / bandwidth:.0%} | {rate / size * source.weight.numel():.1f}"
+        print(f"| {name} | {gops:.0f} | {gops / peak:.0%} | {decode} |", flush=True)
 
 
 if __name__ == "__main__":

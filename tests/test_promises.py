@@ -62,6 +62,8 @@ def test_the_public_surface():
 
 
 def make_fixture(name):
+    widths = {"mlp.c_fc": 2, "mlp.c_proj": 4} if name == "trellis" else {}  # each width has a layout of its own
+    rules = [{"name": layer, "method": name, "options": {"bits": bits}} for layer, bits in widths.items()]
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=40, n_embd=72, n_inner=24, n_layer=1, n_head=2, n_positions=8, initializer_range=0.1
@@ -70,7 +72,8 @@ def make_fixture(name):
     ids, folder = torch.randint(40, (6, 8)), FIXTURES / f"v{FORMAT_VERSION}" / name
     with tempfile.TemporaryDirectory() as source:
         transformers.GPT2LMHeadModel(config).save_pretrained(source)
-        hfquant.convert(source, RECIPES[name], folder, calibration=[{"input_ids": ids}], benchmark=False)
+        recipe = RECIPES[name] | {"rules": rules}
+        hfquant.convert(source, recipe, folder, calibration=[{"input_ids": ids}], benchmark=False)
     for path in folder.iterdir():
         if path.name not in ("config.json", "model.safetensors", "hfquant_recipe.yaml"):
             path.unlink()

@@ -38,7 +38,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.aliases: dict[Value, Value] = {}  # a value that lives in an input's memory, and that input
         self.tensors: list[Tensor] = []  # that the ops point into
-        self._roundings: dict[tuple[Value, int, int], Value] = {}
+        self._roundings: dict[tuple[Value | int, ...], Value] = {}
 
     # ---- Values ----
 
@@ -121,7 +121,7 @@ class Graph:
 
     def _rounded(self, x: Value, matrix: CMatrix) -> Value:
         """Matrices in one basis, such as the Q, K and V rows of a fused layer, share one rounding of their input."""
-        key = (x, matrix.column_scale, matrix.offset)
+        key = (x, matrix.format, matrix.column_scale, matrix.offset)
         if key not in self._roundings:
             y = self.new_value(x, ceil_div(x.width, ops.GROUP) * ops.TOKEN_GROUP_WORDS, spare=ops.PANEL)
             self._roundings[key] = self.add("round_tokens", ops.Rounding(pointer(matrix), x.slot, y.slot), y, x)

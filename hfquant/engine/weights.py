@@ -45,6 +45,8 @@ def _quantized_matrix(layer: QuantizedLayer, rows: slice, bias: Tensor | None) -
     with torch.no_grad():
         kernel = Kernel(matrix.take(rows), bias)
     tensors = kernel.plain_tensors()
+    if kernel.matrix.parts["codes"].untyped_storage().data_ptr() != matrix.parts["codes"].untyped_storage().data_ptr():
+        raise UnsupportedError(f"a fused layer's parts do not begin at multiples of {format.strip} rows")
     if kernel.holds_copies or not tensors["codes"].is_cpu:
         raise UnsupportedError("it runs contiguous float32 tensors on a CPU, and the model has others")
     return describe(format, kernel.matrix.rows, matrix.columns, tensors)

@@ -10,6 +10,8 @@ import torch
 from pydantic import ConfigDict
 from torch import Tensor
 
+from hfquant.formats.strips import interleave, take_rows
+
 CHUNK = 1 << 20  # how many weights are encoded or decoded at a time, to bound memory
 
 Parts = dict[str, Tensor]  # a quantized matrix's tensors by name, such as "codes" and "scale"
@@ -21,6 +23,11 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     per_row: bool = False
+    file_dtype: torch.dtype | None = None  # a narrower type that holds its values exactly, and that conversion writes
+
+    @property
+    def in_file(self) -> "Slot":
+        return self._replace(dtype=self.file_dtype or self.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +44,7 @@ class Format(ABC):
 
     # Multiplying these parts by a number multiplies the decoded matrix by it.
     proportional_parts: ClassVar[tuple[str, ...]] = ("scale", "offset", "outlier_values")
+    strip: ClassVar[int] = 1  # how many rows of `codes` are interleaved; see strips.py
 
     @property
     def label(self) -> str:
@@ -51,6 +59,10 @@ class Format(ABC):
     def decode(self, parts: Parts, columns: int) -> Tensor:
         """Dequantizes to float32 [rows, columns]."""
 
+    def arrange(self, parts: Parts) -> Parts:
+        """The parts as they are stored, from those whose `codes` are in plain rows."""
+        return parts | {"codes": interleave(parts["codes"], self.strip)} if self.strip > 1 else parts
+
     def fault(self, parts: Parts, columns: int) -> str | None:
         """Says how the parts' values break a limit that kernels rely on, or None. Their shapes are already checked."""
         return None
@@ -60,7 +72,7 @@ class Format(ABC):
         return x
 
     def nbytes(self, rows: int, columns: int) -> int:
-        return sum(slot.nbytes for slot in self.layout(rows, columns).values())
+        return sum(slot.in_file.nbytes for slot in self.layout(rows, columns).values())
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,8 @@ class Matrix:
         """The given rows, still encoded."""
         layout = self.format.layout(self.rows, self.columns)
         parts = {name: part[rows] if layout[name].per_row else part for name, part in self.parts.items()}
+        if self.format.strip > 1:
+            parts["codes"] = take_rows(self.parts["codes"], self.format.strip, rows)
         return Matrix(self.format, len(parts["codes"]), self.columns, parts)
 
     def decode(self) -> Tensor:

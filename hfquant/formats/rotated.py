@@ -1,4 +1,4 @@
-"""The rotated basis that int8, int4 and pq share:
+"""The rotated basis that int8, int4, pq and trellis share:
 
     weight = rotate(integers) * scale[:, None] * column_scale + offset
 

@@ -1,8 +1,8 @@
 """Methods choose the codes that a format stores. `METHODS` maps a recipe's `method` to its class.
 
-int8, static, int4, uniform_int4, pq and rowwise each hold the methods of one family of formats. They share gptq,
-smoothing (SmoothQuant), clipping, basis and kmeans. `calibration/` runs the model on data to collect what they need,
-and `training/` fine-tunes around them. docs/methods.md lists the options and the papers.
+int8, static, int4, uniform_int4, pq, trellis and rowwise each hold the methods of one family of formats. They share
+gptq, smoothing (SmoothQuant), clipping, basis and kmeans. `calibration/` runs the model on data to collect what they
+need, and `training/` fine-tunes around them. docs/methods.md lists the options and the papers.
 """
 
 from hfquant.methods.base import Method
@@ -11,6 +11,7 @@ from hfquant.methods.int8 import RoundInt8
 from hfquant.methods.pq import ProductQuantize
 from hfquant.methods.rowwise import RoundFp8, RoundRowInt8
 from hfquant.methods.static import RoundStatic
+from hfquant.methods.trellis import RoundTrellis
 from hfquant.methods.uniform_int4 import RoundUniformInt4
 
 METHODS: dict[str, type[Method]] = {
@@ -18,6 +19,7 @@ METHODS: dict[str, type[Method]] = {
     "int8-static": RoundStatic,
     "int4": RoundInt4,
     "pq": ProductQuantize,
+    "trellis": RoundTrellis,
     "row-int8": RoundRowInt8,
     "fp8": RoundFp8,
     "int4-uniform": RoundUniformInt4,

@@ -111,7 +111,7 @@ class Job:
             for name, tensor in chunk.items():
                 parts[name][start:end] = tensor
             start = end
-        return parts
+        return self.encoding.format.arrange(parts)
 
 
 def require_finite(name: str, tensor: Tensor) -> None:

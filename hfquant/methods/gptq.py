@@ -64,13 +64,14 @@ class Gptq:
     factor: Tensor  # U, of [columns, columns], with its rows and columns in that order
 
     @classmethod
-    def prepare(cls, hessian: Tensor, width: int, damping: float) -> "Gptq":
-        """Pads the Hessian to whole blocks, damps it, sorts it into act-order and factors it."""
+    def prepare(cls, hessian: Tensor, width: int, damping: float, act_order: bool = True) -> "Gptq":
+        """Pads the Hessian to whole blocks, damps it, sorts it into act-order if asked, and factors it."""
         short = -len(hessian) % width
         hessian = torch.nn.functional.pad(hessian.double(), (0, short, 0, short))
         hessian /= hessian.diagonal().mean().clamp(min=1e-300)
         hessian.diagonal().add_(damping)
         blocks = hessian.diagonal().view(-1, width).sum(1).argsort(descending=True, stable=True).tolist()
+        blocks = blocks if act_order else sorted(blocks)
         order = _columns(blocks, width, hessian.device)
         # Cholesky of the flipped H, flipped back, is an upper R with H = R R^T. Then U = R^-1, without inverting H.
         reverse = torch.linalg.cholesky(hessian[order][:, order].flip(0, 1)).flip(0, 1)
@@ -78,7 +79,7 @@ class Gptq:
         return cls(width, blocks, torch.linalg.solve_triangular(reverse, identity, upper=True))
 
     def round(self, rows: Tensor, round_block: RoundBlock) -> None:
-        """Calls `round_block` on each block of [rows, columns] in act-order. The callback records the codes."""
+        """Calls `round_block` on each block of [rows, columns] in turn. The callback records the codes."""
         width, factor = self.width, self.factor
         pending = rows.to(factor)[:, _columns(self.blocks, width, factor.device)]
         lazy = max(1, LAZY_COLUMNS // width) * width

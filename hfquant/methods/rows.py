@@ -18,14 +18,14 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
     if (hessian_of := job.expert_hessian) is not None:
         experts = enumerate(_experts(job))
         return job.gather(shared, (own for i, rows in experts for own in encoder_for(hessian_of(i))(rows)))
-    encode_chunks, layout = encoder_for(hessian), job.encoding.layout
+    encode_chunks, format, layout = encoder_for(hessian), job.encoding.format, job.encoding.layout
     if job.output_hessian is None or hessian is None:
         return job.gather(shared, encode_chunks(job.chunks()))
 
     def round_rows(rows: Tensor) -> tuple[Parts, Tensor]:
         (own,) = encode_chunks([rows])
         stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
-        return own, job.encoding.format.decode(stored, rows.shape[1])
+        return own, format.decode(format.arrange(stored), rows.shape[1])
 
     return job.gather(shared, [round_two_sided(torch.cat(list(job.chunks())), job.output_hessian.load(), round_rows)])
 

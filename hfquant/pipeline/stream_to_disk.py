@@ -34,7 +34,7 @@ def write_weights(plan: Plan, encoded: Iterable[tuple[Job, Parts]], folder: Path
     for job, parts in track(encoded, f"Quantizing {len(plan.jobs)} layers", len(plan.jobs)):
         writer.write(job.weight.name, torch.zeros(GUARD.shape, dtype=GUARD.dtype))
         for part, tensor in parts.items():
-            writer.write(part_name(job.weight.name, part), tensor)
+            writer.write(part_name(job.weight.name, part), tensor.to(job.encoding.layout[part].in_file.dtype))
     for name, stored in plan.plain_tensors().items():
         writer.write(name, stored)
     writer.finish()

@@ -48,7 +48,7 @@ def encode(plan: Plan, calibrate: Calibrate, float_copy: Callable[[], nn.Module]
 
 
 def _gains_from_distillation(plan: Plan) -> bool:
-    """int4 and pq by GPTQ do. Fixed activation ranges would not follow the trained scales."""
+    """int4, pq and trellis by GPTQ do. Fixed activation ranges would not follow the trained scales."""
     methods = [job.method for job in plan.jobs]
     suits = any(method.rounds_two_sided for method in methods) and all(
         method.observes != "ranges" for method in methods

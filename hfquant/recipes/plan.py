@@ -66,7 +66,8 @@ class Plan:
         """The shape and dtype of every tensor in the checkpoint."""
         manifest = self.manifest(Provenance())
         plain = {name: Slot(stored.shape, stored.dtype) for name, stored in self.plain_tensors().items()}
-        return manifest.slots() | plain | dict.fromkeys(manifest.weights, GUARD)
+        parts = {name: slot.in_file for name, slot in manifest.slots().items()}
+        return parts | plain | dict.fromkeys(manifest.weights, GUARD)
 
     @property
     def nbytes(self) -> int:

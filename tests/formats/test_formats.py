@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from matrices import RECIPES, encode, normal
 from scipy.linalg import hadamard
@@ -50,6 +50,7 @@ def error_bounds(name, weight):
         "int4": (2**-4.125, 0.009497**0.5),
         "pq": vector_quantizer(64),
         "pq-plain": vector_quantizer(61),
+        "trellis": vector_quantizer(64),  # test_trellis.py holds it to more, on longer rows
     }[name]
 
 
@@ -85,7 +86,7 @@ def test_decodes_as_close_to_the_weights_as_theory_says(name):
     assert least < error(matrix.decode(), weight) < greatest
 
 
-@pytest.mark.parametrize("name", ["int8", "int4", "pq"])
+@pytest.mark.parametrize("name", ["int8", "int4", "pq", "trellis"])
 def test_rounding_the_activations_adds_no_more_noise_than_theory_says(name):
     matrix, x = encode(name, normal(96, 192)), normal(64, 192, seed=1)
     deviations = (kernels.bind(matrix).linear(x) - Kernel(matrix, None).linear(x)) / activation_noise(matrix, x)
@@ -106,6 +107,17 @@ def test_any_shape_keeps_its_layout_and_its_kernel_follows_the_reference(name, r
     # A sum of uniform errors is sub-Gaussian, so it passes six standard deviations less than once in 3e7.
     tolerance = 6 * activation_noise(matrix, x) + float32_error(matrix, x, bias)
     assert ((kernel.linear(x) - reference.linear(x)).abs() <= tolerance).all()
+
+
+@every_format
+@settings(max_examples=12)
+@given(rows=st.slices(50) | st.lists(st.integers(-50, 49), max_size=40))
+def test_any_rows_decode_as_they_do_in_the_whole_matrix(name, rows):
+    matrix = encode(name, normal(50, 70))
+    rows = torch.tensor(rows, dtype=torch.int64) if isinstance(rows, list) else rows
+    assume(not isinstance(rows, slice) or (rows.step or 1) > 0)
+    assume(len(expected := matrix.decode()[rows]))
+    assert torch.allclose(matrix.take(rows).decode(), expected, atol=1e-6)
 
 
 @every_format
@@ -132,7 +144,7 @@ def test_a_row_depends_on_no_other(name, tokens):
     assert not y[1].any()
 
 
-@pytest.mark.parametrize("name", ["int4", "pq", "int4-uniform"])
+@pytest.mark.parametrize("name", ["int4", "pq", "trellis", "int4-uniform"])
 def test_gptq_beats_plain_rounding_on_correlated_inputs(name):
     weight, mixing = normal(64, 128), normal(128, 128, seed=1) * torch.logspace(0, -2, 128)[:, None]
     seen, unseen = (normal(1000, 128, seed=seed) @ mixing for seed in (2, 3))
@@ -215,7 +227,7 @@ JSON = st.recursive(
 
 @given(
     name=st.sampled_from(list(RECIPES)),
-    key=st.sampled_from(["shape", "axes", "block", "centroids", "taps", "group"]),
+    key=st.sampled_from(["shape", "axes", "block", "centroids", "taps", "group", "bits"]),
     value=JSON,
 )
 @settings(max_examples=300)

@@ -12,6 +12,7 @@ RECIPES = {
     "int4": {"method": "int4"},
     "pq": {"method": "pq", "options": {"block": 2, "centroids": 64}},
     "pq-plain": {"method": "pq", "options": {"block": 2, "centroids": 61, "plain": True}},
+    "trellis": {"method": "trellis"},
     "row-int8": {"method": "row-int8"},
     "fp8": {"method": "fp8"},
     "int4-uniform": {"method": "int4-uniform", "options": {"group": 32}},

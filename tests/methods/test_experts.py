@@ -59,7 +59,7 @@ def test_a_hessian_predicts_the_output_error_of_its_own_expert(kind, monkeypatch
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("method", ["int4", "int4-uniform", "pq"])
+@pytest.mark.parametrize("method", ["int4", "int4-uniform", "pq", "trellis"])
 def test_calibration_lowers_the_experts_error_on_other_text(kind, method):
     model, errors = MODELS[kind](), []
     stack, arguments = first_call(model, words(4, 1))

@@ -99,8 +99,10 @@ def test_outliers_are_worth_most_in_a_matrix_that_has_one():
     model[1].weight.data[3, 5] = 2.0
     jobs = make_plan(FloatWeights.in_memory(model), load_recipe("auto")).jobs
     allocator = Allocator.of(jobs, {job.weight.name: Sensitivity(1.0, 1.0) for job in jobs})
-    for budget in (48_000, 56_000):
-        assert LADDER[allocator.solve(budget)[1]][1]["outliers"] == 1
+    for budget in (30_000, 48_000, 56_000):
+        method, options = LADDER[allocator.solve(budget)[1]]
+        assert method == "trellis" or options["outliers"] == 1  # a trellis widens the row's scale to reach it
+    assert allocator.losses[1, 3] < allocator.losses[1, 2] / 3
     plain, kept = allocator.losses[0, 2:4]  # at 2 bits
     assert 0.9 < kept / plain < 1
 

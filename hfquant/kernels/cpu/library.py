@@ -19,12 +19,13 @@ from hfquant.errors import InputError, suggest
 INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512_vnni", "neon_dot")  # numbered as in common.h; later is faster
 FALLBACK = "torch"
 
-# Each ends with the instruction set and the number of threads. engine.h and layers.h declare them.
+# Each ends with the number of threads, and the ops have the instruction set before that.
 ENTRY_POINTS = {
     "hfquant_run": (c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
     "hfquant_linear": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
     "hfquant_convolve": (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int, c_int, c_int),
     "hfquant_lookup": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
+    "hfquant_search_trellis": (c_void_p, c_int),
 }
 BAD_INPUT, OUT_OF_MEMORY = -1, -2
 
@@ -73,6 +74,11 @@ def supported() -> list[str]:
     return [name for number, name in enumerate(INSTRUCTION_SETS) if library.hfquant_supports(number)]
 
 
+def why_unsupported() -> str:
+    library = load_library()
+    return library if isinstance(library, str) else f"it has no kernel for this {platform.machine()} CPU"
+
+
 def choose(is_right: Callable[[Backend], bool]) -> Backend | None:
     """The best that this machine has, or what HFQUANT_KERNEL names. None means the torch fallback."""
     library, names = load_library(), supported()
@@ -86,6 +92,5 @@ def choose(is_right: Callable[[Backend], bool]) -> Backend | None:
             return candidate
         warnings.warn(f"hfquant's {name} kernel disagrees with its reference here, so a slower one runs.", stacklevel=2)
     if not (asked or names):
-        reason = library if isinstance(library, str) else f"it has no kernel for this {platform.machine()} CPU"
-        warnings.warn(f"hfquant is running on its slow path, because {reason}.", stacklevel=2)
+        warnings.warn(f"hfquant is running on its slow path, because {why_unsupported()}.", stacklevel=2)
     return None

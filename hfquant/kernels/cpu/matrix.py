@@ -7,14 +7,14 @@ from torch import Tensor
 
 from hfquant.formats import Format
 
-ROTATED = ("int8", "int4", "pq")
+ROTATED = ("int8", "int4", "pq", "trellis")
 STATIC = "int8-static"
 FORMATS = (  # numbered as in matrix.h
     *ROTATED,
     STATIC,
     *("float32", "transposed float32", "pq-plain", "int4-uniform", "row-int8", "fp8 e4m3", "fp8 e5m2"),
 )
-SETTINGS = ("block", "centroids", "outliers", "group", "taps")
+SETTINGS = ("block", "centroids", "outliers", "group", "taps", "bits")
 
 
 class CMatrix(ctypes.Structure):
@@ -23,7 +23,7 @@ class CMatrix(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("format", "rows", "columns", "row_bytes")),
         *((name, c_void_p) for name in ("codes", "scale", "bias", "column_scale", "offset", "choices", "grids")),
-        *((name, c_void_p) for name in ("codebook", "outlier_columns", "outlier_values")),
+        *((name, c_void_p) for name in ("levels", "codebook", "outlier_columns", "outlier_values")),
         *((name, c_void_p) for name in ("input_gain", "input_zero", "code_sums")),
         *((name, c_int64) for name in SETTINGS),
     )

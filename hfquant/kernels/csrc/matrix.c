@@ -13,8 +13,32 @@ static void unpack_int4(const Matrix *w, int64_t row, int8_t *restrict integers)
     }
 }
 
+/* Only for lookups. formats/trellis.py defines the code. */
+static void unpack_trellis(const Matrix *w, int64_t row, int8_t *restrict integers) {
+    const int64_t first = row / TRELLIS_ROWS * TRELLIS_ROWS, line_bytes = 4 * smaller(w->rows - first, TRELLIS_ROWS);
+    const int words = plane_words(w->bits), field_bits = words / 2;
+    const int64_t length = groups_in(w) * words;
+    const uint8_t *plane = w->codes + first * w->row_bytes + 4 * (row - first);
+    const uint8_t *lowest_bits = plane + length * line_bytes;
+    uint64_t taps = 0; /* byte i is the one that lies i steps further on */
+    for (int byte = 3; byte >= 0; byte--)
+        for (int64_t g = groups_in(w) - 1; g >= 0; g--)
+            for (int j = words - 1; j >= 0; j--) {
+                taps = taps << 8 | plane[(g * words + j) * line_bytes + byte];
+                const unsigned codes = taps ^ taps >> 8 ^ taps >> 48, parities = taps >> 16 ^ taps >> 32;
+                for (int shift = 0, quad = j; shift < 8; shift += field_bits, quad += words) {
+                    int code = codes >> shift & ((1 << field_bits) - 1);
+                    if (w->bits == 3)
+                        code = code << 1 | (lowest_bits[(2 * g + j % 2) * line_bytes + byte] >> quad / 2 & 1);
+                    const int mirror = -(int)(parities >> (shift + field_bits - 1) & 1);
+                    integers[g * GROUP + trellis_column(4 * quad + byte)] = w->levels[code] ^ mirror;
+                }
+            }
+}
+
 void unpack_row(const Matrix *w, int64_t row, int8_t *integers) {
     if (w->format == INT4) return unpack_int4(w, row, integers);
+    if (w->format == TRELLIS) return unpack_trellis(w, row, integers);
     memset(integers + w->columns, 0, groups_in(w) * GROUP - w->columns);
     if (w->format == PQ) unpack_pq(w, row, integers);
     else memcpy(integers, w->codes + row * w->row_bytes, w->columns);

@@ -37,7 +37,8 @@ typedef struct {
     float gain;
 } Lookup;
 
-/* Rotates and rounds the tokens of x for a product with w, or with any matrix of the same column_scale and offset. */
+/* Rotates and rounds the tokens of x for a product with w, or with any matrix of the same format, column_scale and
+ * offset. */
 typedef struct {
     const Matrix *w;
     Slot x, rounded;

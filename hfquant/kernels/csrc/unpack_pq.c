@@ -13,7 +13,7 @@ static inline __attribute__((always_inline)) void copy_centroids(const int8_t *c
 #if defined(__x86_64__)
 #include "x86/avx2.h"
 
-/* Sixteen codes of up to 7 bits, a word each.
+/* Sixteen codes of up to 6 bits, a word each.
  * Each word takes the two bytes that its code lies in, shifted to the top. */
 INLINE __m256i spread_codes(const uint8_t *codes, __m256i places, __m256i shifts, int bits) {
     __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)codes));
@@ -31,19 +31,8 @@ INLINE __m256i look_up(const int8_t *table, __m256i indices, int entries) {
     return entries == 32 ? found[0] : _mm256_blendv_epi8(found[0], found[2], _mm256_slli_epi16(indices, 2));
 }
 
-/* Bits 6 and 7 choose among quarters of a larger table. A shuffle gives zero for an index with bit 7, so that goes. */
-INLINE __m256i look_up_any(const int8_t *table, __m256i indices, int entries) {
-    if (entries <= 64) return look_up(table, indices, entries);
-    const __m256i within = entries > 128 ? _mm256_and_si256(indices, _mm256_set1_epi8(0x7F)) : indices;
-    __m256i halves[2];
-    UNROLL for (int i = 0; i < entries / 128; i++)
-        halves[i] = _mm256_blendv_epi8(look_up(table + 128 * i, within, 64), look_up(table + 128 * i + 64, within, 64),
-                                       _mm256_slli_epi16(indices, 1));
-    return entries == 128 ? halves[0] : _mm256_blendv_epi8(halves[0], halves[1], indices);
-}
-
-/* Codebooks of up to 256 bytes are looked up by shuffles. Returns how many blocks it decoded: whole runs of 32
- * weights, for as long as its wide loads stay within the `available` bytes. */
+/* Codebooks of up to 128 bytes fit in registers. Returns how many blocks it decoded: whole runs of 32 weights,
+ * for as long as its wide loads stay within the `available` bytes. */
 INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, int64_t available, int64_t columns,
                                  int block, int bits, int8_t *buffer) {
     uint16_t offsets[16], powers[16];
@@ -58,10 +47,11 @@ INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, i
             __m256i indices = _mm256_packus_epi16(words, spread_codes(codes + 2 * bits, places, shifts, bits));
             _mm256_storeu_si256((__m256i *)(buffer + k),
                                 look_up(codebook, _mm256_permute4x64_epi64(indices, 0xD8), 1 << bits));
-        } else { /* the two bytes of centroid c are entries 2c and 2c + 1 */
+        } else { /* the two bytes of centroid c are entries 2c and 2c + 1 of 128 */
             __m256i doubled = _mm256_mullo_epi16(words, _mm256_set1_epi16(0x202));
             __m256i indices = _mm256_add_epi16(doubled, _mm256_set1_epi16(0x100));
-            _mm256_storeu_si256((__m256i *)(buffer + k), look_up_any(codebook, indices, 2 << bits));
+            __m256i low = look_up(codebook, indices, 64), high = look_up(codebook + 64, indices, 64);
+            _mm256_storeu_si256((__m256i *)(buffer + k), _mm256_blendv_epi8(low, high, _mm256_slli_epi16(indices, 1)));
         }
     }
     return k / block;
@@ -72,10 +62,6 @@ TARGET static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *code
         return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 5, buffer);
     if (w->block == 1 && w->centroids == 64)
         return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 6, buffer);
-    if (w->block == 2 && w->centroids == 32)
-        return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 5, buffer);
-    if (w->block == 2 && w->centroids == 128)
-        return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 7, buffer);
     if (w->block == 2 && w->centroids == 64)
         return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 6, buffer);
     return 0;

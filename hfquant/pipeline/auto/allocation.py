@@ -14,6 +14,7 @@ import numpy as np
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.formats import Matrix
+from hfquant.kernels.cpu.library import supported
 from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job, Method
 from hfquant.methods.calibration.sensitivity import Sensitivity
@@ -21,10 +22,10 @@ from hfquant.methods.pq import ProductQuantize
 from hfquant.recipes.plan import Plan
 from hfquant.recipes.schema import Recipe, build_method
 
-# Blocks and centroids that the kernels decode quickly, at 1, 2, 2.5, 3, 3.5 and 4 bits a weight.
-PQ_SHAPES = ((8, 256), (4, 256), (2, 32), (2, 64), (2, 128), (2, 256))
-LADDER: tuple[tuple[str, dict[str, Any]], ...] = (  # from the smallest up; after the last comes float
+PQ_SHAPES = ((8, 256), (4, 256), (2, 64), (2, 256))  # blocks and centroids that decode quickly, at 1 to 4 bits a weight
+LADDER: tuple[tuple[str, dict[str, Any]], ...] = (  # about from the smallest up; after the last comes float
     *(("pq", {"block": d, "centroids": k, "outliers": outliers}) for d, k in PQ_SHAPES for outliers in (0, 1)),
+    *(("trellis", {"bits": bits}) for bits in (2, 3, 4) if supported()),  # its encoder is in C
     ("int4", {}),
     ("pq", {"block": 1, "centroids": 32, "outliers": 0}),
     ("pq", {"block": 1, "centroids": 64, "outliers": 0}),

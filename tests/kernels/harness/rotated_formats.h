@@ -1,4 +1,4 @@
-/* int8, int4 and pq, on inputs that round to themselves, so that every result must be exact. */
+/* int8, int4, pq and trellis, on inputs that round to themselves, so that every result must be exact. */
 
 enum { LARGEST_CODE = 63, LARGEST_NORM = 125 }; /* of an activation and of a run of them, as ops/rounding.h promises */
 
@@ -9,9 +9,27 @@ static float rotated(const int8_t *row, int64_t k, int64_t columns) {
     return sum / 8.f;
 }
 
+/* Byte i of row r, as docs/format.md lays out interleaved rows. */
+static int interleaved_byte(const Matrix *w, int64_t r, int64_t i) {
+    const int64_t first = r - r % 16, count = smaller(16, w->rows - first);
+    return w->codes[first * w->row_bytes + (i / 4 * count + r % 16) * 4 + i % 4];
+}
+
+static int trellis_integer(const Matrix *w, int64_t r, int64_t k) {
+    const int width = w->bits / 2 * 2, place = k % 32 / 2 * 4 + k % 64 / 32 * 2 + k % 2;
+    const int64_t words = groups_in(w) * 2 * width, byte = k / 64 * 8 * width + place % (8 * width);
+    int taps[7];
+    for (int64_t i = 0, step = byte % 4 * words + byte / 4; i < 7; i++, step++)
+        taps[i] = step < 4 * words ? interleaved_byte(w, r, step % words * 4 + step / words) >> place / (8 * width) * width : 0;
+    int code = (taps[0] ^ taps[1] ^ taps[6]) % (1 << width);
+    if (w->bits == 3) code = 2 * code + (interleaved_byte(w, r, 4 * words + k / 64 * 8 + place % 8) >> place / 8 & 1);
+    return (taps[2] ^ taps[4]) >> (width - 1) & 1 ? -1 - w->levels[code] : w->levels[code];
+}
+
 static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
     const uint8_t *row = w->codes + r * w->row_bytes;
     if (w->format == INT8) return (int8_t)row[k];
+    if (w->format == TRELLIS) return trellis_integer(w, r, k);
     if (w->format == PQ)
         return ((int8_t *)w->codebook)[smaller(unpacked(row, k / w->block, bits), w->centroids - 1) * w->block + k % w->block];
     const int shift = k / 32 % 2 * 4, grid = w->choices[r * groups_in(w) + k / 64] >> shift & 15;
@@ -19,14 +37,16 @@ static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
 }
 
 static void check_rotated(int set, int format, int64_t rows, int64_t columns, int64_t tokens) {
-    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 32}, {2, 64}, {2, 128}, {3, 5}, {5, 1000}};
-    const int which = between(0, 9), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
-    const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0;
+    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}};
+    const int which = between(0, 7), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
+    const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0, trellis_bits = between(2, 4);
     const int64_t groups = ceil_div(columns, 64);
-    const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32 : ceil_div(ceil_div(columns, block) * bits, 8);
+    const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32
+                              : format == TRELLIS ? groups * 8 * trellis_bits : ceil_div(ceil_div(columns, block) * bits, 8);
     ARRAY(uint8_t, codes, rows * row_bytes, format != INT8 ? rand() : i % columns % 16 ? between(-30, 30) : rand() % 2 ? 127 : -127);
     ARRAY(uint8_t, choices, rows * groups, rand());
     ARRAY(int8_t, grids, 256, between(-45, 45));
+    ARRAY(int8_t, levels, 1 << trellis_bits, between(-45, 44));
     ARRAY(int8_t, codebook, centroids * block, between(-45, 45));
     ARRAY(int32_t, outlier_columns, rows * outliers, between(0, columns - 1));
     ARRAY(float, outlier_values, rows * outliers, between(-9, 9));
@@ -41,6 +61,7 @@ static void check_rotated(int set, int format, int64_t rows, int64_t columns, in
         w.codebook = codebook, w.block = block, w.centroids = centroids;
         w.outlier_columns = outlier_columns, w.outlier_values = outlier_values, w.outliers = outliers;
     }
+    if (format == TRELLIS) w.levels = levels, w.bits = trellis_bits;
     ARRAY(int8_t, weights, rows * columns, rotated_integer(&w, i / columns, i % columns, bits));
 
     /* Each group reaches the largest code, and each run stays within its norm. */
@@ -95,7 +116,7 @@ static void check_int16_bound(int set) {
 }
 
 static void check_rotated_formats(int set) {
-    for (int format = INT8; format <= PQ; format++) {
+    for (int format = INT8; format <= TRELLIS; format++) {
         REPEAT(60, check_rotated(set, format, between(1, 75), between(1, 270), between(1, rand() % 2 ? 4 : 75)));
         /* Rows of whole groups and whole strips are read in place, up to the tensor's last byte. */
         REPEAT(10, check_rotated(set, format, 32 * between(1, 3), 64 * between(1, 10), between(1, rand() % 2 ? 2 : 14)));

@@ -22,6 +22,10 @@ INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const ui
     }
 }
 
+INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
+    return (Words)vqtbl1q_u8(vld1q_u8(grid), (uint8x16_t)(nibbles & 0x0F0F0F0F));
+}
+
 INLINE Words add_static_dots(Words sums, Words inputs, const Words *weights) {
     return add_dots(sums, *weights, inputs);
 }

@@ -5,7 +5,7 @@
  *   multiply_add, maximum, minimum, swap_lanes, transpose, load_some, store_some, gather, bytes_as_floats, as_bytes
  *                               the float primitives, which x86/avx512.h documents
  *   FLOAT_VECTORS               the width of a tile of float products, in vectors
- *   the integer primitives      listed at the top of rotated_tiles.h, static_rounding.h and static_tiles.h
+ *   the integer primitives      listed at the top of the *_tiles.h files and static_rounding.h
  *   OP_TABLE                    the name of its table of ops
  */
 #include "../ops.h"

@@ -1,5 +1,5 @@
 /* The product of rounded tokens with a matrix in a rotated format. This file divides the work among threads and turns
- * the sums of rotated_tiles.h into outputs.
+ * the sums of rotated_tiles.h and trellis_tiles.h into outputs.
  *
  * Up to one panel of tokens, as in decode, is bound by memory: each thread takes a fixed share of the rows and reads it
  * as several streams. More tokens are bound by arithmetic, and are cut into tasks that threads take as they come free.
@@ -8,6 +8,7 @@
 #define HFQUANT_ROTATED_PRODUCT_H
 
 #include "rotated_tiles.h"
+#include "trellis_tiles.h"
 
 enum {
     /* Of a task's rounded tokens, which stay in L2 while the strips pass. CPUs with AVX-512 have a larger L2. */
@@ -75,10 +76,16 @@ INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, in
 INLINE void multiply_first_panel(const Worker *worker, int64_t token, int tokens, int64_t row, int64_t ahead,
                                  StripGroup *packed, Tile *tile, Lines *wanted) {
     const Matrix *w = worker->p->w;
+    const int is_few = tokens_in(worker->thread->tensors + worker->p->x) <= FEW_TOKENS;
+    if (w->format == TRELLIS) {
+        const TokenGroup *panel = panel_at(worker, token);
+        decode_trellis_strip(w, row, worker->grids, worker->unpacked, panel, is_few ? tokens : 0, tile, packed);
+        if (!is_few) clear(tile), multiply_panel(packed, panel, groups_in(w), tokens, tile, wanted);
+        return;
+    }
     const int in_place = row < rows_in_place(w);
     const Rows rows = in_place ? stored_rows(w, row, 1, worker->grids) : unpacked_rows(w, row, worker->unpacked);
-    if (tokens_in(worker->thread->tensors + worker->p->x) > FEW_TOKENS)
-        return pack_and_multiply(worker, rows, in_place ? ahead : 0, token, tokens, packed, tile, wanted);
+    if (!is_few) return pack_and_multiply(worker, rows, in_place ? ahead : 0, token, tokens, packed, tile, wanted);
     for (int first = 0; first < STRIP; first += WIDTH)
         multiply_few(rows, panel_at(worker, token), groups_in(w), tokens, tile, first);
 }
@@ -180,6 +187,8 @@ TARGET static void rotated_product(const void *arguments, const Thread *thread) 
     if (p->w->grids)
         for (int i = 0; i < 16 * LEVELS; i += sizeof(Words))
             store(worker.grids + i, (Floats)((Words)load(p->w->grids + i) ^ WEIGHT_BIAS * 0x01010101u));
+    if (p->w->format == TRELLIS)
+        for (int i = 0; i < LEVELS; i++) worker.grids[i] = trellis_level(p->w, i) ^ WEIGHT_BIAS;
     if (tokens <= PANEL) multiply_one_panel(&worker, tokens);
     else multiply_many_panels(&worker, tokens);
 }

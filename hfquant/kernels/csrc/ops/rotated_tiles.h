@@ -52,7 +52,7 @@ typedef struct {
 /* int8 and int4 are read in place, up to the last strip whose vectors stay within the tensor. */
 INLINE int64_t rows_in_place(const Matrix *w) {
     const int64_t spare = w->format == INT8 && w->columns % GROUP ? ceil_div(GROUP, w->columns) : 0;
-    return w->format == PQ ? 0 : larger(0, w->rows - spare) / STRIP * STRIP;
+    return w->format >= PQ ? 0 : larger(0, w->rows - spare) / STRIP * STRIP;
 }
 
 INLINE Rows stored_rows(const Matrix *w, int64_t row, int spacing, const uint8_t *grids) {

@@ -95,19 +95,31 @@ INLINE Floats gains_within_limits(Floats values[WIDTH][GROUP_VECTORS], const Flo
     return gains * (NORM_LIMIT / norms);
 }
 
+/* How a group's codes are ordered: as the columns are, as packed strips are, or as the trellis format is. */
+typedef enum { BY_COLUMN, FOR_TILES, FOR_TRELLIS } Order;
+
+/* See `trellis_column`. */
+INLINE void order_for_trellis(Words codes[PARTS]) {
+    uint16_t runs[2][QUADS], pairs[QUADS][2];
+    memcpy(runs, codes, GROUP);
+    for (int q = 0; q < QUADS; q++) pairs[q][0] = runs[0][q], pairs[q][1] = runs[1][q];
+    memcpy(codes, pairs, GROUP);
+}
+
 /* Stores a group's codes, and returns the lanes of its `start`. */
-INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, int for_tiles, TokenGroup *group) {
+INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, Order order, TokenGroup *group) {
     Words codes[PARTS];
     UNROLL for (int i = 0; i < PARTS; i++)
         codes[i] = as_bytes(v[4 * i] * gain, v[4 * i + 1] * gain, v[4 * i + 2] * gain, v[4 * i + 3] * gain);
-    if (for_tiles) order_for_tiles(codes);
+    if (order == FOR_TILES) order_for_tiles(codes);
+    if (order == FOR_TRELLIS) order_for_trellis(codes);
     memcpy(group->codes, codes, GROUP);
     return bias_correction(codes);
 }
 
 /* Takes WIDTH groups through each stage together, so that one vector holds all their gains.
  * A NaN or an infinity reaches the shift, and through it every output of this token and of no other. */
-INLINE void round_token(const Matrix *w, const float *x, int for_tiles, TokenGroup *groups) {
+INLINE void round_token(const Matrix *w, const float *x, Order order, TokenGroup *groups) {
     Floats shift = spread(0), values[WIDTH][GROUP_VECTORS], peaks[WIDTH], corrections[WIDTH];
     const int64_t next_panel = groups_in(w) * PANEL * sizeof(TokenGroup);
     UNROLL for (int g = 0; g < WIDTH; g++) peaks[g] = spread(1), corrections[g] = spread(0);
@@ -121,7 +133,7 @@ INLINE void round_token(const Matrix *w, const float *x, int for_tiles, TokenGro
         }
         const Floats gains = gains_within_limits(values, peaks, count), steps = 1 / gains;
         for (int g = 0; g < count; g++)
-            corrections[g] = (Floats)store_codes(values[g], gains[g], for_tiles, group + g * PANEL);
+            corrections[g] = (Floats)store_codes(values[g], gains[g], order, group + g * PANEL);
         const Words starts = (Words)reduce_each(corrections, CODE_SUM);
         for (int g = 0; g < count; g++) group[g * PANEL].step = steps[g], group[g * PANEL].start = starts[g];
     }
@@ -132,10 +144,11 @@ TARGET static void round_tokens(const void *arguments, const Thread *thread) {
     const Rounding *op = arguments;
     const Matrix w = *op->w;
     const Tensor *x = thread->tensors + op->x;
+    const Order order = w.format == TRELLIS ? FOR_TRELLIS : tokens_in(x) > FEW_TOKENS ? FOR_TILES : BY_COLUMN;
     const Range mine = share_of(thread, tokens_in(x));
     for (int64_t t = mine.first; t < mine.end; t++) {
         TokenGroup *groups = token_groups(data_of(thread, op->rounded), &w, t);
-        round_token(&w, (float *)x->data + t * w.columns, tokens_in(x) > FEW_TOKENS, groups);
+        round_token(&w, (float *)x->data + t * w.columns, order, groups);
     }
 }
 

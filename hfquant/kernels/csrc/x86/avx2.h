@@ -82,14 +82,14 @@ INLINE Words sum_each(const Words vectors[8]) {
 }
 
 /* A grid of 16 levels fits a register, so one byte shuffle decodes a run. */
-INLINE Words look_up_run(const uint8_t *grid, Words nibbles) {
+INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
     const __m256i levels = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)grid));
     return (Words)_mm256_shuffle_epi8(levels, (__m256i)(nibbles & 0x0F0F0F0F));
 }
 
 INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const uint8_t *high_grid, Words group[2]) {
     const Words bytes = (Words)_mm256_loadu_si256((const __m256i *)codes);
-    group[0] = look_up_run(low_grid, bytes), group[1] = look_up_run(high_grid, bytes >> 4);
+    group[0] = look_up_bytes(low_grid, bytes), group[1] = look_up_bytes(high_grid, bytes >> 4);
 }
 
 #endif

@@ -42,6 +42,11 @@ INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const ui
     group[0] = (Words)_mm512_shuffle_epi8(grids, (__m512i)nibbles);
 }
 
+INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
+    const __m512i levels = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)grid));
+    return (Words)_mm512_shuffle_epi8(levels, (__m512i)(nibbles & 0x0F0F0F0F));
+}
+
 INLINE Words add_static_dots(Words sums, Words inputs, const Words *weights) {
     return add_dots(sums, inputs, *weights);
 }

@@ -1,0 +1,142 @@
+/* The inner loops of rotated_product.h for the trellis format, which formats/trellis.py defines.
+ *
+ * Its rows are stored interleaved, so a vector holds a word of each of WIDTH rows, as in a packed strip. Decoding needs
+ * no shuffle across lanes, the convolution's taps are whole lines, and a dot product ends with no sum across lanes.
+ * That pays for the extra instructions that it takes to decode.
+ *
+ * An instruction set defines look_up_bytes(table, nibbles), where each byte's low nibble indexes 16 bytes.
+ */
+#ifndef HFQUANT_TRELLIS_TILES_H
+#define HFQUANT_TRELLIS_TILES_H
+
+#include "rotated_tiles.h"
+
+enum {
+    LONGEST_TAP = 6,
+    TAIL_LINES = 8,     /* whole groups that include every line whose taps pass the end of the plane */
+    LINES_AHEAD = 32,   /* how far ahead lines are prefetched */
+    LINE_VECTORS = TRELLIS_ROWS / WIDTH
+};
+
+typedef struct {
+    uint32_t words[TRELLIS_ROWS];
+} Line;
+
+/* TRELLIS_ROWS rows, ready to decode. */
+typedef struct {
+    const Line *plane, *lowest_bits;
+    int64_t tail_start;
+    _Alignas(64) Line tail[TAIL_LINES + LONGEST_TAP]; /* the plane from `tail_start`, and what taps read past it */
+} TrellisRows;
+
+/* What a nibble stands for. At 2 and 3 bits, it is [the plane's two bits, the parity, the code's lowest bit]. */
+static inline int8_t trellis_level(const Matrix *w, int nibble) {
+    if (w->bits == 4) return w->levels[nibble];
+    const int8_t level = w->levels[w->bits == 3 ? nibble >> 2 << 1 | (nibble & 1) : nibble >> 2];
+    return nibble & 2 ? ~level : level;
+}
+
+INLINE Words words_of(const Line *line, int vector) { return (Words)load(line->words + vector * WIDTH); }
+
+/* A matrix's last rows may be too few to fill the lines, and are then spread out in `buffer`. */
+INLINE void open_rows(const Matrix *w, int bits, int64_t row, Line *buffer, TrellisRows *rows) {
+    const int64_t count = smaller(w->rows - row, TRELLIS_ROWS), length = groups_in(w) * plane_words(bits);
+    const uint8_t *codes = w->codes + row * w->row_bytes;
+    if (count < TRELLIS_ROWS) {
+        memset(buffer, 0, TRELLIS_ROWS * w->row_bytes);
+        for (int64_t j = 0; j < w->row_bytes / 4; j++) memcpy(buffer + j, codes + j * count * 4, count * 4);
+    }
+    rows->plane = count < TRELLIS_ROWS ? buffer : (const Line *)codes;
+    rows->lowest_bits = rows->plane + length;
+    rows->tail_start = larger(0, length - TAIL_LINES);
+}
+
+/* Past its last word, each stream goes on in the next byte of the first word. */
+INLINE void fill_tail(TrellisRows *rows) {
+    const int64_t length = rows->lowest_bits - rows->plane, own = smaller(length, TAIL_LINES);
+    UNROLL for (int v = 0; v < LINE_VECTORS; v++) {
+        for (int j = 0; j < own; j++)
+            store(rows->tail[j].words + v * WIDTH, (Floats)words_of(rows->plane + rows->tail_start + j, v));
+        UNROLL for (int j = 0; j < LONGEST_TAP; j++) {
+            const Line *wrapped = j < length ? rows->plane + j : rows->tail + own + j - length;
+            store(rows->tail[own + j].words + v * WIDTH, (Floats)(words_of(wrapped, v) >> 8));
+        }
+    }
+}
+
+/* The first line of group g. The tail is filled late, once its lines have been prefetched. */
+INLINE const Line *lines_of_group(TrellisRows *rows, int bits, int64_t g) {
+    const int64_t first = g * plane_words(bits);
+    UNROLL for (int j = 0; j < 2 * bits; j++) prefetch(rows->plane + g * 2 * bits + j, LINES_AHEAD * sizeof(Line));
+    if (first == rows->tail_start) fill_tail(rows);
+    return first < rows->tail_start ? rows->plane + first : rows->tail + (first - rows->tail_start);
+}
+
+INLINE Words top_bits_as_masks(Words bytes) { return (Words)((Bytes)bytes < 0); }
+
+/* Decodes word j of a group into its fields: field f is the group's quad j + f * plane_words(bits). */
+INLINE void decode_word(int bits, const Line *lines, const Line *lowest_bits, int j, int v, const uint8_t *table,
+                        Words fields[4]) {
+    const Words codes = words_of(lines + j, v) ^ words_of(lines + j + 1, v) ^ words_of(lines + j + 6, v);
+    const Words parities = words_of(lines + j + 2, v) ^ words_of(lines + j + 4, v);
+    if (bits == 4) {
+        fields[0] = look_up_bytes(table, codes) ^ top_bits_as_masks(parities << 4);
+        fields[1] = look_up_bytes(table, codes >> 4) ^ top_bits_as_masks(parities);
+        return;
+    }
+    UNROLL for (int f = 0; f < 2; f++) { /* fields f and f + 2 become the low and the high nibbles */
+        Words nibbles = (codes << (2 - 2 * f) & 0xCCCCCCCC) | (parities >> 2 * f & 0x22222222);
+        if (bits == 3) nibbles |= words_of(lowest_bits + j % 2, v) >> (2 * f + j / 2) & 0x11111111;
+        fields[f] = look_up_bytes(table, nibbles), fields[f + 2] = look_up_bytes(table, nibbles >> 4);
+    }
+}
+
+/* With `tokens`, it multiplies them into the tile's lanes from `first`. With none, it fills those lanes of `packed`. */
+INLINE void decode_rows(const Matrix *w, int bits, int64_t row, const uint8_t *grid, Line *buffer,
+                        const TokenGroup *panel, int tokens, Tile *tile, StripGroup *packed, int first) {
+    const int words = plane_words(bits);
+    uint8_t table[LEVELS]; /* a copy that no store can reach stays in a register */
+    memcpy(table, grid, LEVELS);
+    TrellisRows rows;
+    open_rows(w, bits, row, buffer, &rows);
+    Floats sums[FEW_TOKENS][LINE_VECTORS] = {0};
+    for (int64_t g = 0, groups = groups_in(w); g < groups; g++, panel += PANEL) {
+        const Line *lines = lines_of_group(&rows, bits, g);
+        Words dots[FEW_TOKENS][LINE_VECTORS], fields[4];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < LINE_VECTORS; v++) dots[t][v] = spread_word(&panel[t].start);
+        UNROLL for (int j = 0; j < words; j++) {
+            UNROLL for (int v = 0; v < LINE_VECTORS; v++) {
+                decode_word(bits, lines, rows.lowest_bits + 2 * g, j, v, table, fields);
+                UNROLL for (int q = j; q < QUADS; q += words) {
+                    const Words weights = fields[q / words];
+                    if (!tokens) store(packed[g].quads[q] + first + v * WIDTH, (Floats)weights);
+                    UNROLL for (int t = 0; t < tokens; t++)
+                        dots[t][v] = add_dots(dots[t][v], weights, spread_word(panel[t].codes + 4 * q));
+                }
+            }
+            __asm__ volatile("" ::: "memory"); /* or the compiler keeps every tap in a register, and spills */
+        }
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < LINE_VECTORS; v++)
+                sums[t][v] = add_group(sums[t][v], widen_sums(dots[t][v]), panel[t].step);
+    }
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < LINE_VECTORS; v++) store(tile->sums[t] + first + v * WIDTH, sums[t][v]);
+}
+
+/* The strip from `row`: by up to FEW_TOKENS into the tile, or if `tokens` is zero, into `packed`. Lanes past the
+ * matrix's last row repeat earlier ones, and are never stored. */
+TARGET NOINLINE static void decode_trellis_strip(const Matrix *w, int64_t row, const uint8_t *grid, void *buffer,
+                                                 const TokenGroup *panel, int tokens, Tile *tile, StripGroup *packed) {
+    for (int first = 0; first < STRIP; first += TRELLIS_ROWS) {
+        const int64_t from = row + first < w->rows ? row + first : row;
+#define DECODE(bits, tokens) decode_rows(w, bits, from, grid, buffer, panel, tokens, tile, packed, first)
+#define AT_ITS_BITS(tokens) (w->bits == 2 ? DECODE(2, tokens) : w->bits == 3 ? DECODE(3, tokens) : DECODE(4, tokens))
+        if (tokens == 1) AT_ITS_BITS(1);
+        else if (tokens) AT_ITS_BITS(FEW_TOKENS);
+        else AT_ITS_BITS(0);
+    }
+}
+
+#endif

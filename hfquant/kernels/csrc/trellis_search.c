@@ -1,0 +1,132 @@
+/* The encoder of the trellis format: Viterbi's algorithm, with GPTQ's error feedback along every surviving path.
+ *
+ * Feedback moves the values that are still to be rounded, by amounts that depend on the path so far. So each state's
+ * survivor carries its own copy of them (per-survivor processing; Raheli et al., 1995). formats/trellis.py defines the
+ * code. Here a state is the last six coded bits, with the latest as bit 0.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "threads.h"
+
+enum { STATES = 64, LONGEST_BLOCK = 144, LANES = 8 };
+typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(4)));
+
+/* As `_Search` in kernels/cpu/trellis_search.py. */
+typedef struct {
+    int64_t rows, width, bits;
+    const float *values;     /* [rows, width] */
+    const float *feedback;   /* [width, width]: how far an error of one in column t moves each later column */
+    const float *importance; /* [width]: the cost of a squared error of one */
+    const uint8_t *restarts; /* [width]: whether a new stream begins here, from state 0 */
+    const float *levels;     /* [2 ** bits], in two halves that each ascend */
+    uint8_t *states;         /* [rows]: where each row's path begins, and then where it ends */
+    uint8_t *choices;        /* [rows, width], the result: parity * 2 ** bits + code */
+} Search;
+
+static inline int parity_of(int state) { return (state >> 1 ^ state >> 3) & 1; }
+static inline int half_of(int state, int coded_bit) { return (coded_bit ^ state ^ state >> 5) & 1; }
+
+/* errors[half][state]: what is left of each survivor's next value by the nearest level that it may take. */
+VECTORISED static inline void nearest_errors(const Search *s, const float values[STATES], float errors[2][STATES]) {
+    const int count = 1 << (s->bits - 1);
+    float mirrored[STATES], nearest[STATES];
+    for (int i = 0; i < STATES; i++) mirrored[i] = parity_of(i) ? -1 - values[i] : values[i];
+    for (int half = 0; half < 2; half++) {
+        const float *levels = s->levels + half * count;
+        for (int i = 0; i < STATES; i++) nearest[i] = levels[0];
+        for (int j = 1; j < count; j++) {
+            const float level = levels[j], midpoint = (levels[j - 1] + level) / 2;
+            for (int i = 0; i < STATES; i++) nearest[i] = mirrored[i] > midpoint ? level : nearest[i];
+        }
+        for (int i = 0; i < STATES; i++) errors[half][i] = (parity_of(i) ? -1.f : 1.f) * (mirrored[i] - nearest[i]);
+    }
+}
+
+/* Each state keeps the cheaper of its two ways in. `oldest` gets the bit that tells them apart. */
+VECTORISED static inline void extend(const float errors[2][STATES], float importance, float costs[STATES],
+                                     float kept_errors[STATES], int32_t oldest[STATES]) {
+    float next[STATES];
+    for (int low = 0; low < STATES / 2; low++)
+        UNROLL for (int bit = 0; bit < 2; bit++) {
+            const int high = low + STATES / 2, state = 2 * low + bit, half = half_of(low, bit);
+            const float a0 = errors[0][low], a1 = errors[1][low], b0 = errors[0][high], b1 = errors[1][high];
+            const float a = half ? a1 : a0, b = half ? b0 : b1;
+            const float from_low = costs[low] + importance * a * a, from_high = costs[high] + importance * b * b;
+            oldest[state] = from_high < from_low;
+            next[state] = from_high < from_low ? from_high : from_low;
+            kept_errors[state] = from_high < from_low ? b : a;
+        }
+    memcpy(costs, next, sizeof next);
+}
+
+/* The coded bits of the cheapest path through `count` columns from `first`, whose current values are `values`. */
+VECTORISED static void cheapest_path(const Search *s, int64_t first, int count, const float *values, int state,
+                                     uint8_t *coded_bits) {
+    _Alignas(64) float pending[2][STATES][LONGEST_BLOCK], factors[LONGEST_BLOCK] = {0};
+    float costs[STATES], next_values[STATES], errors[2][STATES], kept_errors[STATES];
+    int32_t oldest[STATES];
+    uint8_t dropped[LONGEST_BLOCK][STATES];
+    for (int i = 0; i < STATES; i++) {
+        costs[i] = i == state ? 0 : INFINITY;
+        memset(pending[0][i], 0, round_up(count, LANES) * sizeof(float));
+        memcpy(pending[0][i], values, count * sizeof(float));
+    }
+    for (int t = 0; t < count; t++) {
+        float(*before)[LONGEST_BLOCK] = pending[t % 2], (*after)[LONGEST_BLOCK] = pending[1 - t % 2];
+        for (int i = 0; i < STATES; i++) next_values[i] = before[i][t];
+        nearest_errors(s, next_values, errors);
+        extend(errors, s->importance[first + t], costs, kept_errors, oldest);
+        memcpy(factors, s->feedback + (first + t) * s->width + first, count * sizeof(float));
+        for (int i = 0; i < STATES; i++) dropped[t][i] = oldest[i];
+        for (int i = 0; i < STATES; i += 2) {
+            const float *even = before[i / 2 + oldest[i] * STATES / 2];
+            const float *odd = before[i / 2 + oldest[i + 1] * STATES / 2];
+            for (int c = (t + 1) / LANES * LANES; c < count; c += LANES) {
+                const Lanes factor = *(Lanes *)(factors + c);
+                *(Lanes *)(after[i] + c) = *(Lanes *)(even + c) - kept_errors[i] * factor;
+                *(Lanes *)(after[i + 1] + c) = *(Lanes *)(odd + c) - kept_errors[i + 1] * factor;
+            }
+        }
+    }
+    for (int i = 0; i < STATES; i++) state = costs[i] < costs[state] ? i : state;
+    for (int t = count - 1; t >= 0; t--) coded_bits[t] = state & 1, state = state / 2 + dropped[t][state] * STATES / 2;
+}
+
+/* Rounds column t along a known path, and feeds its error on. Returns its choice. */
+VECTORISED static inline int round_column(const Search *s, int64_t t, int state, int coded_bit, float *values) {
+    const int count = 1 << (s->bits - 1), parity = parity_of(state), first = half_of(state, coded_bit) * count;
+    const float mirrored = parity ? -1 - values[t] : values[t];
+    int code = first;
+    for (int j = first + 1; j < first + count; j++) code += mirrored > (s->levels[j - 1] + s->levels[j]) / 2;
+    const float error = (parity ? -1.f : 1.f) * (mirrored - s->levels[code]), *factors = s->feedback + t * s->width;
+    for (int64_t c = t + 1; c < s->width; c++) values[c] -= error * factors[c];
+    return parity << s->bits | code;
+}
+
+VECTORISED static void search_rows(void *context, int index, int threads) {
+    const Search *s = context;
+    float values[LONGEST_BLOCK];
+    uint8_t coded_bits[LONGEST_BLOCK];
+    for (int64_t row = s->rows * index / threads; row < s->rows * (index + 1) / threads; row++) {
+        memcpy(values, s->values + row * s->width, s->width * sizeof(float));
+        int state = s->states[row] % STATES;
+        for (int64_t first = 0, end = 1; first < s->width; first = end++) {
+            while (end < s->width && !s->restarts[end]) end++;
+            if (s->restarts[first]) state = 0;
+            cheapest_path(s, first, end - first, values + first, state, coded_bits + first);
+            for (int64_t t = first; t < end; t++) {
+                s->choices[row * s->width + t] = round_column(s, t, state, coded_bits[t], values);
+                state = (2 * state + coded_bits[t]) % STATES;
+            }
+        }
+        s->states[row] = state;
+    }
+}
+
+/* Returns 0, or -1 for a block that is too wide. */
+EXPORT int64_t hfquant_search_trellis(const Search *search, int threads) {
+    if (search->width > LONGEST_BLOCK) return -1;
+    run_on_threads(search_rows, (void *)search, threads);
+    return 0;
+}

@@ -1,0 +1,104 @@
+"""trellis: finds each row's codes by Viterbi's algorithm, inside GPTQ, a block of one stream at a time."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from hfquant.formats import Parts
+from hfquant.formats.base import ceil_div, split_columns
+from hfquant.formats.rotated import GROUP, LEVEL_LIMIT
+from hfquant.formats.trellis import Trellis, both_parities
+from hfquant.kernels.cpu.trellis_search import require_search, search
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job, Method, snap_up
+from hfquant.methods.basis import Basis
+from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.rows import EncodeChunks, encode_rows
+
+# A path is settled at the end of each block, which costs about a tenth of a decibel at this width. The search's time
+# for each weight grows with the width.
+WIDEST_BLOCK = 144
+GROUP_REACH = 1.3  # the most that a group's RMS may exceed the one that the levels suit, so outliers are not clipped
+# The positive half of the best alphabet for N(0, 1), by Lloyd's algorithm with this search as its assignment step.
+# At 4 bits it is then stretched by 8%, since GPTQ's feedback pushes values outwards and clipping costs most there.
+ALPHABETS = {
+    2: (0.192, 0.588, 1.075, 1.877),
+    3: (0.104, 0.284, 0.509, 0.715, 0.986, 1.309, 1.767, 2.47),
+    4: (0.05, 0.15, 0.26, 0.36, 0.47, 0.57, 0.7, 0.81, 0.95, 1.09, 1.26, 1.46, 1.72, 2.05, 2.48, 3.14),
+}
+
+
+class RoundTrellis(GptqMethod):
+    bits: Literal[2, 3, 4] = 3
+
+    @property
+    def rounds_two_sided(self) -> bool:
+        return self.feedback
+
+    def format(self) -> Trellis:
+        return Trellis(bits=self.bits)
+
+    def for_weight(self, weight: Weight) -> Method:
+        require_search()  # now, and not after calibration
+        return super().for_weight(weight)
+
+    def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        basis, (levels, deviation) = Basis.fit(job.sample(), observed), gaussian_levels(self.bits)
+        streams = self.format().streams(job.weight.geometry.columns)
+
+        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+            rotated = None if hessian is None else basis.hessian(hessian)
+            return partial(encode_chunks, StreamSearch(streams, levels, rotated, self.damping))
+
+        def encode_chunks(stream_search: StreamSearch, chunks: Iterable[Tensor]) -> Iterator[Parts]:
+            for rows in map(basis.weights, chunks):
+                scale = snap_up(_row_sizes(rows) / deviation)
+                yield {"codes": self.format().pack(stream_search.codes(rows / scale[:, None])), "scale": scale}
+
+        return encode_rows(job, {**basis.parts, "levels": levels}, observed, encoder_for)
+
+
+class StreamSearch:
+    """Rounds rows along their streams, one after another. That fixes the order of columns, so there is no act-order."""
+
+    def __init__(self, streams: Tensor, levels: Tensor, hessian: Tensor | None, damping: float) -> None:
+        self.levels, self.order, self.steps = levels, streams.flatten(), streams.shape[1]
+        self.width = ceil_div(self.steps, ceil_div(self.steps, WIDEST_BLOCK))
+        self.gptq = None
+        if hessian is not None:
+            padded = torch.nn.functional.pad(hessian, (0, len(self.order) - len(hessian)) * 2)
+            self.gptq = Gptq.prepare(padded[self.order][:, self.order], self.width, damping, act_order=False)
+
+    def codes(self, rows: Tensor) -> Tensor:
+        """From [rows, columns], in the levels' units, to uint8 [rows, groups * 64]."""
+        blocks = split_columns(split_columns(rows, GROUP).flatten(1)[:, self.order], self.width)
+        choices, states = torch.empty(blocks.shape, dtype=torch.uint8), torch.zeros(len(rows), dtype=torch.uint8)
+
+        def round_block(number: int, values: Tensor, factor: Tensor) -> Tensor:
+            restarts = (number * self.width + torch.arange(self.width)) % self.steps == 0
+            choices[:, number], states[:] = search(values, factor, restarts, self.levels, states)
+            return both_parities(self.levels)[choices[:, number].int()].to(values)
+
+        if self.gptq is None:
+            for number, block in enumerate(blocks.unbind(1)):
+                round_block(number, block, torch.eye(self.width))
+        else:
+            self.gptq.round(blocks.flatten(1), round_block)
+        return choices.flatten(1)[:, self.order.argsort()] % len(self.levels)
+
+
+def _row_sizes(rows: Tensor) -> Tensor:
+    longest_group = split_columns(rows, GROUP).norm(dim=-1).amax(1) / min(GROUP, rows.shape[1]) ** 0.5
+    return torch.maximum(rows.square().mean(1).sqrt(), longest_group / GROUP_REACH)
+
+
+def gaussian_levels(bits: int) -> tuple[Tensor, float]:
+    """The format's integer levels, and the standard deviation that they suit."""
+    positive = torch.tensor(ALPHABETS[bits])
+    gain = (LEVEL_LIMIT - 0.5) / float(positive[-1])
+    alphabet = (torch.cat([-positive.flip(0), positive]) * gain - 0.5).round()
+    # Ungerboeck's four subsets take every fourth value. Two are the halves of the levels, and two their mirror images.
+    return torch.cat([alphabet[0::4], alphabet[2::4]]), gain
