@@ -1,5 +1,6 @@
-"""Peak resident memory and time of converting and loading random Llama models: memory.py [LAYERS...]"""
+"""Peak resident memory and time of converting and loading random Llama models. Other options go to `convert`."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -8,11 +9,14 @@ import tempfile
 import time
 from pathlib import Path
 
-MAKE = f"""import pathlib, sys, transformers
+MAKE = f"""import pathlib, sys, tokenizers, transformers
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from random_llama import write_source
 shape = dict(hidden_size=2048, intermediate_size=5632, vocab_size=8000, num_hidden_layers=int(sys.argv[2]))
 write_source(transformers.LlamaConfig(**shape), pathlib.Path(sys.argv[1]))
+letters = {{chr(code): code for code in range(8000)}}  # so that a calibrated recipe can sample text
+tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token=chr(0)))
+transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(sys.argv[1])
 """
 IMPORTS = "import sys, torch, hfquant.loader.config; from transformers import LlamaForCausalLM"
 LOAD = f"{IMPORTS}; hfquant.from_pretrained(sys.argv[1]).generate(torch.tensor([[1]]), max_new_tokens=2)"
@@ -34,13 +38,16 @@ def megabytes(folder: Path) -> int:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, nargs="+", default=[2, 24])
+    arguments, options = parser.parse_known_args()
     print(json.dumps({"imports": measure("-c", IMPORTS)}))
-    for layers in sys.argv[1:] or (2, 24):
+    for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as folder:
             source, output = Path(folder, "source"), Path(folder, "out")
             measure("-c", MAKE, source, layers)
             convert, load = (
-                measure("-m", "hfquant", "convert", source, "-o", output, "--no-benchmark"),
+                measure("-m", "hfquant", "convert", source, "-o", output, "--no-benchmark", *options),
                 measure("-c", LOAD, output),
             )
             print(

@@ -57,6 +57,11 @@ class LazyTensor(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             with torch.inference_mode(self.is_inference()):
                 return LazyTensor(tuple(self.shape), self.dtype, self.device, self.produce)
+        # A linear layer's backward pass saves this. As a Slice it would keep its values, and so the whole model's.
+        if func is aten.t.default and self.ndim == 2:
+            with torch.inference_mode(self.is_inference()):
+                shape, strides = tuple(self.shape)[::-1], self.stride()[::-1]
+                return LazyTensor(shape, self.dtype, self.device, lambda: self.materialize().T, strides)
         return None
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -93,6 +93,17 @@ class Gptq:
                 batch[:, start - first + width :] -= block @ factor[start : start + width, start + width : last]
             pending[:, last:] -= batch @ factor[first:last, last:]
 
+    def round_columns(self, rows: Tensor, round_column: Callable[[int, Tensor], Tensor]) -> None:
+        """As `round`, for a width of one, in a quarter of the time. The callback takes a column of [rows]."""
+        factor, diagonal = self.factor, self.factor.diagonal().tolist()
+        pending = rows.to(factor)[:, self.blocks].T.contiguous()  # each column is overwritten by its `error`
+        for first in range(0, len(factor), LAZY_COLUMNS):
+            last = min(first + LAZY_COLUMNS, len(factor))
+            for i in range(first, last):
+                column = torch.addmv(pending[i], pending[first:i].T, factor[first:i, i], alpha=-1)
+                torch.div(column - round_column(self.blocks[i], column), diagonal[i], out=pending[i])
+            pending[last:].addmm_(factor[first:last, last:].T, pending[first:last], alpha=-1)
+
 
 def _columns(blocks: list[int], width: int, device: torch.device) -> Tensor:
     return (torch.tensor(blocks, device=device)[:, None] * width + torch.arange(width, device=device)).flatten()

@@ -105,6 +105,8 @@ class ProductQuantize(GptqMethod):
             size = codebook.abs().max().clamp(min=1e-30)
             return nearest(blocks.flatten(0, 1) / size, codebook / size).view(blocks.shape[:2])
         codebook = codebook.to(gptq.factor)
+        if self.block == 1:
+            return _assign_scalars(rows, codebook[:, 0], gptq)
         indices = torch.empty(blocks.shape[:2], dtype=torch.int64, device=codebook.device)
 
         def round_block(number: int, values: Tensor, factor: Tensor) -> Tensor:
@@ -126,3 +128,12 @@ class ProductQuantize(GptqMethod):
         reach = PEAK_REACH if self.format().bits >= 4 * self.block else 2 * PEAK_REACH
         size = snap_up(torch.maximum(rows.square().mean(1).sqrt(), rows.abs().amax(1) / reach))
         return (rows / size[:, None]).float(), size
+
+
+def _assign_scalars(rows: Tensor, centroids: Tensor, gptq: Gptq) -> Tensor:
+    """With blocks of one weight, the nearest centroid is found by bisection."""
+    levels, order = centroids.sort(stable=True)
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    ranks = torch.empty(rows.T.shape, dtype=torch.int64, device=levels.device)
+    gptq.round_columns(rows, lambda i, column: levels.take(torch.bucketize(column, midpoints, out=ranks[i])))
+    return order[ranks.T]

@@ -17,6 +17,7 @@ from hfquant.formats.base import split_columns
 from hfquant.formats.bits import pack_bits, unpack_bits
 from hfquant.formats.rotated import RotatedFormat, rotate
 from hfquant.kernels.base import Kernel
+from hfquant.methods.gptq import Gptq
 from hfquant.methods.kmeans import kmeans, nearest
 
 every_format = pytest.mark.parametrize("name", RECIPES)
@@ -150,6 +151,14 @@ def test_gptq_beats_plain_rounding_on_correlated_inputs(name):
     seen, unseen = (normal(1000, 128, seed=seed) @ mixing for seed in (2, 3))
     plain, with_gptq = (error(unseen @ encode(name, weight, x).decode().T, unseen @ weight.T) for x in (None, seen))
     assert with_gptq < 0.7 * plain
+
+
+def test_gptq_by_columns_equals_gptq_by_blocks_of_one():
+    rows, inputs = normal(20, 300) * 4, normal(400, 300, seed=1) @ normal(300, 300, seed=2)
+    gptq, by_block, by_column = Gptq.prepare(inputs.T @ inputs, 1, 0.1), {}, {}
+    gptq.round(rows, lambda i, values, factor: by_block.setdefault(i, values.round()))
+    gptq.round_columns(rows, lambda i, values: by_column.setdefault(i, values.round()))
+    assert list(by_block) == list(by_column) and all(torch.equal(by_block[i][:, 0], by_column[i]) for i in by_block)
 
 
 def test_activation_outliers_cost_little():

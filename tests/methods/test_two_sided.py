@@ -1,10 +1,13 @@
 """Output Hessians, and the feedback between rows that they allow."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 from hfquant.layers.find import find_weights
+from hfquant.layers.lazy import LazyTensor
 from hfquant.methods import two_sided
 from hfquant.methods.calibration import output_hessian
 from hfquant.pipeline.in_memory import calibrator
@@ -39,3 +42,19 @@ def test_an_output_hessian_spans_what_later_layers_read(tmp_path, monkeypatch):
     # The chain rule holds exactly, but for the few tokens whose weight is capped.
     assert torch.cosine_similarity(first.flatten(), (read.T @ second @ read).flatten(), 0) > 0.99
     assert torch.linalg.matrix_rank(first, rtol=1e-4) == 4
+
+
+@pytest.mark.parametrize("bias", [None, torch.ones(8)])
+@pytest.mark.parametrize("shape", [(5, 16), (2, 5, 16)])
+def test_a_backward_pass_holds_no_weight_that_is_on_disk(shape, bias):
+    weight, read = torch.randn(8, 16), []
+
+    def produce():
+        read.append(weakref.ref((values := weight.clone()).untyped_storage()))
+        return values
+
+    x = torch.randn(shape, requires_grad=True)
+    y = nn.functional.linear(x, LazyTensor((8, 16), torch.float32, torch.device("cpu"), produce), bias)
+    assert read and not any(storage() for storage in read)
+    assert torch.allclose(y, nn.functional.linear(x, weight, bias), atol=1e-5)
+    assert torch.allclose(torch.autograd.grad(y.sum(), x)[0], weight.sum(0).expand(shape), atol=1e-5)

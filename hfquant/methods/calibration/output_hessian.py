@@ -18,8 +18,8 @@ from hfquant.checkpoint.reader import Stored, open_tensors
 from hfquant.common.progress import log, track
 from hfquant.layers.find import Weight
 from hfquant.methods.calibration.batches import Calibration, observable, without_padding
+from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.methods.calibration.hessian import token_weights, within_memory
-from hfquant.methods.calibration.sensitivity import random_score
 from hfquant.methods.calibration.torch_state import without_autocast
 
 BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
@@ -53,8 +53,7 @@ def _outputs(weight: Weight) -> int:
 
 def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Tensor]:
     sums: dict[str, Tensor] = {}
-    # As in sensitivity.py, asking for this zero's gradient runs the backward pass and computes none for the weights.
-    anchor, generator = torch.zeros((), requires_grad=True), torch.Generator().manual_seed(0)
+    gradients = OutputGradients(calibration)
 
     @without_autocast()
     def add(name: str, gradient: Tensor) -> None:
@@ -65,14 +64,12 @@ def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Te
     def watch(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
         if not torch.is_grad_enabled():  # the model's own code has turned it off here
             return output
-        (watched := output + anchor).register_hook(partial(add, name))
-        return watched
+        return gradients.watch(output, partial(add, name))
 
-    with ExitStack() as cleanup, torch.enable_grad():
+    with ExitStack() as cleanup:
         for weight in weights:
             module = calibration.model.get_submodule(weight.layer)
             cleanup.callback(module.register_forward_hook(partial(watch, weight.name)).remove)
         for batch in track(calibration.batches, "Measuring how each layer's errors reach the output"):
-            if (score := random_score(calibration.run(batch), generator)[0]).requires_grad:
-                torch.autograd.grad(score, anchor, allow_unused=True)
+            gradients.run(batch)
     return {name: total.cpu() for name, total in sums.items() if total.isfinite().all() and total.any()}

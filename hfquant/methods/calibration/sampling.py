@@ -67,8 +67,10 @@ def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
     Tokens are drawn from the whole distribution. Top-k text reads better, but real text is full of unlikely tokens.
     """
     config: Any = model.config.get_text_config()
-    # Grouped-query attention needs less than this, and a model with no attention less still.
     bytes_per_token = 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+    heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(key_heads, int) and 0 < key_heads < heads:
+        bytes_per_token = ceil_div(bytes_per_token * key_heads, heads)
     at_once = min(max(CACHE_BYTES // (bytes_per_token * given.shape[1]), FEWEST_AT_ONCE), MOST_AT_ONCE)
     # Drawn beforehand, so that a sample does not depend on those beside it.
     draws = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))

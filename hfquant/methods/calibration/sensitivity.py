@@ -1,7 +1,7 @@
 """Estimates how far a model's output moves for a given quantization error in each weight matrix.
 
 Near the float model, the divergence (KL, or one minus the cosine) that a weight error `e` causes is `e^T F e / 2`,
-where `F` is the Fisher information. `F` is never formed. `random_score` makes a scalar whose gradient `g` has `F`
+where `F` is the Fisher information. `F` is never formed. gradients.py makes a scalar whose gradient `g` has `F`
 as its covariance, so the divergence is the mean of `(g . e)^2 / 2`, and one backward pass a batch serves all layers.
 
 Different rows of a matrix are rounded independently, so their shares add. With inputs `x` and output gradients `dy`,
@@ -31,11 +31,11 @@ from hfquant.layers.convolution import patches
 from hfquant.methods.base import Job
 from hfquant.methods.basis import Basis
 from hfquant.methods.calibration.batches import Calibration, observable
+from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.int8 import RoundInt8
-from hfquant.tasks.outputs import Outputs
 
 # The estimate's relative standard deviation from these is at most sqrt(2 / 64) = 18%. One more bit divides a
 # divergence by four, so that is an eighth of a bit.
@@ -220,10 +220,7 @@ def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dic
     totals: dict[_Errors, Sensitivity] = defaultdict(Sensitivity)
     by_module = {calibration.model.get_submodule(layer): own for layer, own in errors.items()}
     calls: dict[_Errors, _Calls] = {}
-    # This zero is added to every watched output. Asking for its gradient runs the backward pass through all of them,
-    # whether or not the weights require gradients, and computes none for the weights.
-    anchor, predictions = torch.zeros((), requires_grad=True), 0
-    generator = torch.Generator().manual_seed(0)
+    gradients, predictions = OutputGradients(calibration), 0
 
     @without_autocast()
     def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
@@ -231,39 +228,17 @@ def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dic
             return output
         x: Any = next((value.detach() for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         own = by_module[module]
-        call, watched = calls.setdefault(own, _Calls(own, batch.size)), output + anchor
+        call = calls.setdefault(own, _Calls(own, batch.size))
         call.count += 1
-        watched.register_hook(partial(call.add, module, own.meet(module, x, output)))
-        return watched
+        return gradients.watch(output, partial(call.add, module, own.meet(module, x, output)))
 
-    with ExitStack() as cleanup, torch.enable_grad():
+    with ExitStack() as cleanup:
         for module in by_module:
             cleanup.callback(module.register_forward_hook(watch, with_kwargs=True).remove)
         for batch in track(calibration.batches if errors else [], "Measuring each layer's effect on the output"):
-            score, count = random_score(calibration.run(batch), generator)
-            if score.requires_grad:
-                torch.autograd.grad(score, anchor, allow_unused=True)
-            predictions += count
+            predictions += gradients.run(batch)
             for own, call in calls.items():
                 if (share := call.finish()) is not None:
                     totals[own] += share
             calls.clear()
     return {own: total * (0.5 / predictions) for own, total in totals.items()}
-
-
-def random_score(outputs: Outputs, generator: torch.Generator) -> tuple[Tensor, int]:
-    """A sum over predictions whose gradient has the Fisher information as its covariance, and their number.
-
-    For logits, it is the log probability of a class drawn from the model's own prediction. For vectors and scores,
-    whose divergence is a squared distance, it is their projection on a Gaussian direction.
-    """
-    if outputs.logits is not None:
-        log_probabilities = outputs.logits.log_softmax(-1)
-        drawn = torch.multinomial(log_probabilities.detach().exp().cpu(), 1, generator=generator)
-        return log_probabilities.gather(1, drawn.to(log_probabilities.device)).sum(), len(log_probabilities)
-    if outputs.vectors is not None:
-        values = torch.nn.functional.normalize(outputs.vectors)
-    else:
-        assert outputs.scores is not None
-        values = outputs.scores / outputs.scores.detach().square().mean().sqrt()
-    return (values * torch.randn(values.shape, generator=generator).to(values)).sum(), len(values)
