@@ -17,6 +17,7 @@ from hfquant.common.progress import log
 from hfquant.data.samples import Samples, digest
 from hfquant.engine.attach import attach_engine
 from hfquant.errors import HfquantError, InputError
+from hfquant.formats.base import ceil_div
 from hfquant.layers.swap import install
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import sampling
@@ -39,23 +40,27 @@ class Mixture(NamedTuple):
 def calibration_mixture(
     task: Task, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
 ) -> Mixture:
-    """Up to `tokens` of `samples`. A language model adds as many of its own, which replace the built-in text."""
+    """Up to `tokens` in all. A language model writes at least half of them, and all in place of built-in text."""
     if isinstance(task, Multimodal):
         return _of_both_modalities(task, samples, model, tokens, complete)
-    own = None
-    if complete and isinstance(task, CausalLanguage) and task.inputs.processor is not None:
-        try:
-            own = complete(sampling.openings(task.inputs, tokens))
-        except HfquantError:
-            raise
-        except Exception as error:  # `generate` runs the model's own code, which may not support it
-            log.warning("The model could not write text to calibrate on (%r), so only %s is used.", error, samples.name)
-    with torch.no_grad():
-        given = [] if own is not None and samples.built_in else task.calibration_batches(samples, model, tokens)
-    if own is None:
-        return Mixture(given, samples.name)
+
+    @torch.no_grad()
+    def from_samples(count: int) -> list[Batch]:
+        return task.calibration_batches(samples, model, count)
+
+    if not (complete and isinstance(task, CausalLanguage) and task.inputs.processor is not None):
+        return Mixture(from_samples(tokens), samples.name)
+    given = [] if samples.built_in else from_samples(ceil_div(tokens, 2))
+    left = max(tokens - sum(batch.arguments["input_ids"].numel() for batch in given), ceil_div(tokens, 2))
+    try:
+        own = complete(sampling.openings(task.inputs, left))
+    except HfquantError:
+        raise
+    except Exception as error:  # `generate` runs the model's own code, which may not support it
+        log.warning("The model could not write text to calibrate on (%r), so only %s is used.", error, samples.name)
+        return Mixture(from_samples(tokens), samples.name)
     name = f"{own.numel():,} tokens that the model wrote"
-    batches = [*given, *sampling.as_batches(own, task.inputs.limit)]  # type: ignore[attr-defined]
+    batches = [*given, *sampling.as_batches(own, task.inputs.limit)]
     return Mixture(batches, f"{samples.name} and {name}" if given else name)
 
 

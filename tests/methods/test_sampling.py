@@ -69,7 +69,15 @@ def test_it_replaces_the_built_in_text_and_joins_the_users(source, tmp_path):
     folder, texts = source("llama"), ["the river is not the sea ."] * 40
     own, users = all_ids(folder, tmp_path), all_ids(folder, tmp_path, texts, sampled=False)
     assert torch.tensor(own).numel() == 512
-    assert all_ids(folder, tmp_path, texts) == users + own
+    mixed = all_ids(folder, tmp_path, texts)
+    given, written = mixed[: len(users)], mixed[len(users) :]
+    assert given == users and written == own[: len(written)] and written
+    assert 512 <= sum(torch.tensor(batch).numel() for batch in mixed) < 512 + torch.tensor(own[0]).numel()
+
+
+def test_much_data_leaves_half_of_the_tokens_to_the_model(source, tmp_path):
+    own, mixed = (all_ids(source("llama"), tmp_path, data) for data in (None, ["the river is not the sea ."] * 900))
+    assert len(mixed) == len(own) and mixed[len(own) // 2 :] == own[: len(own) // 2]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 /* The product of rounded tokens with a matrix in a rotated format. This file divides the work among threads and turns
  * the sums of rotated_tiles.h and trellis_tiles.h into outputs.
  *
- * Up to one panel of tokens, as in decode, is bound by memory: each thread takes a fixed share of the rows and reads it
- * as several streams. More tokens are bound by arithmetic, and are cut into tasks that threads take as they come free.
+ * Up to one panel of tokens, as in decode, is bound by memory: each thread takes a fixed share of the rows, and reads
+ * it as several streams or fetches it while it multiplies. More tokens are bound by arithmetic, and are cut into tasks
+ * that threads take as they come free.
  */
 #ifndef HFQUANT_ROTATED_PRODUCT_H
 #define HFQUANT_ROTATED_PRODUCT_H
@@ -67,8 +68,9 @@ INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, in
     const TokenGroup *panel = panel_at(worker, token);
     clear(tile);
     for (int64_t g = 0; g < groups_in(worker->p->w); g++) {
-        pack_group(&rows, g, ahead, packed + g);
-        multiply_panel(packed + g, panel + g * PANEL, 1, tokens, tile, wanted);
+        const uint8_t *upcoming = rows.codes + ahead + g * STRIP * (rows.choices ? GROUP / 2 : GROUP);
+        pack_group(&rows, g, FETCHES_IN_TILES ? 0 : ahead, packed + g);
+        multiply_panel(packed + g, panel + g * PANEL, 1, tokens, tile, wanted, ahead ? upcoming : NULL);
     }
 }
 
@@ -80,7 +82,7 @@ INLINE void multiply_first_panel(const Worker *worker, int64_t token, int tokens
     if (w->format == TRELLIS) {
         const TokenGroup *panel = panel_at(worker, token);
         decode_trellis_strip(w, row, worker->grids, worker->unpacked, panel, is_few ? tokens : 0, tile, packed);
-        if (!is_few) clear(tile), multiply_panel(packed, panel, groups_in(w), tokens, tile, wanted);
+        if (!is_few) clear(tile), multiply_panel(packed, panel, groups_in(w), tokens, tile, wanted, NULL);
         return;
     }
     const int in_place = row < rows_in_place(w);
@@ -104,7 +106,7 @@ TARGET static void multiply_strips(const Worker *worker, Range tokens, int64_t r
             if (is_first) multiply_first_panel(worker, t, count, row + s * STRIP, ahead, packed, tiles + s, wanted + s);
             else clear(tiles + s);
             if (!is_first && !as_pair)
-                multiply_panel(packed, panel_at(worker, t), groups, count, tiles + s, wanted + s);
+                multiply_panel(packed, panel_at(worker, t), groups, count, tiles + s, wanted + s, NULL);
         }
         if (as_pair) multiply_panel_by_pair(worker->packed, panel_at(worker, t), groups, tiles, wanted);
         for (int s = 0; s < strips; s++) finish_and_store(worker, t, count, row + s * STRIP, tiles + s);
@@ -151,13 +153,14 @@ INLINE void multiply_one_panel(const Worker *worker, int tokens) {
     const Matrix *w = worker->p->w;
     const Thread *thread = worker->thread;
     const int64_t strips = ceil_div(w->rows, STRIP), end = strips * (thread->index + 1) / thread->count;
+    const int64_t streamed = tokens > FEW_TOKENS && FETCHES_IN_TILES ? 0 : rows_in_place(w) / STRIP;
     int64_t strip = strips * thread->index / thread->count;
-    for (int64_t left; (left = smaller(end, rows_in_place(w) / STRIP) - strip) > 0;) {
+    for (int64_t left; (left = smaller(end, streamed) - strip) > 0;) {
         const int count = ceil_div(left, ceil_div(left, STREAM_STRIPS));
         stream_strips(worker, tokens, strip * STRIP, count);
         strip += count;
     }
-    for (; strip < end; strip++) multiply_strips(worker, (Range){0, tokens}, strip * STRIP, 1, 0);
+    for (; strip < end; strip++) multiply_strips(worker, (Range){0, tokens}, strip * STRIP, 1, STRIP * w->row_bytes);
 }
 
 /* A task is a block of tokens by a few strips. */

@@ -150,19 +150,25 @@ TARGET NOINLINE static void pack_group(const Rows *rows, int64_t g, int64_t ahea
     else pack_rows(rows, 0, g, ahead, packed);
 }
 
-/* The integer sums of one group fill the registers, so the float sums over groups are kept in L1. */
+/* A burst of prefetches stalls the core until most have arrived. Where a group takes a turn of the inner loop for each
+ * of its lines, the next strip is therefore fetched a line a turn. AVX-512's loop is half as long, and keeps bursts. */
+enum { FETCHES_IN_TILES = TILE_VECTORS * WIDTH == QUADS };
+
+/* The integer sums of one group fill the registers, so the float sums over groups are kept in L1.
+ * It prefetches from `upcoming`, or if that is NULL, the tokens' next group. */
 INLINE void multiply_tile(int tokens, int strips, const StripGroup *strip, const TokenGroup *panel, int64_t groups,
-                          Tile tiles[], int token, Lines wanted[]) {
+                          Tile tiles[], int token, Lines wanted[], const uint8_t *upcoming) {
     const int vectors = strips * TILE_VECTORS;
     panel += token;
     for (int64_t g = 0; g < groups; g++, strip++, panel += PANEL) {
         UNROLL for (int s = 0; s < strips; s++) prefetch_some(wanted + s);
         for (int first = 0; first < STRIP; first += TILE_VECTORS * WIDTH) {
+            const void *lines = FETCHES_IN_TILES && upcoming ? upcoming + 64 * first : (const void *)(panel + PANEL);
             Words dots[TILE_TOKENS][2 * TILE_VECTORS], weights[2 * TILE_VECTORS];
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int j = 0; j < vectors; j++) dots[t][j] = spread_word(&panel[t].start);
             _Pragma("GCC unroll 1") for (int q = 0; q < QUADS; q++) {
-                prefetch(panel + PANEL, 64 * q);
+                prefetch(lines, 64 * q);
                 UNROLL for (int j = 0; j < vectors; j++) {
                     const uint32_t *quads = strip[j / TILE_VECTORS * groups].quads[q];
                     weights[j] = (Words)load(quads + first + j % TILE_VECTORS * WIDTH);
@@ -183,10 +189,10 @@ INLINE void multiply_tile(int tokens, int strips, const StripGroup *strip, const
 }
 
 TARGET NOINLINE static void multiply_panel(const StripGroup *strip, const TokenGroup *panel, int64_t groups, int tokens,
-                                           Tile *tile, Lines *wanted) {
+                                           Tile *tile, Lines *wanted, const uint8_t *upcoming) {
     for (int t = 0; t < tokens; t += TILE_TOKENS) {
-#define FIRST_SIX(n) multiply_tile(n, 1, strip, panel, groups, tile, t, wanted)
-#define NEXT_SIX(n) multiply_tile(smaller(6 + n, TILE_TOKENS), 1, strip, panel, groups, tile, t, wanted)
+#define FIRST_SIX(n) multiply_tile(n, 1, strip, panel, groups, tile, t, wanted, upcoming)
+#define NEXT_SIX(n) multiply_tile(smaller(6 + n, TILE_TOKENS), 1, strip, panel, groups, tile, t, wanted, upcoming)
         if (TILE_TOKENS > 6 && tokens > 6) WITH_CONSTANT_UP_TO_6(tokens - 6, NEXT_SIX)
         else WITH_CONSTANT_UP_TO_6(tokens - t, FIRST_SIX)
     }
@@ -199,7 +205,8 @@ enum { STRIPS_AT_ONCE = (int)TILE_TOKENS == PANEL ? 2 : 1 };
 /* A whole panel by two packed strips, one after the other in memory. */
 TARGET NOINLINE static void multiply_panel_by_pair(const StripGroup *strips, const TokenGroup *panel, int64_t groups,
                                                    Tile tiles[2], Lines wanted[2]) {
-    for (int t = 0; t < PANEL; t += PANEL / 2) multiply_tile(PANEL / 2, 2, strips, panel, groups, tiles, t, wanted);
+    for (int t = 0; t < PANEL; t += PANEL / 2)
+        multiply_tile(PANEL / 2, 2, strips, panel, groups, tiles, t, wanted, NULL);
 }
 
 #endif
