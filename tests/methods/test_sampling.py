@@ -66,7 +66,7 @@ def test_the_text_is_reused_until_the_weights_change(tmp_path, caplog):
 
 
 def test_it_replaces_the_built_in_text_and_joins_the_users(source, tmp_path):
-    folder, texts = source("llama"), ["the river is not the sea ."] * 40
+    folder, texts = source("llama"), ["the river is not the sea ."] * 30
     own, users = all_ids(folder, tmp_path), all_ids(folder, tmp_path, texts, sampled=False)
     assert torch.tensor(own).numel() == 512
     mixed = all_ids(folder, tmp_path, texts)

@@ -66,11 +66,12 @@ INLINE void clear(Tile *tile) {
 INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, int64_t token, int tokens,
                               StripGroup *packed, Tile *tile, Lines *wanted) {
     const TokenGroup *panel = panel_at(worker, token);
+    const int is_reused = tokens_in(worker->thread->tensors + worker->p->x) > PANEL; /* if not, one group stays in L1 */
     clear(tile);
-    for (int64_t g = 0; g < groups_in(worker->p->w); g++) {
+    for (int64_t g = 0; g < groups_in(worker->p->w); g++, packed += is_reused) {
         const uint8_t *upcoming = rows.codes + ahead + g * STRIP * (rows.choices ? GROUP / 2 : GROUP);
-        pack_group(&rows, g, FETCHES_IN_TILES ? 0 : ahead, packed + g);
-        multiply_panel(packed + g, panel + g * PANEL, 1, tokens, tile, wanted, ahead ? upcoming : NULL);
+        pack_group(&rows, g, FETCHES_IN_TILES ? 0 : ahead, packed);
+        multiply_panel(packed, panel + g * PANEL, 1, tokens, tile, wanted, ahead ? upcoming : NULL);
     }
 }
 
