@@ -99,13 +99,13 @@ class RoundStatic(SmoothingMethod[Observation]):
 
 def round_pairs_with_gptq(gptq: Gptq, rows: Tensor, channels: int) -> Tensor:
     """GPTQ's updates could push a pair's sum past PAIR_LIMIT, so each code is clamped given its partner's."""
-    codes = torch.zeros(rows.shape)
+    codes = torch.zeros(rows.T.shape)
 
-    def round_column(column: int, values: Tensor, factor: Tensor) -> Tensor:
+    def round_column(column: int, values: Tensor) -> Tensor:
         other = column % channels ^ 1
-        partner = codes[:, column - column % channels + other] if other < channels else torch.zeros(())
-        codes[:, column] = values[:, 0].round().clamp_(-127, 127).clamp_(-PAIR_LIMIT - partner, PAIR_LIMIT - partner)
-        return codes[:, column, None]
+        partner = codes[column - column % channels + other] if other < channels else torch.zeros(())
+        codes[column] = values.round().clamp_(-127, 127).clamp_(-PAIR_LIMIT - partner, PAIR_LIMIT - partner)
+        return codes[column]
 
-    gptq.round(rows, round_column)
-    return codes
+    gptq.round_columns(rows, round_column)
+    return codes.T.contiguous()

@@ -4,7 +4,7 @@ x = rotate(x)                       a Hadamard rotation of each group of columns
 peak = max |x|                      for each token, so that no token depends on its batch
 y = MatMulInteger(round(127 * x / peak), codes) * scale * peak
 
-After a layer norm, `peak` may be a constant: see ranges.py.
+After a layer norm, `peak` may be a constant: see observe.py.
 """
 
 import random
@@ -23,9 +23,12 @@ from hfquant.formats.base import split_columns
 from hfquant.formats.rotated import CPU_HADAMARD
 from hfquant.formats.static import PAIR_LIMIT, StaticInt8
 from hfquant.formats.uniform_int4 import UniformInt4
+from hfquant.methods.gptq import Gptq
+from hfquant.methods.static import round_pairs_with_gptq
 
 GROUP = 32  # columns rotated together. The rotation is a float product, which costs this many multiplications a value
 LEVELS, ZERO = 127, 128  # inputs are unsigned bytes, since every CPU has a fast product for those
+DAMPING = 0.1
 
 
 def rotation(columns: int) -> Tensor:
@@ -49,10 +52,17 @@ class Rounded(NamedTuple):
     peaks: ir.Value | None = None
 
 
+class Observed(NamedTuple):
+    """What is known of the rotated inputs of some weights, by the weights' names."""
+
+    ranges: dict[str, float]
+    hessians: dict[str, Tensor]
+
+
 @dataclass
 class Products:
     editor: Editor
-    ranges: dict[str, float]  # of the rotated inputs of some weights
+    observed: Observed
     rounded: dict[ir.Value, Rounded] = field(default_factory=dict)  # Q, K and V share one rounding
 
     def in_int8(self, name: str, matrix: Tensor, products: list[Product]) -> tuple[Tensor, int]:
@@ -61,7 +71,10 @@ class Products:
         # Without VNNI, a CPU adds neighbouring products in a saturating int16. Rounding can add 1 to a pair's sum.
         scale = torch.maximum(rotated.abs().amax(1) / 127, StaticInt8().pair_sums(rotated) / (PAIR_LIMIT - 1))
         scale = scale.clamp(min=1e-30)
-        codes = (rotated / scale[:, None]).round()
+        if (hessian := self.observed.hessians.get(name)) is None:
+            codes = (rotated / scale[:, None]).round()
+        else:
+            codes = round_pairs_with_gptq(Gptq.prepare(hessian, 1, DAMPING), rotated / scale[:, None], len(hessian))
         stored = editor.constant(f"{name}_codes", codes.T.to(torch.int8)), editor.constant(f"{name}_scale", scale)
         for product in products:
             if (x := self.rounded.get(product.x)) is None:
@@ -97,8 +110,8 @@ class Products:
         groups = editor.op("Reshape", x, editor.integers(*kept, columns // len(turn), len(turn)))
         groups = editor.op("MatMul", groups, editor.constant(f"rotation_{len(turn)}", turn))
         rotated = editor.op("Reshape", groups, editor.integers(*kept, columns))
-        if name in self.ranges and is_normalised(x):
-            step = editor.constant(f"{name}_input_step", np.array(self.ranges[name] / LEVELS, np.float32))
+        if (peak := self.observed.ranges.get(name)) and is_normalised(x):
+            step = editor.constant(f"{name}_input_step", np.array(peak / LEVELS, np.float32))
             return Rounded(editor.op("QuantizeLinear", rotated, step, self._zero), step)
         # Two reductions only read the tensor, where Abs would write a copy of it.
         high, low = (editor.op(kind, rotated, editor.integers(-1)) for kind in ("ReduceMax", "ReduceMin"))

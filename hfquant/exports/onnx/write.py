@@ -13,8 +13,8 @@ from hfquant.common.progress import log, track
 from hfquant.exports.onnx.attention import ORT_DOMAIN
 from hfquant.exports.onnx.edit import Editor, Product, uses_of
 from hfquant.exports.onnx.lookups import look_up_in_int8
-from hfquant.exports.onnx.products import Products
-from hfquant.exports.onnx.ranges import steady_ranges
+from hfquant.exports.onnx.observe import observe_inputs
+from hfquant.exports.onnx.products import Observed, Products
 from hfquant.exports.onnx.trace import PREFIX, trace
 from hfquant.formats import Matrix
 from hfquant.methods.base import require_finite
@@ -35,8 +35,8 @@ def write_onnx(
     exported.opset_imports[ORT_DOMAIN] = 1
     passes.RemoveUnusedNodesPass()(exported)
     rewritten: dict[str, Choice] = {name: choice for name, choice in weights.items() if choice != "static"}
-    ranges = steady_ranges(model, task) if "dynamic" in rewritten.values() else {}
-    layers = _rewrite(exported.graph, model, rewritten, ranges)
+    observed = observe_inputs(model, task) if "dynamic" in rewritten.values() else Observed({}, {})
+    layers = _rewrite(exported.graph, model, rewritten, observed)
     optimizer.optimize_ir(exported)
     _keep_norms_apart(exported.graph)
     if static := {name for name, choice in weights.items() if choice == "static"}:
@@ -48,9 +48,9 @@ def write_onnx(
     return layers
 
 
-def _rewrite(graph: ir.Graph, model: nn.Module, weights: dict[str, Choice], ranges: dict[str, float]) -> list[Layer]:
+def _rewrite(graph: ir.Graph, model: nn.Module, weights: dict[str, Choice], observed: Observed) -> list[Layer]:
     editor, layers = Editor(graph), []
-    products, parameters = Products(editor, ranges), dict(model.named_parameters(remove_duplicate=False))
+    products, parameters = Products(editor, observed), dict(model.named_parameters(remove_duplicate=False))
     in_graph = {id(parameters[name]): PREFIX + name for name in parameters if PREFIX + name in graph.initializers}
     found = [(graph.initializers[in_graph[id(parameters[n])]], n) for n in weights if id(parameters[n]) in in_graph]
     for value, name in track(found, "Quantizing the graph"):
