@@ -4,61 +4,49 @@ options: {}
 rules:
 - name:
   - ^embeddings.word_embeddings.weight
-  - ^encoder.layer.4.attention.self.key.weight
-  method: pq
-  options:
-    block: 2
-    centroids: 64
-    outliers: 0
-- name:
-  - ^encoder.layer.0.attention.self.query.weight
   - ^encoder.layer.0.attention.self.key.weight
+  - ^encoder.layer.0.attention.output.dense.weight
+  - ^encoder.layer.0.output.dense.weight
   - ^encoder.layer.1.attention.self.query.weight
   - ^encoder.layer.1.attention.self.key.weight
   - ^encoder.layer.1.attention.output.dense.weight
+  - ^encoder.layer.1.output.dense.weight
   - ^encoder.layer.2.attention.self.query.weight
   - ^encoder.layer.2.attention.self.key.weight
+  - ^encoder.layer.2.attention.output.dense.weight
+  - ^encoder.layer.2.output.dense.weight
   - ^encoder.layer.3.attention.self.query.weight
   - ^encoder.layer.3.attention.self.key.weight
-  - ^encoder.layer.4.attention.self.query.weight
-  - ^encoder.layer.5.attention.self.query.weight
-  method: pq
-  options:
-    block: 2
-    centroids: 128
-    outliers: 0
-- name:
-  - ^encoder.layer.0.output.dense.weight
-  - ^encoder.layer.1.output.dense.weight
-  - ^encoder.layer.2.output.dense.weight
+  - ^encoder.layer.3.attention.output.dense.weight
   - ^encoder.layer.3.output.dense.weight
-  method: pq
+  - ^encoder.layer.4.attention.self.query.weight
+  - ^encoder.layer.4.attention.self.key.weight
+  - ^encoder.layer.4.attention.output.dense.weight
+  - ^encoder.layer.5.attention.self.query.weight
+  method: trellis
   options:
-    block: 2
-    centroids: 128
-    outliers: 1
+    bits: 3
 - name:
   - ^embeddings.position_embeddings.weight
+  - ^encoder.layer.0.attention.self.query.weight
   - ^encoder.layer.0.attention.self.value.weight
-  - ^encoder.layer.0.attention.output.dense.weight
   - ^encoder.layer.0.intermediate.dense.weight
   - ^encoder.layer.1.attention.self.value.weight
   - ^encoder.layer.1.intermediate.dense.weight
   - ^encoder.layer.2.attention.self.value.weight
-  - ^encoder.layer.2.attention.output.dense.weight
   - ^encoder.layer.2.intermediate.dense.weight
   - ^encoder.layer.3.attention.self.value.weight
-  - ^encoder.layer.3.attention.output.dense.weight
   - ^encoder.layer.3.intermediate.dense.weight
   - ^encoder.layer.4.attention.self.value.weight
-  - ^encoder.layer.4.attention.output.dense.weight
   - ^encoder.layer.4.intermediate.dense.weight
   - ^encoder.layer.4.output.dense.weight
   - ^encoder.layer.5.attention.self.key.weight
   - ^encoder.layer.5.intermediate.dense.weight
   - ^encoder.layer.5.output.dense.weight
   - ^pooler.dense.weight
-  method: int4
+  method: trellis
+  options:
+    bits: 4
 - name:
   - ^encoder.layer.5.attention.self.value.weight
   - ^encoder.layer.5.attention.output.dense.weight
@@ -68,3 +56,4 @@ rules:
     centroids: 64
     outliers: 0
 embedding_percentile: 100.0
+effort: high
