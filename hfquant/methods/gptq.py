@@ -94,7 +94,7 @@ class Gptq:
             pending[:, last:] -= batch @ factor[first:last, last:]
 
     def round_columns(self, rows: Tensor, round_column: Callable[[int, Tensor], Tensor]) -> None:
-        """As `round`, for a width of one, in a quarter of the time. The callback takes a column of [rows]."""
+        """As `round`, for a width of one, with fewer calls a column. The callback takes a column of [rows]."""
         factor, diagonal = self.factor, self.factor.diagonal().tolist()
         pending = rows.to(factor)[:, self.blocks].T.contiguous()  # each column is overwritten by its `error`
         for first in range(0, len(factor), LAZY_COLUMNS):

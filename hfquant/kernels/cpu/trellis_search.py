@@ -1,4 +1,4 @@
-"""Binds the trellis format's encoder, csrc/trellis_search.c. In torch it would take a hundred times as long."""
+"""Binds the trellis format's encoder, csrc/trellis_search.c."""
 
 import ctypes
 from ctypes import c_int64, c_void_p
