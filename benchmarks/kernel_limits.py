@@ -21,11 +21,12 @@ RECIPES = {  # GPTQ ("feedback") is off: it changes the codes, and not the kerne
     "int8-static": {"method": "int8-static"},
     "int4": {"method": "int4", "options": {"feedback": False}},
     **{
-        f"trellis {bits}-bit": {"method": "trellis", "options": {"bits": bits, "feedback": False}} for bits in (4, 3, 2)
+        f"trellis {bits}-bit": {"method": "trellis", "options": {"bits": bits, "feedback": False}}
+        for bits in (5, 4, 3, 2)
     },
     **{
         f"pq {bits}-bit": {"method": "pq", "options": {"block": block, "centroids": centroids, "feedback": False}}
-        for bits, block, centroids in ((5, 1, 32), (4, 2, 256), (2, 4, 256))
+        for bits, block, centroids in ((6, 1, 64), (5, 1, 32), (4, 2, 256), (2, 4, 256))
     },
 }
 

@@ -23,6 +23,12 @@ from hfquant.formats import AnyFormat
 from hfquant.recipes.load import load_recipe
 
 FIXTURES = Path(__file__).with_name("fixtures")
+TRELLIS_WIDTHS = {"mlp.c_fc": 2, "mlp.c_proj": 4}  # besides the default 3. Each width has a layout of its own
+FIXTURE_RECIPES = RECIPES | {
+    "trellis": RECIPES["trellis"]
+    | {"rules": [{"name": name, "method": "trellis", "options": {"bits": b}} for name, b in TRELLIS_WIDTHS.items()]},
+    "trellis-5bit": {"method": "trellis", "options": {"bits": 5}},
+}
 PARAMETERS = {
     "convert": "source recipe output revision push private calibration eval_data column label_column "
     "require max_size benchmark overwrite trust_remote_code",
@@ -50,7 +56,8 @@ def test_a_saved_checkpoint_still_gives_its_outputs(folder):
 
 def test_every_format_has_a_fixture():
     formats = {format.name for format in get_args(get_args(AnyFormat)[0])}
-    assert formats == RECIPES.keys() == {path.name for path in (FIXTURES / f"v{FORMAT_VERSION}").iterdir()}
+    assert formats == RECIPES.keys()
+    assert FIXTURE_RECIPES.keys() == {path.name for path in (FIXTURES / f"v{FORMAT_VERSION}").iterdir()}
 
 
 def test_the_public_surface():
@@ -62,8 +69,6 @@ def test_the_public_surface():
 
 
 def make_fixture(name):
-    widths = {"mlp.c_fc": 2, "mlp.c_proj": 4} if name == "trellis" else {}  # each width has a layout of its own
-    rules = [{"name": layer, "method": name, "options": {"bits": bits}} for layer, bits in widths.items()]
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=40, n_embd=72, n_inner=24, n_layer=1, n_head=2, n_positions=8, initializer_range=0.1
@@ -72,8 +77,7 @@ def make_fixture(name):
     ids, folder = torch.randint(40, (6, 8)), FIXTURES / f"v{FORMAT_VERSION}" / name
     with tempfile.TemporaryDirectory() as source:
         transformers.GPT2LMHeadModel(config).save_pretrained(source)
-        recipe = RECIPES[name] | {"rules": rules}
-        hfquant.convert(source, recipe, folder, calibration=[{"input_ids": ids}], benchmark=False)
+        hfquant.convert(source, FIXTURE_RECIPES[name], folder, calibration=[{"input_ids": ids}], benchmark=False)
     for path in folder.iterdir():
         if path.name not in ("config.json", "model.safetensors", "hfquant_recipe.yaml"):
             path.unlink()

@@ -1,4 +1,4 @@
-"""trellis: trellis-coded quantization (Marcellin and Fischer, 1990) at 2, 3 or 4 bits a weight, in the rotated basis.
+"""trellis: trellis-coded quantization (Marcellin and Fischer, 1990) at 2 to 5 bits a weight, in the rotated basis.
 
 A weight's code picks one of 2 ** bits levels, and a *parity* says whether that level is mirrored. So there are twice as
 many values as the bits could name. The parity is not stored. It comes from the codes of neighbouring weights, through
@@ -26,10 +26,10 @@ SNAPPED_PARTS = ("scale", "column_scale", "offset")  # methods keep them to bflo
 
 @dataclass(frozen=True)
 class Trellis(RotatedFormat):
-    """A row's `codes` are a plane of 2 or 4 bits a weight. At 3 bits, a plane of the codes' lowest bits follows it."""
+    """A row's `codes` are a plane of 2 or 4 bits a weight. At 3 and 5, a plane of the codes' lowest bits follows."""
 
     name: Literal["trellis"] = "trellis"
-    bits: Literal[2, 3, 4] = 3
+    bits: Literal[2, 3, 4, 5] = 3
 
     strip: ClassVar[int] = 16
 

@@ -28,11 +28,13 @@ ALPHABETS = {
     2: (0.192, 0.588, 1.075, 1.877),
     3: (0.104, 0.284, 0.509, 0.715, 0.986, 1.309, 1.767, 2.47),
     4: (0.05, 0.15, 0.26, 0.36, 0.47, 0.57, 0.7, 0.81, 0.95, 1.09, 1.26, 1.46, 1.72, 2.05, 2.48, 3.14),
+    # The format's integers are about as coarse as this alphabet, so it is given in them. Near zero, some serve twice.
+    5: tuple((n + 0.5) / 13 for n in (0, 1, 1, 2, 3, 4, 4, 5, 6, 7, *range(7, 20), 21, 22, 24, 26, 28, 30, 33, 37, 44)),
 }
 
 
 class RoundTrellis(GptqMethod):
-    bits: Literal[2, 3, 4] = 3
+    bits: Literal[2, 3, 4, 5] = 3
 
     @property
     def rounds_two_sided(self) -> bool:

@@ -16,7 +16,7 @@ from hfquant.formats.trellis import both_parities
 from hfquant.kernels.cpu import library, trellis_search
 from hfquant.methods.trellis import gaussian_levels
 
-every_width = pytest.mark.parametrize("bits", [2, 3, 4])
+every_width = pytest.mark.parametrize("bits", [2, 3, 4, 5])
 
 
 def values_on_path(coded_bits, levels):
@@ -38,7 +38,7 @@ def test_without_feedback_the_search_finds_the_best_of_all_paths(bits):
 
 @every_width
 def test_it_beats_any_quantizer_of_pairs_and_not_shannons_bound(bits):
-    weight = normal(64, 576)
+    weight = normal(max(64, 4**bits // 4), 576)  # with few pairs for each centroid, the codebook would memorise them
     pairs = error(encode("pq", weight, block=2, centroids=4**bits, outliers=0, iterations=40).decode(), weight)
     assert 2**-bits < error(encode("trellis", weight, bits=bits).decode(), weight) < math.sqrt(0.85) * pairs
 

@@ -28,7 +28,7 @@ static void unpack_trellis(const Matrix *w, int64_t row, int8_t *restrict intege
                 const unsigned codes = taps ^ taps >> 8 ^ taps >> 48, parities = taps >> 16 ^ taps >> 32;
                 for (int shift = 0, quad = j; shift < 8; shift += field_bits, quad += words) {
                     int code = codes >> shift & ((1 << field_bits) - 1);
-                    if (w->bits == 3)
+                    if (w->bits % 2)
                         code = code << 1 | (lowest_bits[(2 * g + j % 2) * line_bytes + byte] >> quad / 2 & 1);
                     const int mirror = -(int)(parities >> (shift + field_bits - 1) & 1);
                     integers[g * GROUP + trellis_column(4 * quad + byte)] = w->levels[code] ^ mirror;
@@ -68,7 +68,7 @@ VECTORISED static void decode_uniform_int4(const Matrix *w, int64_t row, float *
 }
 
 static void decode_plain_pq(const Matrix *w, int64_t row, float *restrict weights) {
-    const int bits = 64 - __builtin_clzll(w->centroids - 1);
+    const int bits = pq_bits(w);
     const uint8_t *codes = w->codes + row * w->row_bytes;
     uint32_t window = 0;
     for (int64_t k = 0, held = 0; k < w->columns; k += w->block, held -= bits, window >>= bits) {

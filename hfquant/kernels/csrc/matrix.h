@@ -44,6 +44,7 @@ typedef struct {
 
 static inline int is_rotated(const Matrix *w) { return w->format <= TRELLIS; }
 static inline int64_t groups_in(const Matrix *w) { return ceil_div(w->columns, GROUP); }
+static inline int pq_bits(const Matrix *w) { return 64 - __builtin_clzll(w->centroids - 1); }
 
 /* The loader refuses a column that is out of range. This only keeps one that was set later inside the row. */
 static inline int64_t outlier_column(const Matrix *w, int64_t i) {
@@ -51,7 +52,7 @@ static inline int64_t outlier_column(const Matrix *w, int64_t i) {
 }
 
 /* A trellis row begins with a plane of 2 or 4 bits a weight. These are its words in a group. */
-static inline int plane_words(int bits) { return bits == 4 ? 8 : 4; }
+static inline int plane_words(int bits) { return bits >= 4 ? 8 : 4; }
 
 /* The column at each place in a trellis group. A word has two columns of each run, as AVX2's 16-bit sums need. */
 static inline int trellis_column(int place) { return place / 2 % 2 * (GROUP / 2) + place / 4 * 2 + place % 2; }

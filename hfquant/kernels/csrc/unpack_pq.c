@@ -13,58 +13,29 @@ static inline __attribute__((always_inline)) void copy_centroids(const int8_t *c
 #if defined(__x86_64__)
 #include "x86/avx2.h"
 
-/* Sixteen codes of up to 6 bits, a word each.
- * Each word takes the two bytes that its code lies in, shifted to the top. */
-INLINE __m256i spread_codes(const uint8_t *codes, __m256i places, __m256i shifts, int bits) {
-    __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)codes));
-    return _mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, places), shifts), 16 - bits);
-}
-
-/* A shuffle reads 16 entries. Bits 4 and 5 of an index choose among four of them. */
-INLINE __m256i look_up(const int8_t *table, __m256i indices, int entries) {
-    __m256i found[4];
-    UNROLL for (int i = 0; i < entries / 16; i++)
-        found[i] = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + i)),
-                                       indices);
-    UNROLL for (int i = 0; i < entries / 16; i += 2)
-        found[i] = _mm256_blendv_epi8(found[i], found[i + 1], _mm256_slli_epi16(indices, 3));
-    return entries == 32 ? found[0] : _mm256_blendv_epi8(found[0], found[2], _mm256_slli_epi16(indices, 2));
-}
-
-/* Codebooks of up to 128 bytes fit in registers. Returns how many blocks it decoded: whole runs of 32 weights,
- * for as long as its wide loads stay within the `available` bytes. */
-INLINE int64_t shuffle_centroids(const int8_t *codebook, const uint8_t *codes, int64_t available, int64_t columns,
-                                 int block, int bits, int8_t *buffer) {
-    uint16_t offsets[16], powers[16];
-    UNROLL for (int i = 0; i < 16; i++)
-        offsets[i] = i * bits / 8 * 0x101 + 0x100, powers[i] = 1 << (16 - bits - i * bits % 8);
-    const __m256i places = _mm256_loadu_si256((__m256i *)offsets), shifts = _mm256_loadu_si256((__m256i *)powers);
-    int64_t k = 0;
-    for (; k + 32 <= columns && (k + 32) / block * bits / 8 + 16 <= available; k += 32, codes += 4 * bits / block) {
-        __m256i words = spread_codes(codes, places, shifts, bits);
-        prefetch(codes, 2048);
-        if (block == 1) {
-            __m256i indices = _mm256_packus_epi16(words, spread_codes(codes + 2 * bits, places, shifts, bits));
-            _mm256_storeu_si256((__m256i *)(buffer + k),
-                                look_up(codebook, _mm256_permute4x64_epi64(indices, 0xD8), 1 << bits));
-        } else { /* the two bytes of centroid c are entries 2c and 2c + 1 of 128 */
-            __m256i doubled = _mm256_mullo_epi16(words, _mm256_set1_epi16(0x202));
-            __m256i indices = _mm256_add_epi16(doubled, _mm256_set1_epi16(0x100));
-            __m256i low = look_up(codebook, indices, 64), high = look_up(codebook + 64, indices, 64);
-            _mm256_storeu_si256((__m256i *)(buffer + k), _mm256_blendv_epi8(low, high, _mm256_slli_epi16(indices, 1)));
-        }
-    }
-    return k / block;
-}
-
+/* 64 centroids of two weights fit in registers. Returns how many blocks it decoded: 16 at a time, for as long as its
+ * wide loads stay within the `available` bytes. */
 TARGET static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *codes, int64_t available, int8_t *buffer) {
-    if (w->block == 1 && w->centroids == 32)
-        return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 5, buffer);
-    if (w->block == 1 && w->centroids == 64)
-        return shuffle_centroids(w->codebook, codes, available, w->columns, 1, 6, buffer);
-    if (w->block == 2 && w->centroids == 64)
-        return shuffle_centroids(w->codebook, codes, available, w->columns, 2, 6, buffer);
-    return 0;
+    enum { BITS = 6 };
+    if (w->block != 2 || w->centroids != 1 << BITS) return 0;
+    uint16_t offsets[16], powers[16]; /* each lane takes the two bytes that its code lies in, shifted to the top */
+    UNROLL for (int i = 0; i < 16; i++)
+        offsets[i] = i * BITS / 8 * 0x101 + 0x100, powers[i] = 1 << (16 - BITS - i * BITS % 8);
+    const __m256i places = _mm256_loadu_si256((__m256i *)offsets), to_top = _mm256_loadu_si256((__m256i *)powers);
+    const uint8_t *codebook = w->codebook;
+    const int64_t blocks = w->columns / 2;
+    int64_t done = 0;
+    for (; done + 16 <= blocks && (done + 16) * BITS / 8 + 16 <= available; done += 16, codes += 2 * BITS) {
+        prefetch(codes, 2048);
+        const __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)codes));
+        const __m256i raised = _mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, places), to_top);
+        /* The two bytes of centroid c are entries 2c and 2c + 1 of 128. */
+        const __m256i doubled = _mm256_mullo_epi16(_mm256_srli_epi16(raised, 16 - BITS), _mm256_set1_epi16(0x202));
+        const Words indices = (Words)doubled + 0x01000100;
+        const Words low = look_up_levels(codebook, 64, indices), high = look_up_levels(codebook + 64, 64, indices);
+        _mm256_storeu_si256((__m256i *)(buffer + 2 * done), (__m256i)choose_bytes(indices << 1, high, low));
+    }
+    return done;
 }
 #else
 #define unpack_small_codebook(...) 0
@@ -72,7 +43,7 @@ TARGET static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *code
 
 void unpack_pq(const Matrix *w, int64_t row, int8_t *buffer) {
     const int64_t block = w->block, blocks = ceil_div(w->columns, block), last = w->centroids - 1;
-    const int bits = 64 - __builtin_clzll(last);
+    const int bits = pq_bits(w);
     const int64_t row_bytes = w->row_bytes;
     const uint8_t *codes = w->codes + row * row_bytes;
     const int8_t *codebook = w->codebook;

@@ -22,7 +22,7 @@ static int trellis_integer(const Matrix *w, int64_t r, int64_t k) {
     for (int64_t i = 0, step = byte % 4 * words + byte / 4; i < 7; i++, step++)
         taps[i] = step < 4 * words ? interleaved_byte(w, r, step % words * 4 + step / words) >> place / (8 * width) * width : 0;
     int code = (taps[0] ^ taps[1] ^ taps[6]) % (1 << width);
-    if (w->bits == 3) code = 2 * code + (interleaved_byte(w, r, 4 * words + k / 64 * 8 + place % 8) >> place / 8 & 1);
+    if (w->bits % 2) code = 2 * code + (interleaved_byte(w, r, 4 * words + k / 64 * 8 + place % 8) >> place / 8 & 1);
     return (taps[2] ^ taps[4]) >> (width - 1) & 1 ? -1 - w->levels[code] : w->levels[code];
 }
 
@@ -37,9 +37,9 @@ static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
 }
 
 static void check_rotated(int set, int format, int64_t rows, int64_t columns, int64_t tokens) {
-    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}};
-    const int which = between(0, 7), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
-    const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0, trellis_bits = between(2, 4);
+    static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}, {1, 20}, {1, 50}};
+    const int which = between(0, COUNT(CODEBOOKS) - 1), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
+    const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0, trellis_bits = between(2, 5);
     const int64_t groups = ceil_div(columns, 64);
     const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32
                               : format == TRELLIS ? groups * 8 * trellis_bits : ceil_div(ceil_div(columns, block) * bits, 8);
@@ -119,7 +119,7 @@ static void check_rotated_formats(int set) {
     for (int format = INT8; format <= TRELLIS; format++) {
         REPEAT(60, check_rotated(set, format, between(1, 75), between(1, 270), between(1, rand() % 2 ? 4 : 75)));
         /* Rows of whole groups and whole strips are read in place, up to the tensor's last byte. */
-        REPEAT(10, check_rotated(set, format, 32 * between(1, 3), 64 * between(1, 10), between(1, rand() % 2 ? 2 : 14)));
+        REPEAT(format >= PQ ? 30 : 10, check_rotated(set, format, 32 * between(1, 3), 64 * between(1, 10), between(1, rand() % 2 ? 2 : 14)));
         /* Many strips for each thread, many tasks, and more tokens than one block in L2. */
         REPEAT(1, check_rotated(set, format, between(3900, 4000), between(1, 140), between(1, 20)));
         REPEAT(1, check_rotated(set, format, between(385, 420), between(1, 140), between(257, 300)));

@@ -26,6 +26,19 @@ INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
     return (Words)vqtbl1q_u8(vld1q_u8(grid), (uint8x16_t)(nibbles & 0x0F0F0F0F));
 }
 
+INLINE Words choose_bytes(Words selectors, Words if_set, Words if_clear) {
+    return (Words)vbslq_u8(vcltzq_s8((int8x16_t)selectors), (uint8x16_t)if_set, (uint8x16_t)if_clear);
+}
+
+INLINE Words gather_bytes(const uint8_t *const addresses[1], Words places) {
+    return (Words)vqtbl1q_u8(vld1q_u8(addresses[0]), (uint8x16_t)places);
+}
+
+INLINE Words look_up_levels(const uint8_t *table, int entries, Words indices) {
+    if (entries == 32) return (Words)vqtbl2q_u8(vld1q_u8_x2(table), (uint8x16_t)indices);
+    return (Words)vqtbl4q_u8(vld1q_u8_x4(table), (uint8x16_t)indices);
+}
+
 INLINE Words add_static_dots(Words sums, Words inputs, const Words *weights) {
     return add_dots(sums, *weights, inputs);
 }

@@ -69,7 +69,7 @@ INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, in
     const int is_reused = tokens_in(worker->thread->tensors + worker->p->x) > PANEL; /* if not, one group stays in L1 */
     clear(tile);
     for (int64_t g = 0; g < groups_in(worker->p->w); g++, packed += is_reused) {
-        const uint8_t *upcoming = rows.codes + ahead + g * STRIP * (rows.choices ? GROUP / 2 : GROUP);
+        const uint8_t *upcoming = rows.codes + ahead + g * STRIP * group_bytes(rows.bits);
         pack_group(&rows, g, FETCHES_IN_TILES ? 0 : ahead, packed);
         multiply_panel(packed, panel + g * PANEL, 1, tokens, tile, wanted, ahead ? upcoming : NULL);
     }
@@ -192,7 +192,10 @@ TARGET static void rotated_product(const void *arguments, const Thread *thread) 
         for (int i = 0; i < 16 * LEVELS; i += sizeof(Words))
             store(worker.grids + i, (Floats)((Words)load(p->w->grids + i) ^ WEIGHT_BIAS * 0x01010101u));
     if (p->w->format == TRELLIS)
-        for (int i = 0; i < LEVELS; i++) worker.grids[i] = trellis_level(p->w, i) ^ WEIGHT_BIAS;
+        for (int i = 0; i < 2 * LEVELS; i++) worker.grids[i] = trellis_level(p->w, i / LEVELS, i % LEVELS) ^ WEIGHT_BIAS;
+    if (p->w->format == PQ && bits_in_place(p->w)) /* a code beyond the codebook is clamped, as in unpack_pq.c */
+        for (int i = 0; i < 1 << pq_bits(p->w); i++)
+            worker.grids[i] = ((const uint8_t *)p->w->codebook)[smaller(i, p->w->centroids - 1)] ^ WEIGHT_BIAS;
     if (tokens <= PANEL) multiply_one_panel(&worker, tokens);
     else multiply_many_panels(&worker, tokens);
 }

@@ -17,6 +17,8 @@
  *   order_for_tiles(group)    reorders a group's bytes, if its 16-bit sums need that
  *   sum_each(vectors)         lane i of the result is the sum of the lanes of vector i
  *   look_up_int4(...)         a group of int4 codes, through its two grids
+ *   gather_bytes(...)         16 bytes from each of a vector's worth of addresses, each shuffled by its `places`
+ *   look_up_levels(...)       each byte's entry in a table of 32 or 64 bytes
  */
 #ifndef HFQUANT_ROTATED_TILES_H
 #define HFQUANT_ROTATED_TILES_H
@@ -45,19 +47,32 @@ INLINE Words bias_correction(const Words codes[PARTS]) {
 typedef struct {
     const uint8_t *codes;
     const uint8_t *choices; /* for int4, and otherwise NULL */
-    const uint8_t *grids;   /* with WEIGHT_BIAS added */
+    const uint8_t *grids;   /* int4's, or pq's codebook, with WEIGHT_BIAS added */
     int64_t stride;         /* of the codes, from one lane's row to the next's */
+    int bits;               /* of a code, which tells the format */
 } Rows;
 
-/* int8 and int4 are read in place, up to the last strip whose vectors stay within the tensor. */
+/* Zero for a format that these loops cannot read as it is stored. They can read pq whose centroids are scalars. */
+INLINE int bits_in_place(const Matrix *w) {
+    if (w->format == PQ) return w->block == 1 && (pq_bits(w) == 5 || pq_bits(w) == 6) ? pq_bits(w) : 0;
+    return w->format == INT8 ? 8 : w->format == INT4 ? 4 : 0;
+}
+
+#define WITH_CONSTANT_BITS(bits, call) ((bits) == 8 ? call(8) : (bits) == 4 ? call(4) : (bits) == 5 ? call(5) : call(6))
+
+INLINE int group_bytes(int bits) { return GROUP * bits / 8; }
+
+/* Rows are read in place up to the last strip whose groups stay within the tensor. */
 INLINE int64_t rows_in_place(const Matrix *w) {
-    const int64_t spare = w->format == INT8 && w->columns % GROUP ? ceil_div(GROUP, w->columns) : 0;
-    return w->format >= PQ ? 0 : larger(0, w->rows - spare) / STRIP * STRIP;
+    const int bits = bits_in_place(w);
+    if (!bits) return 0;
+    const int64_t spare = ceil_div(groups_in(w) * group_bytes(bits) - w->row_bytes, w->row_bytes);
+    return larger(0, w->rows - spare) / STRIP * STRIP;
 }
 
 INLINE Rows stored_rows(const Matrix *w, int64_t row, int spacing, const uint8_t *grids) {
     const uint8_t *choices = w->format == INT4 ? w->choices + row * groups_in(w) : NULL;
-    return (Rows){w->codes + row * w->row_bytes, choices, grids, spacing * w->row_bytes};
+    return (Rows){w->codes + row * w->row_bytes, choices, grids, spacing * w->row_bytes, bits_in_place(w)};
 }
 
 /* Any other strip is unpacked to int8. Rows past the last are zeros. */
@@ -67,23 +82,46 @@ INLINE Rows unpacked_rows(const Matrix *w, int64_t row, int8_t *buffer) {
         if (row + r < w->rows) unpack_row(w, row + r, buffer + r * stride);
         else memset(buffer + r * stride, 0, stride);
     }
-    return (Rows){(uint8_t *)buffer, NULL, NULL, stride};
+    return (Rows){(uint8_t *)buffer, NULL, NULL, stride, 8};
+}
+
+/* One vector of a group of 5- or 6-bit codes, a byte each. It reads nothing beyond the group.
+ *
+ * Every 16 codes start on a byte, and fill 16 bytes of the vector. Each pair of them lies within two bytes, which go to
+ * a 16-bit lane. A multiplication there stands for a shift that differs from lane to lane. */
+INLINE Words spread_codes(const uint8_t *group, int bits, int part) {
+    typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
+    const uint8_t *addresses[sizeof(Words) / 16];
+    Pairs places, to_top;
+    UNROLL for (int i = 0; i < WIDTH / 4; i++) {
+        const int start = (part * WIDTH / 4 + i) * 2 * bits, loaded = smaller(start, group_bytes(bits) - 16);
+        addresses[i] = group + loaded;
+        UNROLL for (int pair = 0; pair < 8; pair++) {
+            const int byte = start - loaded + pair * 2 * bits / 8;
+            places[8 * i + pair] = byte | (byte + 1) << 8;
+            to_top[8 * i + pair] = 1 << (16 - 2 * bits - pair * 2 * bits % 8);
+        }
+    }
+    const Pairs pairs = (Pairs)gather_bytes(addresses, (Words)places) * to_top;
+    const uint16_t code = (1 << bits) - 1;
+    return (Words)((pairs >> (16 - 2 * bits) & code) | (pairs >> (8 - bits) & (uint16_t)(code << 8)));
 }
 
 /* Group g of WIDTH rows from lane `first`, with WEIGHT_BIAS added. Each row is prefetched `ahead` bytes on. */
-INLINE void load_rows(const Rows *rows, int is_int4, int first, int64_t g, int64_t ahead, Words weights[WIDTH][PARTS]) {
+INLINE void load_rows(const Rows *rows, int bits, int first, int64_t g, int64_t ahead, Words weights[WIDTH][PARTS]) {
     const int64_t stride = rows->stride, choice_stride = stride / (GROUP / 2);
-    const uint8_t *codes = rows->codes + first * stride + g * (is_int4 ? GROUP / 2 : GROUP);
-    const uint8_t *choices = is_int4 ? rows->choices + first * choice_stride + g : NULL;
+    const uint8_t *codes = rows->codes + first * stride + g * group_bytes(bits);
+    const uint8_t *choices = bits == 4 ? rows->choices + first * choice_stride + g : NULL;
     UNROLL for (int r = 0; r < WIDTH; r++) {
         const uint8_t *row = codes + r * stride;
         prefetch(row, ahead);
-        if (is_int4) {
+        if (bits == 4) {
             const unsigned choice = choices[r * choice_stride];
             look_up_int4(row, rows->grids + (choice & 15) * LEVELS, rows->grids + (choice & 0xF0), weights[r]);
         } else {
             UNROLL for (int i = 0; i < PARTS; i++)
-                weights[r][i] = (Words)load(row + i * sizeof(Words)) ^ WEIGHT_BIAS * 0x01010101u;
+                weights[r][i] = bits == 8 ? (Words)load(row + i * sizeof(Words)) ^ WEIGHT_BIAS * 0x01010101u
+                                          : look_up_levels(rows->grids, 1 << bits, spread_codes(row, bits, i));
         }
     }
 }
@@ -94,12 +132,12 @@ INLINE Floats add_group(Floats sums, Words dots, float step) {
 
 /* ---- Decode ---- */
 
-INLINE void multiply_in_place(Rows rows, int is_int4, const TokenGroup *token, int64_t groups, int tokens,
+INLINE void multiply_in_place(Rows rows, int bits, const TokenGroup *token, int64_t groups, int tokens,
                               Tile *tile, int first) {
     Floats sums[FEW_TOKENS] = {0};
     for (int64_t g = 0; g < groups; g++) {
         Words weights[WIDTH][PARTS], codes[PARTS], dots[WIDTH];
-        load_rows(&rows, is_int4, first, g, STREAM_AHEAD, weights);
+        load_rows(&rows, bits, first, g, STREAM_AHEAD, weights);
         UNROLL for (int t = 0; t < tokens; t++) {
             const TokenGroup *group = token + g * PANEL + t;
             UNROLL for (int i = 0; i < PARTS; i++) codes[i] = (Words)load(group->codes + i * sizeof(Words));
@@ -118,10 +156,10 @@ INLINE void multiply_in_place(Rows rows, int is_int4, const TokenGroup *token, i
 /* The WIDTH lanes of the tile from `first`. */
 TARGET NOINLINE static void multiply_few(Rows rows, const TokenGroup *token, int64_t groups, int tokens,
                                          Tile *tile, int first) {
-    if (tokens == 1 && rows.choices) multiply_in_place(rows, 1, token, groups, 1, tile, first);
-    else if (tokens == 1) multiply_in_place(rows, 0, token, groups, 1, tile, first);
-    else if (rows.choices) multiply_in_place(rows, 1, token, groups, FEW_TOKENS, tile, first);
-    else multiply_in_place(rows, 0, token, groups, FEW_TOKENS, tile, first);
+#define ONE_TOKEN(bits) multiply_in_place(rows, bits, token, groups, 1, tile, first)
+#define MORE_TOKENS(bits) multiply_in_place(rows, bits, token, groups, FEW_TOKENS, tile, first)
+    if (tokens == 1) WITH_CONSTANT_BITS(rows.bits, ONE_TOKEN);
+    else WITH_CONSTANT_BITS(rows.bits, MORE_TOKENS);
 }
 
 /* ---- Prefill and batches ---- */
@@ -131,10 +169,10 @@ typedef struct {
     _Alignas(64) uint32_t quads[QUADS][STRIP];
 } StripGroup;
 
-INLINE void pack_rows(const Rows *rows, int is_int4, int64_t g, int64_t ahead, StripGroup *packed) {
+INLINE void pack_rows(const Rows *rows, int bits, int64_t g, int64_t ahead, StripGroup *packed) {
     for (int first = 0; first < STRIP; first += WIDTH) {
         Words weights[WIDTH][PARTS];
-        load_rows(rows, is_int4, first, g, ahead, weights);
+        load_rows(rows, bits, first, g, ahead, weights);
         UNROLL for (int r = 0; r < WIDTH; r++) order_for_tiles(weights[r]);
         UNROLL for (int i = 0; i < PARTS; i++) {
             Floats v[WIDTH];
@@ -146,8 +184,8 @@ INLINE void pack_rows(const Rows *rows, int is_int4, int64_t g, int64_t ahead, S
 }
 
 TARGET NOINLINE static void pack_group(const Rows *rows, int64_t g, int64_t ahead, StripGroup *packed) {
-    if (rows->choices) pack_rows(rows, 1, g, ahead, packed);
-    else pack_rows(rows, 0, g, ahead, packed);
+#define PACK(bits) pack_rows(rows, bits, g, ahead, packed)
+    WITH_CONSTANT_BITS(rows->bits, PACK);
 }
 
 /* A burst of prefetches stalls the core until most have arrived. Where a group takes a turn of the inner loop for each

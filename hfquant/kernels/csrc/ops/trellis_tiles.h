@@ -4,7 +4,8 @@
  * no shuffle across lanes, the convolution's taps are whole lines, and a dot product ends with no sum across lanes.
  * That pays for the extra instructions that it takes to decode.
  *
- * An instruction set defines look_up_bytes(table, nibbles), where each byte's low nibble indexes 16 bytes.
+ * An instruction set defines look_up_bytes(table, nibbles), where each byte's low nibble indexes 16 bytes, and
+ * choose_bytes(selectors, if_set, if_clear), which goes by the top bit of each byte.
  */
 #ifndef HFQUANT_TRELLIS_TILES_H
 #define HFQUANT_TRELLIS_TILES_H
@@ -14,7 +15,7 @@
 enum {
     LONGEST_TAP = 6,
     TAIL_LINES = 8,     /* whole groups that include every line whose taps pass the end of the plane */
-    LINES_AHEAD = 32,   /* how far ahead lines are prefetched */
+    LINES_AHEAD = 32,   /* the least distance at which lines are prefetched */
     LINE_VECTORS = TRELLIS_ROWS / WIDTH
 };
 
@@ -25,13 +26,14 @@ typedef struct {
 /* TRELLIS_ROWS rows, ready to decode. */
 typedef struct {
     const Line *plane, *lowest_bits;
-    int64_t tail_start;
+    int64_t tail_start, ahead; /* in lines, and in bytes */
     _Alignas(64) Line tail[TAIL_LINES + LONGEST_TAP]; /* the plane from `tail_start`, and what taps read past it */
 } TrellisRows;
 
-/* What a nibble stands for. At 2 and 3 bits, it is [the plane's two bits, the parity, the code's lowest bit]. */
-static inline int8_t trellis_level(const Matrix *w, int nibble) {
-    if (w->bits == 4) return w->levels[nibble];
+/* An entry of the two tables that nibbles index. At 2 and 3 bits, a nibble is [the plane's two bits, the parity, the
+ * code's lowest bit]. At 4 and 5 it is the plane's four bits, and at 5 the code's lowest bit chooses the table. */
+static inline int8_t trellis_level(const Matrix *w, int table, int nibble) {
+    if (w->bits >= 4) return w->levels[w->bits == 5 ? nibble << 1 | table : nibble];
     const int8_t level = w->levels[w->bits == 3 ? nibble >> 2 << 1 | (nibble & 1) : nibble >> 2];
     return nibble & 2 ? ~level : level;
 }
@@ -49,6 +51,8 @@ INLINE void open_rows(const Matrix *w, int bits, int64_t row, Line *buffer, Trel
     rows->plane = count < TRELLIS_ROWS ? buffer : (const Line *)codes;
     rows->lowest_bits = rows->plane + length;
     rows->tail_start = larger(0, length - TAIL_LINES);
+    /* Lines are prefetched in their order in memory, but two planes are read side by side from the start. */
+    rows->ahead = larger(LINES_AHEAD, bits % 2 ? length : 0) * sizeof(Line);
 }
 
 /* Past its last word, each stream goes on in the next byte of the first word. */
@@ -67,7 +71,7 @@ INLINE void fill_tail(TrellisRows *rows) {
 /* The first line of group g. The tail is filled late, once its lines have been prefetched. */
 INLINE const Line *lines_of_group(TrellisRows *rows, int bits, int64_t g) {
     const int64_t first = g * plane_words(bits);
-    UNROLL for (int j = 0; j < 2 * bits; j++) prefetch(rows->plane + g * 2 * bits + j, LINES_AHEAD * sizeof(Line));
+    UNROLL for (int j = 0; j < 2 * bits; j++) prefetch(rows->plane + g * 2 * bits + j, rows->ahead);
     if (first == rows->tail_start) fill_tail(rows);
     return first < rows->tail_start ? rows->plane + first : rows->tail + (first - rows->tail_start);
 }
@@ -79,9 +83,15 @@ INLINE void decode_word(int bits, const Line *lines, const Line *lowest_bits, in
                         Words fields[4]) {
     const Words codes = words_of(lines + j, v) ^ words_of(lines + j + 1, v) ^ words_of(lines + j + 6, v);
     const Words parities = words_of(lines + j + 2, v) ^ words_of(lines + j + 4, v);
-    if (bits == 4) {
-        fields[0] = look_up_bytes(table, codes) ^ top_bits_as_masks(parities << 4);
-        fields[1] = look_up_bytes(table, codes >> 4) ^ top_bits_as_masks(parities);
+    if (bits >= 4) {
+        UNROLL for (int f = 0; f < 2; f++) {
+            Words levels = look_up_bytes(table, codes >> 4 * f);
+            if (bits == 5) {
+                const Words is_odd = words_of(lowest_bits + j % 2, v) << (7 - 4 * f - j / 2);
+                levels = choose_bytes(is_odd, look_up_bytes(table + LEVELS, codes >> 4 * f), levels);
+            }
+            fields[f] = levels ^ top_bits_as_masks(parities << (4 - 4 * f));
+        }
         return;
     }
     UNROLL for (int f = 0; f < 2; f++) { /* fields f and f + 2 become the low and the high nibbles */
@@ -95,8 +105,8 @@ INLINE void decode_word(int bits, const Line *lines, const Line *lowest_bits, in
 INLINE void decode_rows(const Matrix *w, int bits, int64_t row, const uint8_t *grid, Line *buffer,
                         const TokenGroup *panel, int tokens, Tile *tile, StripGroup *packed, int first) {
     const int words = plane_words(bits);
-    uint8_t table[LEVELS]; /* a copy that no store can reach stays in a register */
-    memcpy(table, grid, LEVELS);
+    uint8_t table[2 * LEVELS]; /* a copy that no store can reach stays in a register */
+    memcpy(table, grid, sizeof table);
     TrellisRows rows;
     open_rows(w, bits, row, buffer, &rows);
     Floats sums[FEW_TOKENS][LINE_VECTORS] = {0};
@@ -132,7 +142,8 @@ TARGET NOINLINE static void decode_trellis_strip(const Matrix *w, int64_t row, c
     for (int first = 0; first < STRIP; first += TRELLIS_ROWS) {
         const int64_t from = row + first < w->rows ? row + first : row;
 #define DECODE(bits, tokens) decode_rows(w, bits, from, grid, buffer, panel, tokens, tile, packed, first)
-#define AT_ITS_BITS(tokens) (w->bits == 2 ? DECODE(2, tokens) : w->bits == 3 ? DECODE(3, tokens) : DECODE(4, tokens))
+#define AT_ITS_BITS(n) \
+    (w->bits == 2 ? DECODE(2, n) : w->bits == 3 ? DECODE(3, n) : w->bits == 4 ? DECODE(4, n) : DECODE(5, n))
         if (tokens == 1) AT_ITS_BITS(1);
         else if (tokens) AT_ITS_BITS(FEW_TOKENS);
         else AT_ITS_BITS(0);

@@ -92,4 +92,24 @@ INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const ui
     group[0] = look_up_bytes(low_grid, bytes), group[1] = look_up_bytes(high_grid, bytes >> 4);
 }
 
+INLINE Words gather_bytes(const uint8_t *const addresses[2], Words places) {
+    const __m256i bytes = _mm256_loadu2_m128i((const __m128i *)addresses[1], (const __m128i *)addresses[0]);
+    return (Words)_mm256_shuffle_epi8(bytes, (__m256i)places);
+}
+
+INLINE Words choose_bytes(Words selectors, Words if_set, Words if_clear) {
+    return (Words)_mm256_blendv_epi8((__m256i)if_clear, (__m256i)if_set, (__m256i)selectors);
+}
+
+/* A shuffle reads 16 entries. Bits 4 and 5 of an index choose among four of them. */
+INLINE Words look_up_levels(const uint8_t *table, int entries, Words indices) {
+    Words found[4];
+    UNROLL for (int i = 0; i < entries / 16; i++) {
+        const __m256i levels = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + i));
+        found[i] = (Words)_mm256_shuffle_epi8(levels, (__m256i)indices);
+    }
+    UNROLL for (int i = 0; i < entries / 16; i += 2) found[i] = choose_bytes(indices << 3, found[i + 1], found[i]);
+    return entries == 32 ? found[0] : choose_bytes(indices << 2, found[2], found[0]);
+}
+
 #endif

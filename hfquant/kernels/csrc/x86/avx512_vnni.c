@@ -47,6 +47,28 @@ INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
     return (Words)_mm512_shuffle_epi8(levels, (__m512i)(nibbles & 0x0F0F0F0F));
 }
 
+INLINE Words choose_bytes(Words selectors, Words if_set, Words if_clear) {
+    return (Words)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)selectors), (__m512i)if_clear, (__m512i)if_set);
+}
+
+INLINE Words gather_bytes(const uint8_t *const addresses[4], Words places) {
+    __m512i bytes = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)addresses[0]));
+    UNROLL for (int i = 1; i < 4; i++)
+        bytes = _mm512_mask_broadcast_i32x4(bytes, 15 << 4 * i, _mm_loadu_si128((const __m128i *)addresses[i]));
+    return (Words)_mm512_shuffle_epi8(bytes, (__m512i)places);
+}
+
+/* A shuffle reads 16 entries, and a later 16 overwrite what it found for the indices that reach them. */
+INLINE Words look_up_levels(const uint8_t *table, int entries, Words indices) {
+    __m512i found = (__m512i)look_up_bytes(table, indices);
+    UNROLL for (int first = 16; first < entries; first += 16) {
+        const __m512i levels = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(table + first)));
+        const __mmask64 reaches = _mm512_cmpge_epu8_mask((__m512i)indices, _mm512_set1_epi8(first));
+        found = _mm512_mask_shuffle_epi8(found, reaches, levels, (__m512i)indices);
+    }
+    return (Words)found;
+}
+
 INLINE Words add_static_dots(Words sums, Words inputs, const Words *weights) {
     return add_dots(sums, inputs, *weights);
 }
