@@ -14,7 +14,7 @@ from hfquant.formats import Matrix
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.pipeline.auto.allocation import LADDER, Allocator
+from hfquant.pipeline.auto.allocation import Allocator, ladder
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
@@ -100,7 +100,7 @@ def test_outliers_are_worth_most_in_a_matrix_that_has_one():
     jobs = make_plan(FloatWeights.in_memory(model), load_recipe("auto")).jobs
     allocator = Allocator.of(jobs, {job.weight.name: Sensitivity(1.0, 1.0) for job in jobs})
     for budget in (30_000, 48_000, 56_000):
-        method, options = LADDER[allocator.solve(budget)[1]]
+        method, options = ladder()[allocator.solve(budget)[1]]
         assert method == "trellis" or options["outliers"] == 1  # a trellis widens the row's scale to reach it
     assert allocator.losses[1, 3] < allocator.losses[1, 2] / 3
     plain, kept = allocator.losses[0, 2:4]  # at 2 bits

@@ -8,6 +8,7 @@ be the sum over its weights. Picking the rungs is then a multiple-choice knapsac
 import glob
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,21 +24,30 @@ from hfquant.recipes.plan import Plan
 from hfquant.recipes.schema import Recipe, build_method
 
 PQ_SHAPES = ((8, 256), (4, 256), (2, 64), (2, 256))  # blocks and centroids that decode quickly, at 1 to 4 bits a weight
-LADDER: tuple[tuple[str, dict[str, Any]], ...] = (  # about from the smallest up; after the last comes float
-    *(("pq", {"block": d, "centroids": k, "outliers": outliers}) for d, k in PQ_SHAPES for outliers in (0, 1)),
-    *(("trellis", {"bits": bits}) for bits in (2, 3, 4) if supported()),  # its encoder is in C
-    ("int4", {}),
-    ("pq", {"block": 1, "centroids": 32, "outliers": 0}),
-    ("pq", {"block": 1, "centroids": 64, "outliers": 0}),
-    ("int8", {}),
-)
-FIVE_BITS, FLOAT = len(LADDER) - 3, len(LADDER)  # rungs
 # Keeping a row's largest weight costs 8 bytes, and saves about 4% of an ordinary row's error. But a coarse codebook
 # shrinks a true outlier, one this many times its row's RMS, and that multiplies the whole matrix's loss.
 OUTLIER_SAVES, TRUE_OUTLIER, LOST_OUTLIER_FACTOR = 0.04, 10.0, 3.0
 ROUNDED_INPUTS = 1.7e-4  # the relative variance that the kernel's 7-bit activations add, under any format
 NEARBY = 3  # rungs to either side of the greedy choice for the largest weight
 RATED_LAYERS, RATED_WEIGHTS = 5, 1 << 18  # a format's error is measured on this many matrices, and weights of each
+
+
+@cache
+def ladder() -> tuple[tuple[str, dict[str, Any]], ...]:
+    """Each rung's method and options, about from the smallest up. After the last comes float."""
+    has_trellis = bool(supported())  # its encoder is in C
+    return (
+        *(("pq", {"block": d, "centroids": k, "outliers": outliers}) for d, k in PQ_SHAPES for outliers in (0, 1)),
+        *(("trellis", {"bits": bits}) for bits in (2, 3, 4) if has_trellis),
+        ("int4", {}),
+        ("trellis", {"bits": 5}) if has_trellis else ("pq", {"block": 1, "centroids": 32, "outliers": 0}),
+        ("pq", {"block": 1, "centroids": 64, "outliers": 0}),
+        ("int8", {}),
+    )
+
+
+def five_bit_rung() -> int:
+    return ladder().index(("int4", {})) + 1
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,7 @@ class Allocator:
     @classmethod
     def of(cls, jobs: list[Job], sensitivity: dict[str, Sensitivity] | None) -> "Allocator":
         """Without sensitivities all losses are zero and no weight is read. That is enough to find the least size."""
-        methods = [build_method(*rung) for rung in LADDER]
+        methods = [build_method(*rung) for rung in ladder()]
         options = [[replace(job, method=method.for_weight(job.weight)) for method in methods] for job in jobs]
         sizes = np.array([[*map(_file_bytes, row), row[0].stored.nbytes] for row in options])
         losses = np.zeros(sizes.shape)
@@ -61,7 +71,7 @@ class Allocator:
                 own = sensitivity[job.weight.name]
                 factors = np.array([own.with_gptq if method.observes else own.rounded for method in methods])
                 factors *= _outlier_factors(job, methods)
-                losses[i, :FLOAT] = rates * factors + ROUNDED_INPUTS * own.rounded_inputs
+                losses[i, :-1] = rates * factors + ROUNDED_INPUTS * own.rounded_inputs
         return cls(jobs, sizes, losses)
 
     def size(self, choice: np.ndarray) -> int:
@@ -119,16 +129,17 @@ class Allocator:
 
     def choice_of(self, plan: Plan) -> np.ndarray:
         """The rungs that another recipe's plan amounts to. A format that is not on the ladder counts as float."""
-        rungs = {build_method(*rung).format(): number for number, rung in enumerate(LADDER)}
-        planned = {job.weight.name: rungs.get(job.encoding.format, FLOAT) for job in plan.jobs}
-        return np.array([planned.get(job.weight.name, FLOAT) for job in self.jobs])
+        rungs = {build_method(*rung).format(): number for number, rung in enumerate(ladder())}
+        planned = {job.weight.name: rungs.get(job.encoding.format, len(rungs)) for job in plan.jobs}
+        return np.array([planned.get(job.weight.name, len(rungs)) for job in self.jobs])
 
     def recipe(self, choice: np.ndarray, asked: Recipe) -> Recipe:
         """An ordinary recipe that reproduces a choice with no search: a rule for each rung, naming its weights."""
         rules: list[dict[str, object]] = []
         for rung in sorted(set(choice.tolist())):
             names = [f"^{glob.escape(self.jobs[i].weight.name)}" for i in np.flatnonzero(choice == rung)]
-            action = {"skip": True} if rung == FLOAT else dict(zip(("method", "options"), LADDER[rung], strict=True))
+            is_float = rung == len(ladder())
+            action = {"skip": True} if is_float else dict(zip(("method", "options"), ladder()[rung], strict=True))
             rules.append({"name": names, **action})
         skips = [rule for rule in asked.rules if rule.skip]
         changes = {"method": "int8", "options": {}, "search": False, "rules": [*rules, *skips]}

@@ -14,7 +14,7 @@ from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
-from hfquant.pipeline.auto.allocation import FIVE_BITS, Allocator
+from hfquant.pipeline.auto.allocation import Allocator, five_bit_rung
 from hfquant.pipeline.auto.goals import CLOSE_ENOUGH, DIVERGENCES, TRIALS, Goals, shortfall
 from hfquant.pipeline.build import Build
 from hfquant.recipes.figures import PART_FIDELITY
@@ -106,7 +106,7 @@ class Search:
     def smallest_that_meets_goals(self) -> Trial:
         """The smallest trial that meets every fidelity goal, or the most faithful mix if none does."""
         best, predicted = self.goals.smallest_passing(
-            self.allocator, lambda choice: self.attempt(self.allocator.recipe(choice, self.asked)), FIVE_BITS
+            self.allocator, lambda choice: self.attempt(self.allocator.recipe(choice, self.asked)), five_bit_rung()
         )
         if not self.goals.met_by(best):
             return best
