@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,15 @@ RECIPES = {  # GPTQ ("feedback") is off: it changes the codes, and not the kerne
 }
 
 
-def best_seconds(action: Callable[[], Any], repeat: int) -> float:
-    return min(timeit.repeat(action, number=1, repeat=repeat))
+def best_seconds(actions: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Each action's shortest time. They take turns, so that a slow minute of the machine's harms none alone."""
+    times = [{name: timeit.timeit(action, number=1) for name, action in actions.items()} for _ in range(rounds)]
+    return {name: min(turn[name] for turn in times) for name in actions}
+
+
+def decode_from_memory(layer: torch.nn.Module, token: torch.Tensor, count: int) -> Callable[[], Any]:
+    copies = [copy.deepcopy(layer) for _ in range(count)]
+    return lambda: [one(token) for one in copies]
 
 
 def peak_gops(kernel: str) -> float:
@@ -54,16 +62,18 @@ def print_limits() -> None:
         for name, r in RECIPES.items()
     }
     kernel = kernels.describe(layers["int8"])
-    peak, bandwidth = peak_gops(kernel), STREAMED_BYTES / best_seconds(torch.ones(int(STREAMED_BYTES / 4)).sum, 9) / 1e9
+    sizes = {name: layer.encodings["weight"].nbytes for name, layer in layers.items()}
+    counts = {name: int(STREAMED_BYTES / size) for name, size in sizes.items()}
+    prefill = best_seconds({name: partial(layer, x) for name, layer in layers.items()}, rounds=100)
+    streams = {name: decode_from_memory(layer, x[:1], counts[name]) for name, layer in layers.items()}
+    decode = best_seconds(streams | {"sum": torch.ones(int(STREAMED_BYTES / 4)).sum}, rounds=20)
+    peak, bandwidth, weights = peak_gops(kernel), STREAMED_BYTES / decode["sum"] / 1e9, source.weight.numel()
     print(f"\n| {kernel} | Prefill, GOPS | Of {peak:.0f} | Decode, GB/s | Of {bandwidth:.1f} | G weights/s |")
     print("|---|--:|--:|--:|--:|--:|")
-    for name, layer in layers.items():
-        size = layer.encodings["weight"].nbytes
-        copies = [copy.deepcopy(layer) for _ in range(int(STREAMED_BYTES / size))]
-        gops = 4 * TOKENS * SIZE * SIZE / best_seconds(lambda: layer(x), 60) / 1e9  # noqa: B023
-        rate = len(copies) * size / best_seconds(lambda: [one(x[:1]) for one in copies], 4) / 1e9  # noqa: B023
-        decode = f"{rate:.1f} | {rate / bandwidth:.0%} | {rate / size * source.weight.numel():.1f}"
-        print(f"| {name} | {gops:.0f} | {gops / peak:.0%} | {decode} |", flush=True)
+    for name, size in sizes.items():
+        gops, calls = 2 * TOKENS * weights / prefill[name] / 1e9, counts[name] / decode[name] / 1e9
+        streamed = f"{calls * size:.1f} | {calls * size / bandwidth:.0%} | {calls * weights:.1f}"
+        print(f"| {name} | {gops:.0f} | {gops / peak:.0%} | {streamed} |")
 
 
 if __name__ == "__main__":
