@@ -9,6 +9,8 @@ from torch import Tensor
 from hfquant.errors import InputError
 from hfquant.kernels.cpu.library import load_library, supported, why_unsupported
 
+WINDOW = 16  # the search reads the feedback this many columns at a time, and so a little past its end
+
 
 class _Search(ctypes.Structure):
     _fields_ = (
@@ -32,7 +34,8 @@ def search(values: Tensor, factor: Tensor, restarts: Tensor, levels: Tensor, sta
     """
     (rows, width), diagonal = values.shape, factor.diagonal()
     assert (factor.shape, restarts.shape, states.shape) == ((width, width), (width,), (rows,))
-    floats = {"values": values, "feedback": factor / diagonal[:, None], "importance": diagonal**-2, "levels": levels}
+    feedback = torch.nn.functional.pad((factor / diagonal[:, None]).flatten(), (0, WINDOW))
+    floats = {"values": values, "feedback": feedback, "importance": diagonal**-2, "levels": levels}
     tensors = {name: tensor.to("cpu", torch.float32).contiguous() for name, tensor in floats.items()}
     tensors |= {"restarts": restarts.to("cpu", torch.uint8, copy=True), "states": states.to(torch.uint8, copy=True)}
     tensors["choices"] = tensors["states"].new_empty(rows, width)
