@@ -19,6 +19,7 @@ from hfquant.tasks.image_text import ImageText
 from hfquant.tasks.inputs import inputs_for
 from hfquant.tasks.masked import MaskedLanguage
 from hfquant.tasks.reranking import Reranking
+from hfquant.tasks.sentence_files import fetch_sentence_files
 from hfquant.tasks.seq2seq import SequenceToSequence
 from hfquant.tasks.tagging import Tagging
 from hfquant.tasks.vision_language import VisionLanguage
@@ -52,5 +53,8 @@ def task_for(
 
     `hub_arguments`, such as `token`, `revision` and `subfolder`, go to every load of a tokenizer or a processor.
     """
+    inputs = inputs_for(model, location, trust_remote_code, hub_arguments)
+    if location and inputs.reads_text and not Path(location).is_dir():
+        location = fetch_sentence_files(str(location), hub_arguments or {}) or location
     chosen = next(task for task in TASKS if task.fits(model, location)) if hasattr(model, "main_input_name") else Task
-    return chosen(model, inputs_for(model, location, trust_remote_code, hub_arguments), location)
+    return chosen(model, inputs, location)

@@ -90,7 +90,7 @@ class Task:
     reads_chats = False  # whether conversations go through the model's chat template
 
     def __init__(self, model: nn.Module, inputs: Inputs, location: str | Path | None) -> None:
-        self.inputs, self.location, self.config = inputs, location, inputs.config
+        self.inputs, self.config = inputs, inputs.config
         self.accepts = set(inspect.signature(model.forward).parameters)
         if isinstance(inputs, Text):
             inputs.reads_chats = self.reads_chats

@@ -56,9 +56,9 @@ class SequenceToSequence(Task):
     @cached_property
     def prompting(self) -> Prompting:
         tokenizer, settings = self.inputs.processor if self.inputs.reads_text else None, self.config
-        if self.location and hasattr(tokenizer, "src_lang"):
+        if self.inputs.location and hasattr(tokenizer, "src_lang"):
             with suppress(OSError):  # older repos keep these settings in config.json
-                settings = GenerationConfig.from_pretrained(self.location, **self.inputs.load_options)
+                settings = GenerationConfig.from_pretrained(self.inputs.location, **self.inputs.load_options)
         first = [getattr(settings, name, None) for name in ("forced_bos_token_id", "decoder_start_token_id")]
         return Prompting(self.config, tokenizer, first)
 

@@ -41,6 +41,20 @@ def test_vectors_equal_those_of_sentence_transformers(source, tmp_path, head, tr
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_a_model_loaded_by_its_id_is_pooled_as_its_repo_says(source, tmp_path, hub):
+    folder, model = save(source, tmp_path / "repo", HEADS["residual"](), truncate_dim=8), tiny.build("bert")
+    files = tiny.contents(folder)
+    hub.add("me/embedder", files)
+    found = task_for(model, "me/embedder").embed(model, [Sample(text) for text in TEXTS])
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, convert_to_tensor=True)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+    hub.add("me/broken", {name: data for name, data in files.items() if "Pooling" not in name})
+    with pytest.raises(hfquant.InputError, match="says how me/broken pools its tokens"):
+        task_for(model, "me/broken")
+
+
 @pytest.mark.parametrize("step", ["CNN module", "Pooling module of my_package", "vector for each token"])
 def test_a_step_that_is_not_reproduced_is_named_on_the_card(source, tmp_path, step):
     head = {
