@@ -92,9 +92,12 @@ class Matrix:
     def take(self, rows: slice | Tensor) -> "Matrix":
         """The given rows, still encoded."""
         layout = self.format.layout(self.rows, self.columns)
-        parts = {name: part[rows] if layout[name].per_row else part for name, part in self.parts.items()}
-        if self.format.strip > 1:
-            parts["codes"] = take_rows(self.parts["codes"], self.format.strip, rows)
+        parts = dict(self.parts)
+        for name, part in self.parts.items():
+            if name == "codes" and self.format.strip > 1:
+                parts[name] = take_rows(part, self.format.strip, rows)
+            elif layout[name].per_row:
+                parts[name] = part[rows]
         return Matrix(self.format, len(parts["codes"]), self.columns, parts)
 
     def decode(self) -> Tensor:

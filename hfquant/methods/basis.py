@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from hfquant.formats import Parts
+from hfquant.formats.base import split_columns
 from hfquant.formats.rotated import rotate
-from hfquant.methods.base import snap
+from hfquant.methods.base import snap, snap_up
 
 OFFSET_MUST_SAVE = 0.02  # the mean row is subtracted only if that shortens rows by 2% (geometric mean)
 SCALE_RANGE = 100.0  # a column's RMS counts as at most this many times above or below the mean
@@ -58,6 +59,12 @@ class Basis:
     @property
     def parts(self) -> Parts:
         return {"offset": self.offset, "column_scale": self.column_scale}
+
+
+def row_scales(rows: Tensor, row_rms: float, width: int, run_rms: float) -> Tensor:
+    """[rows]: the least scales that bring each row's RMS within `row_rms`, and each run of `width` within `run_rms`."""
+    longest_run = split_columns(rows, width).norm(dim=-1).amax(1) / min(width, rows.shape[1]) ** 0.5
+    return snap_up(torch.maximum(rows.square().mean(1).sqrt() / row_rms, longest_run / run_rms))
 
 
 def _log_length(rows: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
 from hfquant.formats.int4 import GRIDS, LEVELS, Int4
 from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
-from hfquant.methods.base import Job, snap_up
-from hfquant.methods.basis import Basis
+from hfquant.methods.base import Job
+from hfquant.methods.basis import Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
@@ -59,8 +59,7 @@ class RoundInt4(GptqMethod):
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows divided by their scales and padded to whole groups, and those scales."""
-    longest_run = split_columns(rows, RUN).norm(dim=-1).amax(1) / min(RUN, rows.shape[1]) ** 0.5
-    scale = snap_up(torch.maximum(rows.square().mean(1).sqrt() / ROW_RMS, longest_run / RUN_RMS))
+    scale = row_scales(rows, ROW_RMS, RUN, RUN_RMS)
     return split_columns(rows / scale[:, None], GROUP).flatten(1).float(), scale
 
 

@@ -13,8 +13,8 @@ from hfquant.formats.rotated import GROUP, LEVEL_LIMIT
 from hfquant.formats.trellis import Trellis, both_parities
 from hfquant.kernels.cpu.trellis_search import require_search, search
 from hfquant.layers.find import Weight
-from hfquant.methods.base import Job, Method, snap_up
-from hfquant.methods.basis import Basis
+from hfquant.methods.base import Job, Method
+from hfquant.methods.basis import Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.rows import EncodeChunks, encode_rows
 
@@ -57,7 +57,7 @@ class RoundTrellis(GptqMethod):
 
         def encode_chunks(stream_search: StreamSearch, chunks: Iterable[Tensor]) -> Iterator[Parts]:
             for rows in map(basis.weights, chunks):
-                scale = snap_up(_row_sizes(rows) / deviation)
+                scale = row_scales(rows, deviation, GROUP, GROUP_REACH * deviation)
                 yield {"codes": self.format().pack(stream_search.codes(rows / scale[:, None])), "scale": scale}
 
         return encode_rows(job, {**basis.parts, "levels": levels}, observed, encoder_for)
@@ -90,11 +90,6 @@ class StreamSearch:
         else:
             self.gptq.round(blocks.flatten(1), round_block)
         return choices.flatten(1)[:, self.order.argsort()] % len(self.levels)
-
-
-def _row_sizes(rows: Tensor) -> Tensor:
-    longest_group = split_columns(rows, GROUP).norm(dim=-1).amax(1) / min(GROUP, rows.shape[1]) ** 0.5
-    return torch.maximum(rows.square().mean(1).sqrt(), longest_group / GROUP_REACH)
 
 
 def gaussian_levels(bits: int) -> tuple[Tensor, float]:

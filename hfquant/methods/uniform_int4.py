@@ -59,11 +59,12 @@ def _best_scales(groups: Tensor, importance: Tensor) -> Tensor:
 
 
 def _round_with_gptq(gptq: Gptq, rows: Tensor, steps: Tensor) -> Tensor:
+    steps = steps.T.contiguous()
     levels = torch.empty_like(steps)
 
-    def round_column(column: int, values: Tensor, factor: Tensor) -> Tensor:
-        levels[:, column] = _levels(values[:, 0] / steps[:, column])
-        return (levels[:, column] * steps[:, column])[:, None]
+    def round_column(column: int, values: Tensor) -> Tensor:
+        levels[column] = _levels(values / steps[column])
+        return levels[column] * steps[column]
 
-    gptq.round(rows, round_column)
-    return levels
+    gptq.round_columns(rows, round_column)
+    return levels.T.contiguous()

@@ -8,14 +8,15 @@ It is coarser than a token's own step, though. GPTQ on the weights wins that bac
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor, nn
 
 from hfquant.data import built_in_text
+from hfquant.errors import InputError
 from hfquant.exports.onnx.products import Observed, rotate
-from hfquant.methods.calibration.batches import without_padding
+from hfquant.methods.calibration.hessian import HessianSum, LayerInput
 from hfquant.tasks import Task
 
 TOKENS = 4096
@@ -29,14 +30,13 @@ def observe_inputs(model: nn.Module, task: Task) -> Observed:
     if not task.inputs.reads_text:
         return Observed({}, {})
     peaks: dict[nn.Module, list[Tensor]] = defaultdict(list)
-    hessians: dict[str, Tensor] = {}
+    sums: dict[str, HessianSum] = defaultdict(HessianSum)
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         for x in map(rotate, inputs):
             peaks[layer].append(x.abs().amax(-1).flatten())
             if x.shape[-1] <= MOST_COLUMNS:
-                rows = without_padding(x, batch)
-                hessians[layers[layer]] = rows.T @ rows + hessians.get(layers[layer], 0)
+                sums[layers[layer]].add(LayerInput(layer, x, batch))
 
     layers: dict[nn.Module, str] = {
         layer: f"{name}.weight" for name, layer in model.named_modules() if type(layer) is nn.Linear
@@ -49,4 +49,9 @@ def observe_inputs(model: nn.Module, task: Task) -> Observed:
     found = {layers[layer]: torch.cat(parts) for layer, parts in peaks.items() if parts}
     bounds = {name: HEADROOM * float(tokens.max()) for name, tokens in found.items()}
     ranges = {name: bound for name, bound in bounds.items() if 0 < bound <= WIDEST * found[name].median()}
-    return Observed(ranges, {name: hessian for name, hessian in hessians.items() if hessian.isfinite().all()})
+    hessians = {}
+    for name in list(sums):
+        with suppress(InputError):  # inputs that are not finite: the weight is then rounded to nearest
+            if (hessian := sums.pop(name).mean(name)) is not None:
+                hessians[name] = hessian.cpu()
+    return Observed(ranges, hessians)
