@@ -238,10 +238,9 @@ def test_a_callers_autocast_does_not_reach_the_rounding(recipe):
 def test_gptq_takes_the_rows_that_fit_and_gives_the_same_codes(method, monkeypatch):
     (job,) = plan_of(nn.Linear(200, 93), {"method": method}).jobs
     x = normal(500, 200) @ normal(200, 200, seed=1)
-    rows, gptq_round = [], Gptq.round
-    monkeypatch.setattr(
-        Gptq, "round", lambda self, some, *rest: rows.append(len(some)) or gptq_round(self, some, *rest)
-    )
+    solver = "round_columns" if method == "int4-uniform" else "round"
+    rows, gptq_round = [], getattr(Gptq, solver)
+    monkeypatch.setattr(Gptq, solver, lambda self, some, *rest: rows.append(len(some)) or gptq_round(self, some, *rest))
     monkeypatch.setattr(base, "CHUNK", 23 * 200)
     expected = job.method.encode(job, x.T @ x)
     assert rows == [23, 23, 23, 23, 1]
