@@ -40,11 +40,8 @@ def _random_score(outputs: Outputs, generator: torch.Generator) -> tuple[Tensor,
     """
     if outputs.logits is not None:
         log_probabilities = outputs.logits.log_softmax(-1)
-        # torch.multinomial would draw a random number for every class, on one thread.
-        cumulative = log_probabilities.detach().float().exp().cumsum_(1)
-        draws = torch.rand(len(cumulative), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
-        drawn = torch.searchsorted(cumulative, draws, right=True).clamp_(max=cumulative.shape[1] - 1)
-        return log_probabilities.gather(1, drawn).sum(), len(log_probabilities)
+        drawn = torch.multinomial(log_probabilities.detach().exp().cpu(), 1, generator=generator)
+        return log_probabilities.gather(1, drawn.to(log_probabilities.device)).sum(), len(log_probabilities)
     if outputs.vectors is not None:
         values = torch.nn.functional.normalize(outputs.vectors)
     else:

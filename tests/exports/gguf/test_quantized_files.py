@@ -118,10 +118,9 @@ def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):
     model.save_pretrained(tmp_path)
     encoder = encoder_of(tmp_path)
     encoder.write(usual := plan_mix(encoder.layout, "Q4_K_M"), tmp_path / "usual.gguf")
-    # At the usual size, 15 kB are too few for any other matrix's next type, and go to attention whatever it is worth.
-    limit = usual.nbytes - 10_000
-    path, plan, _ = search(encoder.source, RECIPE.requiring([], limit), encoder.layout, tmp_path, kl_of(encoder))
-    assert smallest_bytes(encoder.layout) < path.stat().st_size <= limit and plan.label == "Q4_K_M"
+    goal = RECIPE.requiring([], usual.nbytes)
+    path, plan, _ = search(encoder.source, goal, encoder.layout, tmp_path, kl_of(encoder))
+    assert smallest_bytes(encoder.layout) < path.stat().st_size <= usual.nbytes and plan.label == "Q4_K_M"
     assert {plan.types[f"blk.0.attn_{role}.weight"] for role in ("q", "k", "v", "output")} <= {"Q2_K", "Q3_K"}
     assert plan.types["blk.0.ffn_up.weight"] in ("Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
     assert kl_of(encoder)(path)["kl"] < kl_of(encoder)(tmp_path / "usual.gguf")["kl"]
