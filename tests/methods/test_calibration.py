@@ -14,12 +14,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from transformers.pytorch_utils import Conv1D
 
 import hfquant
 from hfquant.formats import base
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods import slabs
-from hfquant.methods.calibration import repeated
+from hfquant.methods.calibration import repeated, sequential
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.gptq import Gptq
 from hfquant.methods.int4 import RoundInt4
@@ -58,6 +59,12 @@ def hessians(monkeypatch):
         RoundInt4, "encode", lambda self, job, h: encode(self, job, seen.setdefault(job.weight.name, h))
     )
     return seen
+
+
+@pytest.fixture(params=["decoded", "kernel"])
+def with_and_without_kernels(request, monkeypatch):
+    if request.param == "kernel":
+        monkeypatch.setattr(sequential, "KERNEL_PAYS_FROM", 0)
 
 
 @torch.no_grad()
@@ -103,6 +110,18 @@ def test_alberts_shared_block_in_several_passes(hessians, monkeypatch):
     expected = {name: hessian_of(model, name, ids) for name in shared}
     hfquant.quantize(model, {"method": "int4"}, calibration=[{"input_ids": batch} for batch in ids])
     assert len(shared) == 6 and all(tiny.error(hessians[name], expected[name]) < 1e-5 for name in shared)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear, Conv1D])
+def test_a_wide_layer_passes_on_what_it_will_give_once_loaded(layer, hessians):
+    """The kernel rounds its inputs, so the decoded weight would give another Hessian."""
+    torch.manual_seed(0)
+    model, data = nn.Sequential(layer(256, 256), nn.Linear(256, 8)), [normal(96, 256, seed=seed) for seed in range(3)]
+    nn.init.normal_(model[0].bias, std=0.1)
+    hfquant.quantize(model, "int4", calibration=data)
+    with torch.no_grad():
+        x = model[0](torch.cat(data)).double()
+    assert tiny.error(hessians["1.weight"], x.T @ x / len(x)) < 1e-5
 
 
 def test_an_input_that_changes_in_place_between_two_layers(hessians):
@@ -173,6 +192,7 @@ def state():
 
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("name", CONTEXTS)
+@pytest.mark.usefixtures("with_and_without_kernels")
 def test_each_pass_and_the_caller_keep_their_own_settings(name, fails, monkeypatch):
     seen, encode = {"before": set(), "inside": set(), "after": set(), "encoding": set()}, RoundInt4.encode
 
@@ -201,6 +221,7 @@ def test_each_pass_and_the_caller_keep_their_own_settings(name, fails, monkeypat
 
 
 @pytest.mark.parametrize("name", [*CONTEXTS, "in place"])
+@pytest.mark.usefixtures("with_and_without_kernels")
 def test_the_pass_for_gradients_takes_any_model_and_leaves_the_callers_settings(name):
     def run(model, x):
         with CONTEXTS.get(name, nullcontext)():

@@ -14,13 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from hfquant.formats import Matrix, Parts
+from hfquant.formats.rotated import RotatedFormat
+from hfquant.kernels.cpu import backend
+from hfquant.layers.view import WeightView
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import Calibration, observable
+from hfquant.methods.calibration.batches import Calibration, observable, work_device
 from hfquant.methods.calibration.experts import is_routed, routed_hessians
 from hfquant.methods.calibration.hessian import HessianCache, LayerInput, correct_drift
 from hfquant.methods.calibration.repeated import find_repeated, hessians_over_all_calls
 from hfquant.methods.calibration.runner import Runner, pausing_at, started
 from hfquant.methods.calibration.torch_state import without_autocast
+
+KERNEL_PAYS_FROM = 256 * 256  # weights. For fewer, dispatching to an integer kernel costs more than it saves
 
 
 def encode_jobs(
@@ -81,7 +86,7 @@ def _encode_sequentially(
                 pending.remove(name)
                 if not pending:
                     break
-            for runners, weight in ((paused, _decoded(job, parts) if parts else None), (paused_float, None)):
+            for runners, weight in ((paused, _quantized_weight(job, parts) if parts else None), (paused_float, None)):
                 for module in dict.fromkeys(given.module for given in _inputs(runners)):
                     here = [runner for runner in runners if runner.waiting and runner.waiting.module is module]
                     runners = [runner for runner in runners if runner not in here]
@@ -113,9 +118,14 @@ def _encode_from_inputs(
 
 
 @without_autocast()
-def _decoded(job: Job, parts: Parts) -> Tensor:
+def _quantized_weight(job: Job, parts: Parts) -> Tensor:
+    """A view that multiplies in an integer kernel, as the loaded model will, or else the decoded values."""
     encoding = job.encoding
-    return encoding.from_matrix(Matrix(encoding.format, encoding.rows, encoding.columns, parts).decode())
+    matrix = Matrix(encoding.format, encoding.rows, encoding.columns, parts)
+    has_kernel = isinstance(encoding.format, RotatedFormat) and work_device().type == "cpu" and backend() is not None
+    if has_kernel and "conv" not in job.weight.kinds and encoding.rows * encoding.columns >= KERNEL_PAYS_FROM:
+        return WeightView(matrix, encoding)
+    return encoding.from_matrix(matrix.decode())
 
 
 @contextmanager
