@@ -14,10 +14,12 @@ from hfquant.formats import Matrix
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.pipeline.auto import search
 from hfquant.pipeline.auto.allocation import Allocator, ladder
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
+from hfquant.report.bench import Bench
 from hfquant.tasks.outputs import Outputs, divergence
 
 AUTO = {"extends": "auto", "calibration_tokens": 1024}
@@ -119,6 +121,15 @@ def test_a_size_is_met_in_real_bytes_and_the_saved_recipe_reproduces_it(source, 
     assert best.figures["kl"] <= min(smaller["kl"], larger["kl"])
     again = convert(best.folder / "hfquant_recipe.yaml", "again")
     assert (again.folder / "model.safetensors").read_bytes() == (best.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("benchmark", [True, False])
+def test_a_lone_candidate_is_measured_once(source, tmp_path, monkeypatch, benchmark):
+    calls, fidelity = [], Bench.fidelity
+    monkeypatch.setattr(search, "SINGLE_RECIPES", ())
+    monkeypatch.setattr(Bench, "fidelity", lambda *given: calls.append(1) or fidelity(*given))
+    result = hfquant.convert(source("llama"), AUTO, tmp_path / "out", max_size="95kB", benchmark=benchmark)
+    assert len(calls) == 1 and ("kl" in result.figures) == benchmark
 
 
 def test_a_fidelity_is_met_with_less_than_int8(source, converted, tmp_path):

@@ -130,8 +130,9 @@ class Allocator:
     def choice_of(self, plan: Plan) -> np.ndarray:
         """The rungs that another recipe's plan amounts to. A format that is not on the ladder counts as float."""
         rungs = {build_method(*rung).format(): number for number, rung in enumerate(ladder())}
-        planned = {job.weight.name: rungs.get(job.encoding.format, len(rungs)) for job in plan.jobs}
-        return np.array([planned.get(job.weight.name, len(rungs)) for job in self.jobs])
+        as_float = len(ladder())
+        planned = {job.weight.name: rungs.get(job.encoding.format, as_float) for job in plan.jobs}
+        return np.array([planned.get(job.weight.name, as_float) for job in self.jobs])
 
     def recipe(self, choice: np.ndarray, asked: Recipe) -> Recipe:
         """An ordinary recipe that reproduces a choice with no search: a rule for each rung, naming its weights."""

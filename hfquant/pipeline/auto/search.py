@@ -22,9 +22,11 @@ from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Report
+from hfquant.tasks.causal import CausalLanguage
 
 SINGLE_RECIPES = ("pq-2bit", "pq-4bit", "int4", "int8-dynamic")  # the built-in recipes that the mix competes with
 SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on
+CAUSAL_SEARCH_TOKENS = 4096  # a language model needs less, since each of its tokens is a prediction
 RIVAL = 1.3  # a built-in recipe is tried too if its predicted divergence is within this factor of the mix's
 
 
@@ -35,7 +37,15 @@ class Trial:
     build: Build
     folder: Path
     report: Report
-    figures: dict[str, float]
+
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        source, aims_at = self.build.source, self.build.recipe.required_figures
+        figures = source.bench.quality(source.load(self.folder), not aims_at.isdisjoint(PART_FIDELITY))
+        worth_showing = (name for name in figures if name in aims_at or name not in PART_FIDELITY)
+        shown = ", ".join(f"{name} {figures[name]:.4g}" for name in worth_showing)
+        log.info("Tried %.1f MB: %s", self.nbytes / 1e6, shown)
+        return figures
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +94,8 @@ class Search:
     @cached_property
     def allocator(self) -> Allocator:
         jobs = make_plan(self.source.float_weights, self.asked).jobs
-        tokens = min(SEARCH_TOKENS, self.asked.calibration_tokens or SEARCH_TOKENS)
+        most = CAUSAL_SEARCH_TOKENS if isinstance(self.source.task, CausalLanguage) else SEARCH_TOKENS
+        tokens = min(most, self.asked.calibration_tokens or most)
         return Allocator.of(jobs, measure_sensitivity(jobs, self.source.calibration(tokens, self.asked.sampled_text)))
 
     def run(self, folder: Path) -> Report:
@@ -101,6 +112,8 @@ class Search:
         choice = allocator.fit(limit, lambda choice: self.size(allocator.recipe(choice, self.asked)))
         recipe = allocator.recipe(choice, self.asked)
         rivals = [single for single, loss in self.singles(limit) if loss < RIVAL * allocator.loss(choice)]
+        if not rivals and self.build.benchmark:  # there is nothing to choose, and `finish` measures it
+            return self.attempt(recipe)
         return min(map(self.attempt, [recipe, *rivals]), key=lambda trial: trial.divergence)
 
     def smallest_that_meets_goals(self) -> Trial:
@@ -129,15 +142,9 @@ class Search:
         return found
 
     def attempt(self, recipe: Recipe) -> Trial:
-        """Builds and measures a recipe, unless it has been tried already."""
+        """Builds a recipe, unless it has been tried already."""
         if (key := recipe.model_dump_json()) not in self.trials:
             build, folder = replace(self.build, recipe=recipe), self.scratch / f"trial-{len(self.trials)}"
             folder.mkdir()
-            report = build.write(folder)
-            aims_at = self.asked.required_figures
-            figures = self.source.bench.quality(self.source.load(folder), not aims_at.isdisjoint(PART_FIDELITY))
-            worth_showing = (name for name in figures if name in aims_at or name not in PART_FIDELITY)
-            shown = ", ".join(f"{name} {figures[name]:.4g}" for name in worth_showing)
-            log.info("Tried %.1f MB: %s", report.weight_bytes / 1e6, shown)
-            self.trials[key] = Trial(build, folder, report, figures)
+            self.trials[key] = Trial(build, folder, build.write(folder))
         return self.trials[key]
