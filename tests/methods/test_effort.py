@@ -1,8 +1,10 @@
 """--effort: what each level does, and which one a model gets on a machine."""
 
 import logging
+import re
 from types import SimpleNamespace
 
+import gguf_models
 import pytest
 import tiny
 import torch
@@ -11,6 +13,7 @@ import transformers as tf
 import hfquant
 from hfquant.layers.find import distinct, find_weights, tied_groups
 from hfquant.methods.calibration import effort, sequential
+from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes import execute
 from hfquant.report.results import Report
 
@@ -55,6 +58,22 @@ def test_long_work_says_first_how_long_it_may_take(machine, caplog):
         assert not caplog.text
         effort.EFFORTS["high"].announce(weights_of("8B"), 131072)
     assert "At --effort high, calibrating on up to 131,072 tokens may take" in caplog.text and "hours" in caplog.text
+
+
+@pytest.mark.parametrize("target", [None, "gguf"])
+def test_a_search_gives_its_estimate_before_it_calibrates(tmp_path, monkeypatch, caplog, target):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(effort, "_flops", lambda: 1e3)
+    monkeypatch.setattr(SourceModel, "calibration", interrupt)
+    gguf_models.save(tmp_path / "source", "llama")
+    with caplog.at_level(logging.INFO, "hfquant"), pytest.raises(KeyboardInterrupt):
+        hfquant.convert(tmp_path / "source", "auto", tmp_path / "out", to=target, max_size="100MB", effort="low")
+    found = re.search(
+        r"At --effort low, the search may take (\d+) hours for its first mix, and (\d+) hours", caplog.text
+    )
+    assert int(found[1]) > int(found[2])
 
 
 @pytest.mark.parametrize(("name", "uses_gradients"), [("low", False), ("medium", True)])

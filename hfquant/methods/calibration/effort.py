@@ -14,6 +14,7 @@ from hfquant.layers.find import Weight
 EffortName = Literal["low", "medium", "high"]
 
 MOST_TOKENS = 131072
+TOKENS_PER_BATCH = 512  # roughly, for the estimates
 FLOPS_PER_THREAD, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32. The GPU's is a guess
 FLOPS_TO_ROUND = 60e3  # what rounding one weight costs, in the time of that many operations
 SECONDS_FOR_HIGH, SECONDS_FOR_MEDIUM = 12 * 60, 3 * 3600  # the default is the most effort that takes no longer
@@ -44,16 +45,13 @@ class Effort:
 
     def seconds(self, weights: Sequence[Weight], tokens: int | None = None) -> float:
         """A rough time for one pass of GPTQ and any distillation, if every token goes through every matrix."""
-        matrices = [weight.geometry for weight in weights if weight.kinds != {"embedding"}]
-        forward = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
-        hessians = sum(matrix.columns**2 for matrix in matrices)
+        forward, hessians, factoring = _operations(weights)
         per_token = 2 * forward + 3 * hessians if self.corrects_drift else forward + hessians
-        gradients = 512 * self.gradient_batches * 3 * forward
+        gradients = TOKENS_PER_BATCH * self.gradient_batches * 3 * forward
         rounding = FLOPS_TO_ROUND * sum(prod(weight.geometry.shape) for weight in weights)
-        factoring = sum(8 * matrix.columns**3 for matrix in matrices)
         distillation = self.distillation_tokens(weights) * _distillation_per_token(weights)
-        speed = FLOPS_OF_A_GPU if torch.cuda.is_available() else FLOPS_PER_THREAD * torch.get_num_threads()
-        return ((tokens or self.tokens(weights)) * per_token + gradients + rounding + factoring + distillation) / speed
+        total = (tokens or self.tokens(weights)) * per_token + gradients + rounding + factoring + distillation
+        return total / _flops()
 
     def activation_bytes(self, weights: Sequence[Weight]) -> int:
         """Every token waits at the widest layer with its input and about as much again, twice over for drift."""
@@ -61,9 +59,34 @@ class Effort:
         return self.tokens(weights) * 4 * 3 * widest * (1 + self.corrects_drift)
 
     def announce(self, weights: Sequence[Weight], tokens: int) -> None:
-        if (minutes := self.seconds(weights, tokens) / 60) >= 1:
-            duration = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
-            log.info("At --effort %s, calibrating on up to %s tokens may take %s", self.name, f"{tokens:,}", duration)
+        if (seconds := self.seconds(weights, tokens)) >= 60:
+            message = "At --effort %s, calibrating on up to %s tokens may take %s"
+            log.info(message, self.name, f"{tokens:,}", _duration(seconds))
+
+    def announce_search(self, weights: Sequence[Weight], tokens: int, sensitivity_tokens: int) -> None:
+        """`auto` first makes a pass for the Hessians, and one forward and back. Then it calibrates each mix."""
+        forward, hessians, factoring = _operations(weights)
+        sensitivity = (sensitivity_tokens * (4 * forward + hessians) + factoring) / _flops()
+        if sensitivity + (each_mix := self.seconds(weights, tokens)) >= 60:
+            message = "At --effort %s, the search may take %s for its first mix, and %s for any other"
+            log.info(message, self.name, _duration(sensitivity + each_mix), _duration(each_mix))
+
+
+def _operations(weights: Sequence[Weight]) -> tuple[int, int, int]:
+    """Of one token's forward pass, of adding it to the Hessians, and of factoring them all once."""
+    matrices = [weight.geometry for weight in weights if weight.kinds != {"embedding"}]
+    forward = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
+    return forward, sum(matrix.columns**2 for matrix in matrices), sum(8 * matrix.columns**3 for matrix in matrices)
+
+
+def _flops() -> float:
+    return FLOPS_OF_A_GPU if torch.cuda.is_available() else FLOPS_PER_THREAD * torch.get_num_threads()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
 
 
 def _distillation_per_token(weights: Sequence[Weight]) -> int:

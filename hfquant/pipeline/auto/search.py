@@ -93,10 +93,12 @@ class Search:
 
     @cached_property
     def allocator(self) -> Allocator:
-        jobs = make_plan(self.source.float_weights, self.asked).jobs
+        plan = make_plan(self.source.float_weights, self.asked)
         most = CAUSAL_SEARCH_TOKENS if isinstance(self.source.task, CausalLanguage) else SEARCH_TOKENS
         tokens = min(most, self.asked.calibration_tokens or most)
-        return Allocator.of(jobs, measure_sensitivity(jobs, self.source.calibration(tokens, self.asked.sampled_text)))
+        plan.effort.announce_search([job.weight for job in plan.jobs], plan.calibration_tokens, tokens)
+        calibration = self.source.calibration(tokens, self.asked.sampled_text)
+        return Allocator.of(plan.jobs, measure_sensitivity(plan.jobs, calibration))
 
     def run(self, folder: Path) -> Report:
         self.scratch = folder.parent

@@ -12,6 +12,7 @@ from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.mixes import MIXES, fitting_type, is_quantizable, tensor_bytes, types_of
 from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.methods.base import Job
+from hfquant.methods.calibration.effort import TOKENS_PER_BATCH
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.ggml import relative_error
 from hfquant.pipeline.auto.allocation import Allocator
@@ -82,6 +83,7 @@ def search(
 
 def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Allocator:
     """Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each."""
+    encoder.effort.announce_search(list(encoder.weights.values()), encoder.tokens, SEARCH_BATCHES * TOKENS_PER_BATCH)
     floats = encoder.easier
     jobs: list[Job] = [encoder.job(name, "Q8_0", floats, calibrates=True) for name in cut_from]
     sensitivity = measure_sensitivity(jobs, encoder.calibration(floats).thinned(SEARCH_BATCHES))
