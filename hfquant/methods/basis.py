@@ -13,6 +13,9 @@ from hfquant.methods.base import snap, snap_up
 
 OFFSET_MUST_SAVE = 0.02  # the mean row is subtracted only if that shortens rows by 2% (geometric mean)
 SCALE_RANGE = 100.0  # a column's RMS counts as at most this many times above or below the mean
+# The most that a group's RMS may exceed the one that a codebook suits. An outlier rotates into a whole group of large
+# values. If those were clipped, their errors would add up, and GPTQ's compensation would push the rest further out.
+GROUP_REACH = 1.3
 
 
 @dataclass(frozen=True)

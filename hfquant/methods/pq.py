@@ -15,10 +15,10 @@ from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
 from hfquant.formats.bits import pack_bits
 from hfquant.formats.pq import Block, Centroids, Outliers, PlainPq, Pq
-from hfquant.formats.rotated import LEVEL_LIMIT, rotate
+from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, rotate
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job, Method, snap, snap_up
-from hfquant.methods.basis import Basis
+from hfquant.methods.basis import GROUP_REACH, Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
 from hfquant.methods.rows import EncodeChunks, encode_rows
@@ -121,12 +121,12 @@ class ProductQuantize(GptqMethod):
         return {"codes": pack_bits(indices, self.format().bits)}
 
     def _unit_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row divided by max(its RMS, its peak / reach), and those divisors.
+        """The rows, scaled down until their RMS, their groups' and their peaks suit the codebook, and the scales.
 
         A peak beyond the codebook is clipped. That is a larger share of a fine codebook's error, so its reach is less.
         """
         reach = PEAK_REACH if self.format().bits >= 4 * self.block else 2 * PEAK_REACH
-        size = snap_up(torch.maximum(rows.square().mean(1).sqrt(), rows.abs().amax(1) / reach))
+        size = torch.maximum(row_scales(rows, 1, GROUP, GROUP_REACH), snap_up(rows.abs().amax(1) / reach))
         return (rows / size[:, None]).float(), size
 
 

@@ -14,14 +14,13 @@ from hfquant.formats.trellis import Trellis, both_parities
 from hfquant.kernels.cpu.trellis_search import require_search, search
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job, Method
-from hfquant.methods.basis import Basis, row_scales
+from hfquant.methods.basis import GROUP_REACH, Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.rows import EncodeChunks, encode_rows
 
 # A path is settled at the end of each block, which costs about a tenth of a decibel at this width. The search's time
 # for each weight grows with the width.
 WIDEST_BLOCK = 144
-GROUP_REACH = 1.3  # the most that a group's RMS may exceed the one that the levels suit, so outliers are not clipped
 # The positive half of the best alphabet for N(0, 1), by Lloyd's algorithm with this search as its assignment step.
 # At 4 bits it is then stretched by 8%, since GPTQ's feedback pushes values outwards and clipping costs most there.
 ALPHABETS = {
