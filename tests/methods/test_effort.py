@@ -43,7 +43,7 @@ def machine(monkeypatch):
 
 @pytest.mark.parametrize(
     ("size", "threads", "gigabytes", "expected"),
-    [("135M", 2, 8, "high"), ("1B", 8, 32, "medium"), ("1B", 8, 8, "low"), ("8B", 16, 64, "low")],
+    [("135M", 2, 8, "high"), ("1B", 8, 32, "medium"), ("1B", 8, 16, "low"), ("1B", 8, 8, "low"), ("8B", 16, 64, "low")],
 )
 def test_the_default_follows_the_model_and_the_machine(machine, size, threads, gigabytes, expected):
     machine(threads, gigabytes)

@@ -15,6 +15,8 @@ EffortName = Literal["low", "medium", "high"]
 
 MOST_TOKENS = 131072
 TOKENS_PER_BATCH = 512  # roughly, for the estimates
+# Resident, for each input of the widest layer: three float32 values that are live, and two in the allocator's gaps.
+BYTES_PER_INPUT = 20
 FLOPS_PER_THREAD, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32. The GPU's is a guess
 FLOPS_TO_ROUND = 60e3  # what rounding one weight costs, in the time of that many operations
 SECONDS_FOR_HIGH, SECONDS_FOR_MEDIUM = 12 * 60, 3 * 3600  # the default is the most effort that takes no longer
@@ -54,9 +56,9 @@ class Effort:
         return total / _flops()
 
     def activation_bytes(self, weights: Sequence[Weight]) -> int:
-        """Every token waits at the widest layer with its input and about as much again, twice over for drift."""
+        """Every token waits at the widest layer, twice over for drift."""
         widest = max(weight.geometry.columns for weight in weights)
-        return self.tokens(weights) * 4 * 3 * widest * (1 + self.corrects_drift)
+        return self.tokens(weights) * BYTES_PER_INPUT * widest * (1 + self.corrects_drift)
 
     def announce(self, weights: Sequence[Weight], tokens: int) -> None:
         if (seconds := self.seconds(weights, tokens)) >= 60:
