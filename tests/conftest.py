@@ -17,7 +17,7 @@ from loopback_hub import WRITE_TOKEN, Hub
 
 import hfquant
 from hfquant import cli
-from hfquant.report import timing
+from hfquant.report import machine_load, timing
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -28,6 +28,8 @@ def brief_timings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "TURN_SECONDS", 0)
         patch.setattr(timing, "TOTAL_SECONDS", 0)
+        patch.setattr(machine_load, "TOLERATED", float("inf"))  # the suite's other workers keep the machine busy
+        patch.setattr(machine_load, "SHORTEST_WATCH_SECONDS", 0)
         patch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
         patch.setattr(
             huggingface_hub.utils._cache_assets,

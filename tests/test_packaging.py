@@ -28,10 +28,12 @@ def test_an_installed_copy_runs_the_main_job(way, source, python, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", package], check=True
     )
-    script = """import hfquant.cli, pathlib, sys
+    script = """import hfquant.cli, hfquant.report.machine_load, pathlib, sys
+hfquant.report.machine_load.TOLERATED = float("inf")  # as in conftest.py
 assert "site" in pathlib.Path(hfquant.__file__).parts
 hfquant.cli.main(["convert", sys.argv[1], "-o", "out", "--json"])"""
     assert json.loads(python(script, source("bert"), PYTHONPATH=str(tmp_path / "site")))["figures"]["cosine"] > 0.99
-    assert "kernel `torch`" not in (tmp_path / "out" / "README.md").read_text()
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "kernel `" in card and "kernel `torch`" not in card
     script = "import hfquant; print(hfquant.explain(hfquant.from_pretrained('out')))"
     assert "runs in the engine" in python(script, PYTHONPATH=str(tmp_path / "site"))

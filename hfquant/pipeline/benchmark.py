@@ -10,9 +10,12 @@ from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.pipeline.inspect import inspect
 from hfquant.pipeline.source_model import DataOptions, open_source
+from hfquant.recipes.figures import SPEEDS
+from hfquant.report.bench import Bench
 from hfquant.report.card import check_edits, write_card
 from hfquant.report.inspection import read_manifest
-from hfquant.report.results import Report, weight_bytes
+from hfquant.report.machine_load import BusyError
+from hfquant.report.results import Measurements, Report, weight_bytes
 
 
 def remeasure(
@@ -74,13 +77,11 @@ def remeasure(
     if update and report.changed_weights(checkpoint.folder):
         earlier = None  # its figures are of other weights
     if device == "cuda":
-        timed = bench.speed_on_gpu(model)
         if earlier and update:
             measured = earlier.model_copy()
         else:
             measured = bench.measure(source.load(checkpoint.folder), speed=False)
-        measured.speeds = [*(speed for speed in measured.speeds if speed.device != device), timed]
-        measured.notes = [note for note in measured.notes if not note.startswith("Speed was not")]
+        _add_gpu_speed(measured, bench, model)
     else:
         ranges = manifest and manifest.embedding_ranges
         measured = bench.measure(model, codec=EmbeddingCodec(ranges) if ranges else None)
@@ -91,3 +92,15 @@ def remeasure(
         written = {*report.files, *checkpoint.weight_names(), *indexes} - set(report.added)
         write_card(report, checkpoint.folder, written if report.files else ["config.json", *model_files])
     return report
+
+
+def _add_gpu_speed(measured: Measurements, bench: Bench, model: torch.nn.Module) -> None:
+    """Replaces any earlier timing on a GPU. Requirements on speed are judged by the CPU's, if there is one."""
+    measured.speeds = [speed for speed in measured.speeds if speed.device != "cuda"]
+    measured.notes = [note for note in measured.notes if not note.startswith("Speed was not")]
+    try:
+        measured.speeds.append(bench.speed_on_gpu(model))
+        measured.untrusted = {name: why for name, why in measured.untrusted.items() if name not in SPEEDS}
+    except BusyError as busy:
+        measured.notes.append(f"Speed was not measured on the GPU, because {busy}.")
+        measured.untrusted |= {} if measured.speeds else dict.fromkeys(SPEEDS, str(busy))

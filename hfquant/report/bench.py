@@ -22,6 +22,7 @@ from hfquant.recipes.figures import FIDELITY, PART_FIDELITY, metric_figures
 from hfquant.report import timing
 from hfquant.report.coverage import Coverage
 from hfquant.report.intervals import paired_intervals, paired_metrics
+from hfquant.report.machine_load import BusyError, LoadWatch
 from hfquant.report.precisions import precisions
 from hfquant.report.results import Measurements, Speed
 from hfquant.tasks import Batch, Task
@@ -96,7 +97,12 @@ class Bench:
             found.examples = [(prompt, was, now) for (prompt, was), (_, now) in pairs]
             found.precisions = precisions(codec, torch.cat(vectors), scores) if codec and vectors else []
         if speed and not self.no_speed:
-            found.speeds = [timed] if (timed := self.speed(model)).timings else []
+            try:
+                found.speeds = [timed] if (timed := self.speed(model)).timings else []
+            except BusyError as busy:
+                log.warning("Speed was not measured, because %s.", busy)
+                found.give_no_speed(str(busy))
+                return found
         if not found.speeds:
             cause = self.no_speed or ("this kind of model has no standard input" if speed else "of --no-benchmark")
             found.notes.append(f"Speed was not measured, because {cause}.")
@@ -204,13 +210,13 @@ class Bench:
         return speed.model_copy(update={"kernel": kernels.describe(model), "path": explain(model)})
 
     def _speed(self, model: nn.Module, device: torch.device, kernel: str) -> Speed:
-        timings = []
+        timings, watch = [], LoadWatch(torch.get_num_threads() if device.type == "cpu" else 1)
         for workload in self.task.workloads(self.samples):
             log.info("Timing %s", workload.description)
             if workload.name not in self._baselines:
-                self._baselines[workload.name] = timing.fastest(workload, self._floats)
+                self._baselines[workload.name] = timing.fastest(workload, self._floats, watch)
             baseline = self._baselines[workload.name]
-            timings.append(timing.time_against(workload, baseline, self._floats[baseline], model))
+            timings.append(timing.time_against(workload, baseline, self._floats[baseline], model, watch))
         return Speed(
             device=device.type,
             hardware=timing.hardware(device),

@@ -24,8 +24,9 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: object = None) ->
         The figures, under the names that requirements use. `megabytes`, `float_megabytes` and `compression` count the
         tensors in memory. Fidelity (`cosine`, `kl`, `agreement`, `correlation`, `perplexity_ratio`) and speed
         (`batch_speedup` and `single_speedup`, or `prefill_speedup` and `decode_speedup`) depend on the kind of model,
-        and `speedup` is the lowest speedup. Where `data` allows a task metric such as `accuracy` or `perplexity`, it
-        is included, with the original's as `float_accuracy` or `float_perplexity`.
+        and `speedup` is the lowest speedup. If other programs keep the machine busy, there are no speeds, and a warning
+        says so. Where `data` allows a task metric such as `accuracy` or `perplexity`, it is included, with the
+        original's as `float_accuracy` or `float_perplexity`.
 
     Raises:
         InputError: If the two are the same object, if either is in training mode, or if `data` is unreadable, or is

@@ -14,7 +14,7 @@ from hfquant.checkpoint.writer import write_json
 from hfquant.common.atomic import replacing
 from hfquant.data.samples import counted
 from hfquant.errors import CheckpointError, describe_invalid
-from hfquant.recipes.figures import QUALITY, metric_figures
+from hfquant.recipes.figures import QUALITY, SPEEDS, metric_figures
 from hfquant.recipes.requirements import Requirement
 
 REPORT_FILE = "hfquant_report.json"
@@ -76,6 +76,12 @@ class Measurements(BaseModel):
     examples: list[tuple[str, str, str]] = []  # an input, the source's output, and this model's
     precisions: list[Precision] = []
     notes: list[str] = []  # what was not measured, and why
+    untrusted: dict[str, str] = {}  # the figures on which no requirement can pass, each with the reason
+
+    def give_no_speed(self, disturbance: str) -> None:
+        """Records that the timings stayed disturbed, so that the card says why and a gate on speed fails."""
+        self.notes.append(f"Speed was not measured, because {disturbance}.")
+        self.untrusted |= dict.fromkeys(SPEEDS, disturbance)
 
     @property
     def figures(self) -> dict[str, float]:
@@ -126,11 +132,25 @@ class Check(BaseModel):
     variant: str | None = None  # whose check it is, where a result has several
     interval: tuple[float, float] | None = None  # of the value, if it has the bound inside it
     unreached: int = 0  # quantized layers that the value says nothing of, which fail the check
+    untrusted: str = ""  # why the check fails whatever the value is
+
+    @property
+    def advice(self) -> str:
+        """What to do about a miss."""
+        if self.untrusted and Requirement.parse(self.requirement).figure in SPEEDS:
+            return "Time it on a quiet machine, with `hfquant benchmark --update-card`."
+        if self.untrusted:
+            return "Give --eval-data on which the source does well, with its labels as the model's names."
+        if self.unreached:
+            return "Give --eval-data that reaches those layers, or skip them in the recipe."
+        return "Try another recipe."
 
     def __str__(self) -> str:
         gate = Requirement.parse(self.requirement)
         outcome = "not measured" if self.value is None else f"measured {gate.told_from_bound(self.value)}"
         outcome += f" for {self.variant}" if self.variant else ""
+        if self.untrusted:
+            outcome += f", {'because' if self.value is None else 'but'} {self.untrusted}"
         if self.unreached:
             outcome += f", but the data did not reach {counted(self.unreached, 'quantized layer')}"
         if self.interval:
@@ -207,8 +227,8 @@ class Report(BaseModel):
     def checks(self) -> list[Check]:
         """Each requirement, with whether it is met.
 
-        A recipe's default is skipped if the user has a requirement on the same figure, or if that figure was not
-        measured. Every variant is held to every requirement.
+        A recipe's default is skipped if the user has a requirement on the same figure, or if nothing tried to measure
+        that figure. Every variant is held to every requirement.
         """
         if self.variants:
             return [
@@ -217,14 +237,18 @@ class Report(BaseModel):
                 for check in self.of(variant).checks
             ]
         figures, own = self.figures, [Requirement.parse(text) for text in self.require]
-        applicable = figures.keys() - {requirement.figure for requirement in own}
+        applicable = (figures.keys() | self._untrusted.keys()) - {requirement.figure for requirement in own}
         defaults = [found for found in map(Requirement.parse, self.expect) if found.figure in applicable]
         return [self._check(requirement, requirement in own) for requirement in (*own, *defaults)]
 
+    @property
+    def _untrusted(self) -> dict[str, str]:
+        return self.measurements.untrusted if self.measurements else {}
+
     def _check(self, requirement: Requirement, explicit: bool) -> Check:
-        value = self.figures.get(requirement.figure)
-        if value is None:
-            return Check(requirement=str(requirement), value=None, met=False, explicit=explicit)
+        value, untrusted = self.figures.get(requirement.figure), self._untrusted.get(requirement.figure, "")
+        if value is None or untrusted:
+            return Check(requirement=str(requirement), value=value, met=False, explicit=explicit, untrusted=untrusted)
         unreached = len(self.unreached) if requirement.figure in QUALITY else 0
         ends = self.measurements.intervals.get(requirement.figure) if self.measurements else None
         return Check(

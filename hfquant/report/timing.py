@@ -1,14 +1,16 @@
-"""Times two models in alternating turns and reports the ratio, so that a busy machine slows both alike."""
+"""Times two models in alternating turns and reports the ratio, so that a drift in the clock rate cancels out."""
 
 import platform
 import re
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from hfquant.report.machine_load import LoadWatch
 from hfquant.report.results import Timing
 from hfquant.tasks.base import Workload
 
@@ -29,26 +31,38 @@ def turn(workload: Workload, model: nn.Module) -> float:
     return statistics.median(times)
 
 
-def fastest(workload: Workload, baselines: dict[str, nn.Module]) -> str:
+def fastest(workload: Workload, baselines: dict[str, nn.Module], watch: LoadWatch | None = None) -> str:
     """The dtype of the fastest float model. A half-precision one that cannot run on this machine is skipped."""
-    times = {}
+    times, watch = {}, watch or LoadWatch(torch.get_num_threads())
     for name, model in baselines.items():
         try:
             turn(workload, model)
-            times[name] = turn(workload, model) if len(baselines) > 1 else 0.0
+            times[name] = watch.undisturbed(partial(turn, workload, model)) if len(baselines) > 1 else 0.0
         except RuntimeError:
             if name == "float32":
                 raise
     return min(times, key=times.__getitem__)
 
 
-def time_against(workload: Workload, baseline: str, reference: nn.Module, model: nn.Module) -> Timing:
-    """After a warm-up, times `reference` and then `model` in each round. `baseline` names the reference's dtype."""
+def time_against(
+    workload: Workload, baseline: str, reference: nn.Module, model: nn.Module, watch: LoadWatch | None = None
+) -> Timing:
+    """After a warm-up, times `reference` and then `model` in each round. `baseline` names the reference's dtype.
+
+    Only undisturbed rounds count. It raises `BusyError` if they cannot be had.
+    """
+
+    def one_round() -> tuple[float, float, float]:
+        start = time.perf_counter()
+        return turn(workload, reference), turn(workload, model), time.perf_counter() - start
+
     turn(workload, model)
     rounds: list[tuple[float, float]] = []
-    end = time.perf_counter() + TOTAL_SECONDS
-    while len(rounds) < MIN_ROUNDS or time.perf_counter() < end:
-        rounds.append((turn(workload, reference), turn(workload, model)))
+    spent, watch = 0.0, watch or LoadWatch(torch.get_num_threads())
+    while len(rounds) < MIN_ROUNDS or spent < TOTAL_SECONDS:
+        before, after, seconds = watch.undisturbed(one_round)
+        rounds.append((before, after))
+        spent += seconds
     ratios = [before / after for before, after in rounds]
     return Timing(
         workload=workload.name,

@@ -29,6 +29,7 @@ from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.figures import metric_figures
 from hfquant.recipes.gguf import GgufRecipe
 from hfquant.report.intervals import paired_intervals, paired_metrics
+from hfquant.report.machine_load import BusyError
 from hfquant.report.results import Measurements, Report, Speed
 from hfquant.report.variants import recommend
 from hfquant.tasks.causal import CausalLanguage
@@ -73,7 +74,11 @@ class GgufBench:
         with torch.no_grad():
             before = self.probe.source_scores()
         no_speed = no_speed or self.cannot_time()
-        speeds = {} if no_speed else self._speeds(paths)
+        try:
+            speeds, busy = {} if no_speed else self._speeds(paths), ""
+        except BusyError as error:
+            speeds, busy = {}, str(error)
+            log.warning("Speed was not measured, because %s.", busy)
 
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         versions |= {"llama.cpp": llama_cpp.version(self.probe.program)} if self.in_llama_cpp else {}
@@ -95,6 +100,8 @@ class GgufBench:
                 speeds=[speeds[paths[variant.name]]] if speeds else [],
                 notes=notes,
             )
+            if busy:
+                variant.measurements.give_no_speed(busy)
         report.unmeasured = ""
         lead_with_recommended(report)
 

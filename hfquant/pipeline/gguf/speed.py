@@ -1,6 +1,7 @@
-"""Times GGUF files in llama-bench, in turns with the source as F16, so that a busy machine slows all alike."""
+"""Times GGUF files in llama-bench, in turns with the source as F16. A run that other work disturbs is taken again."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from hfquant.common.progress import track
 from hfquant.pipeline.gguf import llama_cpp
 from hfquant.report import timing
+from hfquant.report.machine_load import LoadWatch
 from hfquant.report.results import Speed, Timing
 from hfquant.tasks.causal import DECODED_TOKENS
 
@@ -18,7 +20,7 @@ TEXT_TOKENS = 64  # of the text that an embedder is timed on
 
 
 def time_files(paths: list[Path], baseline: Path, limit: int, embeds: bool) -> dict[Path, Speed]:
-    """`limit` is the most tokens that the model takes. `baseline` may be one of `paths`."""
+    """`limit` is the most tokens that the model takes. `baseline` may be one of `paths`. May raise `BusyError`."""
     prompt = min(TEXT_TOKENS if embeds else PROMPT_TOKENS, limit)
     generated = 0 if embeds else min(DECODED_TOKENS, limit)
     workloads = [("prefill", f"prefill of {prompt} tokens", prompt)]
@@ -27,9 +29,10 @@ def time_files(paths: list[Path], baseline: Path, limit: int, embeds: bool) -> d
         workloads = [("single", f"one text of {prompt} tokens", prompt)]
 
     rounds: dict[Path, list[list[dict[str, Any]]]] = {path: [] for path in (baseline, *paths)}  # [round][workload]
+    watch = LoadWatch(torch.get_num_threads(), in_subprocess=True)
     for _ in track(range(timing.MIN_ROUNDS), "Timing in llama-bench"):
         for path, records in rounds.items():
-            records.append(llama_cpp.bench(path, prompt, generated, embeds))
+            records.append(watch.undisturbed(partial(llama_cpp.bench, path, prompt, generated, embeds)))
 
     def timed(path: Path, number: int) -> Timing:
         name, description, count = workloads[number]
