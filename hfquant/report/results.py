@@ -112,6 +112,19 @@ class FloatLayer(BaseModel):
     reason: str
 
 
+class Origin(BaseModel):
+    """The conversion that made one file, in a result whose files come from several. The fields are `Report`'s."""
+
+    recipe: dict[str, Any] = {}
+    command: list[str] = []
+    calibration: str | None = None
+    caveats: list[str] = []
+    unmeasured: str = ""
+    require: list[str] = []
+    expect: list[str] = []
+    inputs: dict[str, str] = {}
+
+
 class Variant(BaseModel):
     """One of a result's files that each hold the whole model, as GGUF files do."""
 
@@ -122,6 +135,7 @@ class Variant(BaseModel):
     layers: list[Layer] = []
     measurements: Measurements | None = None
     expect: list[str] = []  # its type's defaults
+    origin: Origin | None = None  # None if one conversion made all the result's files
 
 
 class Check(BaseModel):
@@ -163,6 +177,7 @@ class Report(BaseModel):
     hfquant_version: str = __version__
     name: str
     source: Provenance
+    source_digest: str = ""  # identifies the float model, also a folder or an adapter's base; older reports lack it
     recipe: dict[str, Any]
     asked: dict[str, Any] = {}  # the user's recipe, if it was `auto` and `recipe` is what the search chose
     exported: str | None = None
@@ -205,8 +220,9 @@ class Report(BaseModel):
     def of(self, variant: Variant) -> "Report":
         """The report of a result that holds only this variant."""
         own = {"weight_bytes": variant.bytes, "layers": variant.layers, "measurements": variant.measurements}
-        named = {"recipe": self.recipe | {"name": variant.name}, "expect": [*self.expect, *variant.expect]}
-        return self.model_copy(update=own | named | {"variants": []})
+        made = self.model_copy(update=dict(variant.origin or {}))
+        named = {"recipe": made.recipe | {"name": variant.name}, "expect": [*made.expect, *variant.expect]}
+        return made.model_copy(update=own | named | {"variants": []})
 
     @property
     def parts(self) -> list["Report"]:
