@@ -32,7 +32,7 @@ class Reader:
     modality: str  # text, image, audio, or tensor for batches that are ready for the model
     column: str | None = None
     label_column: str | None = None
-    encoding: str | None = None  # of the files that are not Unicode
+    encoding: str | None = None  # of the files that have no byte-order mark; UTF-8 by default
     schema: Schema = field(default_factory=Schema)
 
     def read(self, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:

@@ -7,7 +7,6 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from hfquant.common.text_files import open_text
 from hfquant.data import relevance, tables
 from hfquant.data.columns import as_text, is_blank, plain_name
 from hfquant.data.delimited import read_delimited
@@ -160,7 +159,7 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     if path.suffix.lower() == ".parquet":
         yield from ((f"row {number}", record) for number, record in enumerate(_parquet_records(path), 1))
         return
-    with open_text(path, MAX_CORPUS_BYTES, encoding) as file:
+    with tables.open_data(path, encoding, MAX_CORPUS_BYTES) as file:
         for number, line in enumerate(file.lines(tables.MAX_ROW_CHARACTERS), 1):
             if line := line.strip().lstrip("\ufeff"):
                 try:

@@ -36,7 +36,7 @@ class StrayQuoteError(InputError):
 def read_delimited(file: TextFile, usual_delimiter: str, wanted: list[str]) -> Table:
     """`wanted` holds the column names that the user gave, which help to tell the header."""
     names = KNOWN_NAMES | {plain_name(name) for name in wanted if not name.isdigit()}
-    head = next(file.chunks())[:SNIFFED_CHARACTERS]
+    head = next(file.chunks(), "")[:SNIFFED_CHARACTERS]
     with _long_cells():
         hint = EXCEL_HINT.match(head)
         delimiter = hint[1] if hint else _sniff(head, usual_delimiter, names)

@@ -50,9 +50,9 @@ def class_names(features: Any) -> dict[str, list[str]]:
     return {column: found for column, feature in columns if (found := names(feature))}
 
 
-def open_data(path: Path, encoding: str | None) -> AbstractContextManager[TextFile]:
+def open_data(path: Path, encoding: str | None, limit: int | None = None) -> AbstractContextManager[TextFile]:
     advice = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252, cp1251, gbk or shift_jis."
-    return open_text(path, MAX_BYTES, encoding, advice)
+    return open_text(path, limit or MAX_BYTES, encoding, advice)
 
 
 def first_rows(rows: Iterable[Row], count: int | None = None, size: int | None = None) -> tuple[list[Row], bool]:

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import os
 import tracemalloc
 
@@ -87,6 +86,10 @@ def test_one_column_keeps_its_commas(read):
         ("euc-kr", "이 영화는 아주 좋다"),
         ("cp1253", "Πολύ καλή ταινία"),
         ("cp1250", "Film był bardzo długi"),
+        ("cp1250", "Řeka teče přes město"),
+        ("cp1254", "Dağlar karla kaplı"),
+        ("cp1252", "Größe: “naïve” café"),
+        ("cp437", "Un café très noir"),
         ("mac-roman", "Un café très noir"),
     ],
 )
@@ -94,17 +97,21 @@ def test_a_code_page_is_named_and_never_guessed(read, encoding, text):
     table = f"text;label\n{text};1\n"
     with pytest.raises(hfquant.InputError, match=r"a\.csv, line 2.*--encoding"):
         read("a.csv", table.encode(encoding))
-    for saved_as in (encoding, "utf-8", "utf-16", "utf-16-be"):
+    for saved_as in (encoding, "utf-8-sig", "utf-16"):
         assert read("a.csv", table.encode(saved_as), encoding=encoding) == [(text, "1")]
 
 
-def test_western_text_is_read_with_a_warning(read, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hfquant"), "propagate", True)
-    text = "Größe: 5 m², “naïve” café – l’été, ação, ¿qué?"
-    assert read("a.txt", text.encode("cp1252")) == [(text, "None")]
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("text", ["The ferry is late", "Это очень хороший фильм", "这部电影很好看"])
+def test_wide_text_with_no_mark_is_refused_until_it_is_named(read, encoding, text):
+    with pytest.raises(hfquant.InputError, match=r"a\.txt, line .*--encoding"):
+        read("a.txt", f"{text}\n".encode(encoding))
+    assert read("a.txt", f"{text}\n".encode(encoding), encoding=encoding) == [(text, "None")]
+
+
+def test_a_codec_that_is_not_for_text_is_refused(read):
     with pytest.raises(hfquant.InputError, match="not a text encoding"):
-        read("a.txt", text, encoding="base64")
+        read("a.txt", "text", encoding="base64")
 
 
 @given(
