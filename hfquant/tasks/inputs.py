@@ -95,9 +95,18 @@ class Text(Inputs):
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # with no files, transformers builds an empty one
             return None
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+        tokenizer.pad_token = self._pad_token(tokenizer)
         self.max_tokens = min(self.max_tokens, tokenizer.model_max_length)
         return tokenizer
+
+    def _pad_token(self, tokenizer: Processor) -> str:
+        """A token that the model has a row for. Padding is masked, so any can replace the tokenizer's own."""
+        settings = self.config.get_text_config() if self.config else None
+        rows = getattr(settings, "vocab_size", None) or len(tokenizer)
+        own = tokenizer.pad_token_id
+        choices = (own, getattr(settings, "pad_token_id", None), tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
+        chosen = next(i for i in choices if isinstance(i, int) and 0 <= i < rows and (i == own or i < len(tokenizer)))
+        return tokenizer.pad_token if chosen == own else tokenizer.convert_ids_to_tokens(chosen)
 
     @property
     def limit(self) -> int:
