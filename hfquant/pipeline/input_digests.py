@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import HfApi
@@ -30,6 +30,7 @@ class InputDigests:
 
     def __init__(self) -> None:
         self._known: dict[str, str] = {}
+        self._downloads: dict[str, Path] = {}  # by URL
 
     def of(self, conversion: Conversion, files: ModelFiles) -> dict[str, str]:
         """Each setting that was given, under its key in a fleet file. No path or address is among the values."""
@@ -48,10 +49,18 @@ class InputDigests:
             if given is None:
                 continue
             if (name := str(given)) not in self._known:
-                self._known[name] = _data_digest(name)
+                if _is_url(name):
+                    self._downloads[name] = remote.download(name)
+                self._known[name] = _data_digest(str(self._downloads.get(name, name)))
             media = _listed_media(name, conversion, base or files) if reads_media else []
             inputs[key] = _combined([self._known[name], *media])
         return {key: value for key, value in inputs.items() if value}
+
+    def with_downloads(self, conversion: Conversion) -> Conversion:
+        """The conversion, set to read the copy of each URL that `of` hashed, so that its digests are of its data."""
+        data = conversion.data
+        first, second = (self._downloads.get(str(given), given) for given in (data.calibration, data.evaluation))
+        return replace(conversion, data=replace(data, calibration=first, evaluation=second))
 
 
 def _base_digest(recipe: GgufRecipe) -> str | None:
@@ -64,8 +73,8 @@ def _base_digest(recipe: GgufRecipe) -> str | None:
 
 
 def _data_digest(name: str) -> str:
-    """Of the names and bytes of a file, a folder or a URL, or of a Hub dataset's id and commit."""
-    path = _download_again(name) if _is_url(name) else Path(name).expanduser()
+    """Of the names and bytes of a file or a folder, or of a Hub dataset's id and commit."""
+    path = Path(name).expanduser()
     if path.is_dir():
         inside = (file.relative_to(path).as_posix() for file in visible_files(path))
         return _combined([path.resolve().name, *digests(path, inside).items()])
@@ -76,15 +85,6 @@ def _data_digest(name: str) -> str:
     if DATASET_ID.fullmatch(name) and not path.parent.is_dir():
         return _combined([name, _dataset_commit(re.split("[:@]", name)[0])])
     raise InputError(f"{name} does not exist. Give a file, a folder, an https URL or a Hub dataset's id.")
-
-
-def _download_again(url: str) -> Path:
-    """What the URL holds now, in place of any earlier download. The conversion then reads this same copy."""
-    started = time.time()
-    if (path := remote.download(url)).stat().st_mtime >= started:
-        return path
-    path.unlink()
-    return remote.download(url)
 
 
 def _dataset_commit(repo: str) -> str | None:

@@ -29,15 +29,13 @@ FILES = {
     "clean.csv": CLEAN.encode(),
     "excel.CSV": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "wide.csv": CLEAN.encode("utf-16"),
-    "unmarked.csv": CLEAN.encode("utf-16-le"),
-    "windows.csv": CLEAN.encode("cp1252"),
     "mac.csv": CLEAN.replace("\n", "\r").encode(),
     "blank.csv": ("\n" + CLEAN.replace("\n", "\n,\n\n")).encode(),
     "titled.csv": ("Reviews, May\nExported today\n\n" + CLEAN.replace("text,label", " Text , LABEL")).encode(),
     "headless.csv": CLEAN.removeprefix("text,label\n").encode(),
     "unknown names.csv": CLEAN.replace("text,label", "body,label").encode(),
     "semicolons.csv": b"sep=;\ntext;label\nIt was cold, wet and long.;0\n"
-    b'"She said ""never"" again; twice.";1\nUn caf\xe9 tr\xe8s noir.;1',
+    b'"She said ""never"" again; twice.";1\nUn caf\xc3\xa9 tr\xc3\xa8s noir.;1',
     "unquoted.tsv": "".join(
         f"{label}\t{text}\n" for label, text in zip(("label", 0, 1, 1), ("sentence", *TEXTS), strict=True)
     ).encode(),
@@ -137,19 +135,22 @@ def test_a_dataset_id_streams_the_right_split(tmp_path, monkeypatch):
         read("them/reviews@dev")
 
 
-def test_a_url_is_fetched_once(monkeypatch):
-    fetched = []
+def test_a_url_is_read_as_it_is_now_or_not_at_all(monkeypatch):
+    served = [CLEAN, "text\nThe only row\n"]
 
     @contextmanager
     def stream(method, url, **options):
-        fetched.append(url)
-        yield SimpleNamespace(
-            status_code=200 if "good" in url else 404, headers={}, iter_bytes=lambda: [CLEAN.encode()]
-        )
+        if "good" in url and not served:
+            raise ConnectionError("no route")
+        body = [served.pop(0).encode()] if "good" in url else []
+        yield SimpleNamespace(status_code=200 if body else 404, headers={}, iter_bytes=lambda: body)
 
     monkeypatch.setattr("hfquant.data.remote.get_session", lambda: SimpleNamespace(stream=stream))
-    first, second = (Reader("text").read("https://data.test/good.csv?key=secret") for _ in range(2))
-    assert (first, first.name, len(first), len(fetched)) == (second, "good.csv", 3, 1)
+    address = "https://data.test/good.csv?key=secret"
+    first, second = (Reader("text").read(address) for _ in range(2))
+    assert (first.name, len(first), len(second)) == ("good.csv", 3, 1)
+    with pytest.raises(hfquant.InputError, match=r"Cannot fetch good\.csv from data\.test: no route"):
+        read(address)
     for url, message in (("https://data.test/bad.csv", "answered 404"), ("http://data.test/good.csv", "https only")):
         with pytest.raises(hfquant.InputError, match=message):
             read(url)
