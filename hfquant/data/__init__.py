@@ -126,6 +126,7 @@ class Reader:
     def _table(self, table: tables.Table, name: str, folder: Path) -> Samples:
         if not table.rows:
             return Samples(name, [])
+        table = self.schema.prepare(table)
         if (own := self.schema.read_table(table, name, self)) is not None:
             return own
         if self.modality == "text":
@@ -135,7 +136,8 @@ class Reader:
     def _iterable(self, data: Any) -> Samples:
         name, (items, is_cut) = "data given in Python", iterables.take(data, self.modality)
         if (rows := iterables.records(items, self.modality)) is not None:
-            return self._table(tables.Table.of_records(rows, tables.rest_unread(is_cut)), name, Path())
+            table = tables.Table.of_records(rows, tables.rest_unread(is_cut), getattr(data, "features", None))
+            return self._table(table, name, Path())
         found = [iterables.samples(item, self.modality) for item in items]
         empty = [f"{counted(found.count([]), 'empty item')} skipped"] if [] in found else []
         samples = Samples(name, [sample for some in found for sample in some])

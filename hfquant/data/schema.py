@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 
 
 class Schema:
-    """Each method returns None for data that is not in its form, which is then read in the general way."""
+    """Each `read_` method returns None for data that is not in its form, which is then read in the general way."""
+
+    def prepare(self, table: Table) -> Table:
+        """The table as it is to be read, whether by `read_table` or in the general way."""
+        return table
 
     def read_path(self, path: Path, reader: "Reader") -> Samples | None:
         """A file or a folder that exists."""
