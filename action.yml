@@ -38,7 +38,7 @@ outputs:
   repo: {description: The repo that was pushed to., value: "${{ steps.run.outputs.repo }}"}
   commit: {description: The commit that holds the model., value: "${{ steps.run.outputs.commit }}"}
   figures: {description: "The measured figures, as JSON.", value: "${{ steps.run.outputs.figures }}"}
-  folder: {description: "The folder that holds the result. With fleet, only after a failed push.", value: "${{ steps.run.outputs.folder }}"}
+  folder: {description: "The folder that holds the result. With fleet, only after a missed requirement or a failed push.", value: "${{ steps.run.outputs.folder }}"}
   matrix: {description: "With plan, the stale models as a job matrix.", value: "${{ steps.run.outputs.matrix }}"}
   stale: {description: "With plan, whether there are any.", value: "${{ steps.run.outputs.stale }}"}
   results: {description: "With fleet, each model's outcome, as JSON.", value: "${{ steps.run.outputs.results }}"}

@@ -34,3 +34,5 @@ def benchmark(
     if json:
         return terminal.print_json(terminal.report_json(report))
     terminal.print_report(report)
+    for miss in report.misses:
+        terminal.say(f"The model misses {miss}.")

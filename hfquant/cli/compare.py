@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from hfquant.cli import options, terminal
 from hfquant.cli.options import reserving_stdout
+from hfquant.errors import RequirementError, some
 
 
 def compare(
@@ -42,6 +43,9 @@ def compare(
         output = output or Path(f"{files.name}-comparison")
         reports = compare(files, recipes, output, data, overwrite, trust_remote_code, not no_sampled_text, effort)
     if json:
-        return terminal.print_json({"plot": str(output / PLOT), "results": [terminal.report_json(r) for r in reports]})
-    terminal.print_comparison(reports)
-    terminal.say(f"The models and {PLOT} are in {output}")
+        terminal.print_json({"plot": str(output / PLOT), "results": [terminal.report_json(r) for r in reports]})
+    else:
+        terminal.print_comparison(reports)
+        terminal.say(f"The models and {PLOT} are in {output}")
+    if missed := [f"{report.recipe['name']} misses {some(report.misses)}." for report in reports if report.misses]:
+        raise RequirementError(f"{' '.join(missed)} Every model is kept in {output}.")

@@ -25,6 +25,7 @@ def export(
 ) -> None:
     """Write a converted model out for another runtime."""
     with reserving_stdout():
+        from hfquant.pipeline.enforce import enforce_requirements
         from hfquant.pipeline.export import Export
         from hfquant.pipeline.source_model import DataOptions
 
@@ -32,8 +33,11 @@ def export(
         report = Export(to, output, overwrite, not no_benchmark, source, data, trust_remote_code).run(checkpoint)
     if json:
         details = terminal.report_json(report, layers=True) if report else {}
-        return terminal.print_json({"output": str(output), **details})
+        terminal.print_json({"output": str(output), **details})
+    else:
+        if report:
+            terminal.print_layers(report)
+            terminal.print_report(report)
+        terminal.say(f"Saved in {output}")
     if report:
-        terminal.print_layers(report)
-        terminal.print_report(report)
-    terminal.say(f"Saved in {output}")
+        enforce_requirements(report, output)

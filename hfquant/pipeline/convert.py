@@ -9,12 +9,12 @@ from pathlib import Path
 from hfquant.common.arguments import DataLike, RecipeLike
 from hfquant.common.atomic import require_space
 from hfquant.common.launch import launched_rank
-from hfquant.common.progress import log
-from hfquant.errors import InputError, RequirementError, some
+from hfquant.errors import InputError
 from hfquant.hub.adapters import base_of, has_quantized_base, is_adapter
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.hub.publish import Destination, Pushed
 from hfquant.pipeline.build import Build
+from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.pipeline.source_model import DataOptions, SourceModel, open_source
 from hfquant.pipeline.targets import builder, previewer
@@ -106,7 +106,8 @@ def convert(
 
     Raises:
         InputError: An argument, the source or the data is wrong or missing.
-        RequirementError: The model misses `require` or `max_size`. The folder is kept, and nothing is pushed.
+        RequirementError: The model misses `require` or `max_size`, or may be ruined: it misses one of the recipe's
+            default requirements. The folder is kept, and nothing is pushed.
         HfquantError: The work could not be finished.
     """
     chosen = load_for_target(recipe, to, gguf_base).sampling_text(sampled_text).with_effort(effort)
@@ -132,20 +133,8 @@ class Converted:
     def gate_and_push(self) -> Pushed | None:
         """Raises if a requirement is missed, unless the push is forced. Then pushes, if there is a destination."""
         if not (self.destination and self.destination.force):
-            self._enforce_requirements()
+            enforce_requirements(self.report, self.folder)
         return self.destination.publish(self.folder) if self.destination else None
-
-    def _enforce_requirements(self) -> None:
-        for check in self.report.checks:
-            if not (check.met or check.explicit):
-                log.warning("The model may be ruined: it misses the recipe's default requirement %s.", check)
-            elif check.met and check.explicit:
-                (log.warning if check.interval else log.info)("The model meets %s.", check)
-        if missed := [miss for miss in self.report.misses if miss.explicit]:
-            advice = "Try another recipe."
-            if any(miss.unreached for miss in missed):
-                advice = "Give --eval-data that reaches those layers, or skip them in the recipe."
-            raise RequirementError(f"The model misses {some(missed)}. It is kept in {self.folder}. {advice}")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from hfquant.common.text import printable
-from hfquant.errors import HfquantError, InputError, RequirementError, some
+from hfquant.errors import HfquantError, InputError
 from hfquant.hub.model_files import ModelFiles
 from hfquant.hub.publish import Destination, Pushed
 from hfquant.pipeline.convert import Conversion
@@ -27,7 +27,7 @@ class Outcome:
     report: Report | None = None
     pushed: Pushed | None = None
     error: Exception | None = None
-    kept: Path | None = None  # the finished folder, if only its push failed
+    kept: Path | None = None  # the finished folder, if it missed a requirement or its push failed
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,10 @@ class Sync:
             if converted is None:
                 return
             outcome.report = converted.report
-            if converted.report.misses:
-                raise RequirementError(f"The model misses {some(converted.report.misses)}, so it was not pushed.")
             try:
                 outcome.pushed = converted.gate_and_push()
-            except Exception as error:
-                outcome.kept = None if isinstance(error, RequirementError) else converted.folder
+            except Exception:
+                outcome.kept = converted.folder
                 raise
             outcome.status = "pushed" if outcome.pushed else "measured"
         finally:

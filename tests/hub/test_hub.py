@@ -159,10 +159,27 @@ def test_a_missed_requirement_keeps_the_folder_and_blocks_the_push(hub, source, 
     assert b"misses a requirement" in hub.repos["me/small"].files()["README.md"]
 
 
-def test_a_default_requirement_warns_and_blocks_only_the_push(hub, source, run, tmp_path):
-    (tmp_path / "strict.yaml").write_text("method: int8\nexpect: [cosine>=1, kl<=0]")
-    assert "may be ruined" in run("convert", source("bert"), "--recipe", "strict.yaml", "-o", "out").err
-    run("push", "out", "me/small", code=3)
+RUINOUS = "extends: int8-dynamic\nmethod: pq\noptions: {plain: true, centroids: 2}"
+
+
+def test_a_ruined_model_is_kept_and_exits_with_3_from_every_entry(hub, source, run, tmp_path, monkeypatch):
+    hub.add("them/model", source("bert"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "bad.yaml").write_text(RUINOUS)
+    (tmp_path / "models.yaml").write_text("- {source: them/model, destination: me/small, recipes: bad.yaml}")
+    convert = ("convert", "them/model", "--recipe", "bad.yaml")
+    assert "may be ruined" in run(*convert, "-o", "out", code=3).err
+    assert "cosine>=0.98" in run("push", "out", "me/small", code=3).err
+    with pytest.raises(hfquant.RequirementError, match="may be ruined"):
+        hfquant.convert("them/model", "bad.yaml", "python", push="me/small")
+    assert "may be ruined" in run("export", "out", "--to", "float", "-o", "float", code=3).err
+    assert "bad misses cosine" in run("compare", *convert[1:], "-o", "all", code=3).err
+    [synced] = run("sync", "models.yaml", "--json", code=3).json
+    for kept in ("out", "python", "float", "all/bad", synced["folder"]):
+        assert (tmp_path / kept / "model.safetensors").is_file()
+    assert list(hub.repos) == ["them/model"]
+    run(*convert, "-o", "accepted", "--no-benchmark", "--require", "cosine>=-0.99")
+    run(*convert, "-o", "forced", "--push", "me/small", "--force")
 
 
 def test_weights_that_changed_after_they_were_measured_are_not_pushed(hub, folder, source, copy_of, run):
