@@ -20,6 +20,7 @@ from hfquant.engine.explanation import explain
 from hfquant.errors import HfquantError
 from hfquant.recipes.figures import FIDELITY, PART_FIDELITY, metric_figures
 from hfquant.report import timing
+from hfquant.report.chance import unfit_metrics
 from hfquant.report.coverage import Coverage
 from hfquant.report.intervals import paired_intervals, paired_metrics
 from hfquant.report.machine_load import BusyError, LoadWatch
@@ -92,6 +93,7 @@ class Bench:
             found.metrics = paired_metrics(self._float_scores, scores)
             found.intervals = paired_intervals(self._float_scores, scores)
             found.notes += [*self.task.notes, *self.data_notes()]
+            found.distrust(self._unfit_metrics)
             outputs = self.task.examples(model, self.shown)
             pairs = zip(self._examples, outputs, strict=False)
             found.examples = [(prompt, was, now) for (prompt, was), (_, now) in pairs]
@@ -180,6 +182,10 @@ class Bench:
     @cached_property
     def _float_scores(self) -> dict[str, Score]:
         return self._scores(self.reference)
+
+    @cached_property
+    def _unfit_metrics(self) -> dict[str, str]:
+        return unfit_metrics(self._float_scores, self.task.config)
 
     def data_notes(self) -> list[str]:
         """What the figures leave out of the user's data."""

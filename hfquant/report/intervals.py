@@ -11,10 +11,9 @@ Pair = tuple[float, float]
 
 
 def paired_metrics(before: dict[str, Score], after: dict[str, Score]) -> dict[str, Pair]:
-    """The source's value and the quantized model's, for each metric that is defined for both."""
-    pairs = {
-        name: (before[name].value, score.value) for name, score in after.items() if name in METRICS and name in before
-    }
+    """The source's value and the quantized model's, for each metric that is defined for both and has sound labels."""
+    names = (name for name in after if name in METRICS and name in before and not before[name].misnumbered)
+    pairs = {name: (before[name].value, after[name].value) for name in names}
     return {name: pair for name, pair in pairs.items() if all(map(math.isfinite, pair))}
 
 

@@ -78,6 +78,13 @@ class Measurements(BaseModel):
     notes: list[str] = []  # what was not measured, and why
     untrusted: dict[str, str] = {}  # the figures on which no requirement can pass, each with the reason
 
+    def distrust(self, reasons: dict[str, str]) -> None:
+        """Fails any requirement on the figures that `reasons` names, and says why on the card."""
+        self.untrusted |= reasons
+        for reason in dict.fromkeys(reasons.values()):
+            names = [name for name in reasons if reasons[name] == reason]
+            self.notes.append(f"No requirement on {' or '.join(names)} can pass, because {reason}.")
+
     def give_no_speed(self, disturbance: str) -> None:
         """Records that the timings stayed disturbed, so that the card says why and a gate on speed fails."""
         self.notes.append(f"Speed was not measured, because {disturbance}.")

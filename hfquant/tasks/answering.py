@@ -88,7 +88,8 @@ class QuestionAnswering(Task):
         if may_abstain:
             notes.append("Some questions have no answer, so the model may give none, as in SQuAD 2.0.")
         self.notes = tuple(notes)
-        return answer_scores([sample.label.texts for sample in chosen], self.answer(model, chosen, may_abstain))
+        gold, contexts = [sample.label.texts for sample in chosen], [str(sample.second) for sample in chosen]
+        return answer_scores(gold, self.answer(model, chosen, may_abstain), contexts)
 
     def answer(self, model: PreTrainedModel, samples: Sequence[Sample], may_abstain: bool = False) -> list[str]:
         """The span with the highest sum of start and end logits, in any window of each context.

@@ -1,21 +1,40 @@
 """chrF, the F-score of character n-grams, with sacreBLEU's defaults: six orders, β = 2, case kept, spaces dropped."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
+from random import Random
 
-from hfquant.tasks.scores import Score
+import torch
+from torch import Tensor
+
+from hfquant.tasks.scores import Score, shuffled
 
 ORDERS = 6
 BETA = 2
+ALIKE = 8  # references of about one length are shuffled together, since a fitting length alone raises chrF
 
 
 def chrf(references: Sequence[Sequence[str]], outputs: Sequence[str]) -> Score:
     """Over the corpus, as a fraction. Of an output's references, the one that it is closest to counts."""
-    rows = [
-        max((_counts(reference, output) for reference in choices), key=_f_score)
-        for choices, output in zip(references, outputs, strict=True)
-    ]
-    return Score.of(rows, lambda table: _f_score(table.sum(0).tolist()))
+
+    @cache
+    def row(reference: int, output: int) -> list[float]:
+        return max((_counts(choice, outputs[output]) for choice in references[reference]), key=_f_score)
+
+    def statistic(rows: Tensor) -> float:
+        return _f_score(rows.sum(0).tolist())
+
+    def guess(random: Random) -> float:
+        if len(set(map(tuple, references))) == 1:
+            return 0.0
+        by_length = sorted(range(len(references)), key=lambda i: len(references[i][0]))
+        groups = [group.tolist() for group in torch.tensor(by_length).tensor_split(math.ceil(len(by_length) / ALIKE))]
+        pairs = (pair for group in groups for pair in zip(shuffled(group, random), group, strict=True))
+        return Score.of([row(*pair) for pair in pairs], statistic).value
+
+    return Score.of([row(i, i) for i in range(len(references))], statistic, guess)
 
 
 def _counts(reference: str, output: str) -> list[float]:

@@ -1,7 +1,9 @@
 """Classifiers of whole inputs or of each token, pixel or frame, and scorers with one output, such as rerankers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ from hfquant.common.progress import log
 from hfquant.data import Reader
 from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.schema import Schema
+from hfquant.data.tables import Table
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, flat_labels, is_ready, spread
-from hfquant.tasks.inputs import Inputs
-from hfquant.tasks.metrics import rank_correlation, word_errors
+from hfquant.tasks.inputs import Inputs, Text
+from hfquant.tasks.metrics import accuracy, misnumbering, rank_correlation, word_errors
 from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.scores import Score
 
@@ -36,6 +40,34 @@ def _label_of(sample: Sample) -> Any:
     return inside.get("labels", inside.get("label", sample.label))
 
 
+@dataclass(frozen=True)
+class ClassSchema(Schema):
+    """Reads numbered labels by the dataset's own names for them, if the model has those classes in another order."""
+
+    model_names: Mapping[int, str]
+    classes: Callable[[list[Any]], list[int | None]]
+
+    def prepare(self, table: Table) -> Table:
+        renamed = {
+            table.columns.index(column): dict[Any, str](enumerate(names))
+            for column, names in table.class_names.items()
+            if column in table.columns and self._are_in_another_order(names)
+        }
+
+        def named(position: int, cell: Any) -> Any:
+            return renamed[position].get(as_number(cell), cell) if position in renamed else cell
+
+        return replace(table, rows=[list(starmap(named, enumerate(row))) for row in table.rows]) if renamed else table
+
+    def _are_in_another_order(self, names: list[str]) -> bool:
+        """Two classes may share a name, as ImageNet's cranes do. A name such as "1" is not taken for an index."""
+        own = self.model_names
+        return any(
+            found is not None and own[found] != own.get(number) and (as_number(name) is None or name == own[found])
+            for number, (name, found) in enumerate(zip(names, self.classes(list(names)), strict=True))
+        )
+
+
 class Classification(Task):
     name = "classification"
     figures = ("kl", "agreement", "correlation", "batch_speedup", "single_speedup")
@@ -52,8 +84,13 @@ class Classification(Task):
         self.labels_whole_input = class_name(model).endswith(of_whole_inputs)
         if self.labels_whole_input:
             self.metrics = ("spearman",) if self.config.num_labels == 1 else ("accuracy",)
-        if self.inputs.modality == "text" and getattr(self.config, "pad_token_id", None) is None:
-            self.inputs.batch_size = 1  # without a padding id, a decoder cannot find each padded text's last token
+        if self.metrics == ("accuracy",):
+            self.schema = ClassSchema(self.config.id2label, self.classes)
+        padding = getattr(self.config, "pad_token_id", None)
+        if isinstance(inputs, Text) and (
+            padding is None or padding != getattr(inputs.processor, "pad_token_id", padding)
+        ):
+            self.inputs.batch_size = 1  # a decoder finds each padded text's last token by its config's padding id
         is_inference = any("entail" in str(name).casefold() for name in (self.config.id2label or {}).values())
         self.reads_pairs = self.labels_whole_input and inputs.reads_text and is_inference
 
@@ -106,7 +143,15 @@ class Classification(Task):
             scores = torch.cat([output.scores for output in outputs])  # type: ignore[misc]
             return {"spearman": rank_correlation(scores[known], expected)}
         chosen = torch.cat([output.logits.argmax(1).cpu() for output in outputs])  # type: ignore[union-attr]
-        return {"accuracy": Score.of(chosen[known] == expected)}
+        answers, classes = chosen[known].tolist(), expected.tolist()
+        score, is_numbered = (
+            accuracy(answers, classes, self.config.num_labels),
+            as_number(gold[known[0]][0]) is not None,
+        )
+        if is_numbered and (moved := misnumbering(list(zip(classes, answers, strict=True)))):
+            evidence = f"its {moved[0]} is mostly on samples that the source calls {self.config.id2label[moved[1]]}"
+            score = replace(score, misnumbered=evidence)
+        return {"accuracy": score}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         if not self.labels_whole_input or is_ready(samples):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ class Entity(NamedTuple):
     end: int  # one past its last word
 
 
+@lru_cache
 def split_tag(tag: str) -> tuple[str, str]:
     """The place in an entity (B, I, E, S, or O for none) and the entity's kind. A bare `PER` is `I-PER`."""
     if tag.upper() == "O":

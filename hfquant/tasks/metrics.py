@@ -1,14 +1,46 @@
 """Task metrics, which score a model against the data's labels and not against its float source."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from operator import eq
+from random import Random
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from hfquant.tasks.scores import Score, ratio_of_sums
+from hfquant.tasks.scores import Label, Score, ratio_of_sums, shuffled
 
 RUN_TOKENS = 64
+FEWEST_MISNUMBERED = 8  # labels; fewer can fall on one wrong class by accident
+
+
+def accuracy(chosen: Sequence[int], expected: Sequence[int], classes: int) -> Score:
+    """A guess is scored against shuffled labels, or where those are all alike, against any of the `classes`."""
+
+    def guess(random: Random) -> float:
+        others = shuffled(expected, random) if len(set(expected)) > 1 else [random.randrange(classes) for _ in chosen]
+        return fmean(map(eq, chosen, others))
+
+    return Score.of(list(map(eq, chosen, expected)), guess=guess)
+
+
+def misnumbering(pairs: Sequence[tuple[Label, Label]]) -> tuple[Label, Label] | None:
+    """From each sample's label and prediction: a label that stands for another of the model's classes, and that class.
+
+    Such a label is hardly ever right, and it and the other class mostly occur together. Classes that a sound model
+    confuses are told apart by making up little of its errors, and a model with one answer by giving it to all.
+    """
+    labels, answers, both = Counter(a for a, _ in pairs), Counter(b for _, b in pairs), Counter(pairs)
+    moved = [
+        (label, answer)
+        for (label, answer), count in both.most_common()
+        if count > max(2, labels[label] / 2, answers[answer] / 2, 5 * both[label, label])
+        and 2 * (answers[answer] - count) < len(pairs) - labels[label]
+    ]
+    errors = sum(label != answer for label, answer in pairs)
+    return moved[0] if sum(both[pair] for pair in moved) >= max(FEWEST_MISNUMBERED, errors / 4) else None
 
 
 def spearman(a: Tensor, b: Tensor) -> float:
@@ -22,13 +54,25 @@ def spearman(a: Tensor, b: Tensor) -> float:
 
 
 def rank_correlation(predicted: Tensor, gold: Tensor) -> Score:
-    return Score.of(torch.stack([predicted.cpu().double(), gold.double()], 1), lambda rows: spearman(*rows.T))
+    def guess(random: Random) -> float:
+        return spearman(predicted, gold[shuffled(range(len(gold)), random)])
+
+    return Score.of(torch.stack([predicted.cpu().double(), gold.double()], 1), lambda rows: spearman(*rows.T), guess)
 
 
 def word_errors(references: Sequence[str], transcripts: Sequence[str]) -> Score:
     """Word substitutions, insertions and deletions, over the references' words. Ignores case and punctuation."""
-    pairs = [(_words(reference), _words(heard)) for reference, heard in zip(references, transcripts, strict=True)]
-    return Score.of([(_edit_distance(*pair), len(pair[0])) for pair in pairs], ratio_of_sums)
+    said, heard = list(map(_words, references)), list(map(_words, transcripts))
+
+    def rows(expected: list[list[str]]) -> list[tuple[int, int]]:
+        return [(_edit_distance(a, b), len(a)) for a, b in zip(expected, heard, strict=True)]
+
+    def guess(random: Random) -> float:
+        """Silence scores 1, so no guess needs to do worse."""
+        is_varied = any(words != said[0] for words in said)
+        return min(1.0, Score.of(rows(shuffled(said, random)), ratio_of_sums).value) if is_varied else 1.0
+
+    return Score.of(rows(said), ratio_of_sums, guess)
 
 
 def perplexity(losses: Tensor) -> Score:

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
+from random import Random
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -52,7 +55,18 @@ def _obstacles(collection: Collection) -> dict[str, str]:
 def scores(collection: Collection, similarities: Iterable[Tensor]) -> dict[str, Score]:
     """`similarities` has a tensor for each query, of its candidates' scores, or else of every document's."""
     rows = [_metrics(query, _best(query, row)) for query, row in zip(collection.queries, similarities, strict=True)]
-    return {name: Score.of([row[name] for row in rows]) for name in measurable(collection)}
+    return {
+        name: Score.of([row[name] for row in rows], guess=partial(_ranked_at_random, collection, name))
+        for name in measurable(collection)
+    }
+
+
+def _ranked_at_random(collection: Collection, metric: str, random: Random) -> float:
+    def first_results(query: Query) -> list[int]:
+        places = range(len(collection.documents)) if query.candidates is None else query.candidates
+        return [place for place in random.sample(places, min(DEPTH + 1, len(places))) if place != query.own][:DEPTH]
+
+    return fmean(_metrics(query, first_results(query))[metric] for query in collection.queries)
 
 
 def _best(query: Query, similarities: Tensor) -> list[int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from random import Random
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 RESAMPLES = 1000
 TAILS = (0.025, 0.975)  # a 95% interval
 FEW = 5  # with fewer samples that differ, a bootstrap has not seen how much one can
+
+Label = TypeVar("Label")
 
 
 def mean(rows: Tensor) -> float:
@@ -26,17 +30,23 @@ class Score:
     """A metric as a `statistic` of `rows`, which are [samples, k]: one for each independent sample, such as a query.
 
     Two models scored on the same data have their rows in the same order, which is what pairs them.
+    `guess` draws the value that a model with no skill gets on this data, such as these answers against shuffled labels.
     """
 
     rows: Tensor
     statistic: Callable[[Tensor], float] = mean
+    guess: Callable[[Random], float] | None = None
+    misnumbered: str = ""  # the evidence, if the data seems to number its classes in another order than the model
 
     @classmethod
     def of(
-        cls, rows: Tensor | Sequence[float] | Sequence[Sequence[float]], statistic: Callable[[Tensor], float] = mean
+        cls,
+        rows: Tensor | Sequence[float] | Sequence[Sequence[float]],
+        statistic: Callable[[Tensor], float] = mean,
+        guess: Callable[[Random], float] | None = None,
     ) -> "Score":
         table = torch.as_tensor(rows, dtype=torch.float64, device="cpu")
-        return cls(table.reshape(len(table), -1), statistic)
+        return cls(table.reshape(len(table), -1), statistic, guess)
 
     @property
     def value(self) -> float:
@@ -47,6 +57,13 @@ class Score:
         generator, count = torch.Generator().manual_seed(0), len(self.rows)
         draws = (torch.randint(count, (count,), generator=generator, device="cpu") for _ in range(RESAMPLES))
         return torch.tensor([self.statistic(self.rows[draw]) for draw in draws], dtype=torch.float64, device="cpu")
+
+
+def shuffled(labels: Sequence[Label], random: Random) -> list[Label]:
+    """The labels in a random order in which none keeps its place, so that even two samples have a level of chance."""
+    order = random.sample(range(len(labels)), len(labels))
+    successor = dict(zip(order, order[1:] + order[:1], strict=True))
+    return [labels[successor[place]] for place in range(len(labels))]
 
 
 def interval(value: float, resampled: Tensor, varying: Tensor, unit: float = 1) -> tuple[float, float]:

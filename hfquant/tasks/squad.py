@@ -3,20 +3,40 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import eq
+from random import Random
+from statistics import fmean
 
-from hfquant.tasks.scores import Score
+from hfquant.tasks.scores import Score, shuffled
 
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def answer_scores(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, Score]:
-    """Each question counts its best gold answer. If it has none, the right answer is the empty text."""
-    pairs = [(list(map(_words, texts or [""])), _words(answer)) for texts, answer in zip(gold, predicted, strict=True)]
-    return {
-        "exact_match": Score.of([float(answer in right) for right, answer in pairs]),
-        "f1": Score.of([max(_word_f1(words, answer) for words in right) for right, answer in pairs]),
-    }
+def answer_scores(
+    gold: Sequence[Sequence[str]], predicted: Sequence[str], contexts: Sequence[str] | None = None
+) -> dict[str, Score]:
+    """Each question counts its best gold answer. If it has none, the right answer is the empty text.
+
+    A guess is any span of the question's own context, as long as the answer to some other question.
+    """
+    right, answers = [list(map(_words, texts or [""])) for texts in gold], list(map(_words, predicted))
+    passages = list(map(_words, contexts or ()))
+
+    def score(measure: Callable[[list[str], list[str]], float]) -> Score:
+        def rows(given: list[list[str]]) -> list[float]:
+            return [max(measure(words, answer) for words in own) for own, answer in zip(right, given, strict=True)]
+
+        def guess(random: Random) -> float:
+            spans = []
+            for words, length in zip(passages, map(len, shuffled(answers, random)), strict=True):
+                start = random.randint(0, max(0, len(words) - length))
+                spans.append(words[start : start + length])
+            return fmean(rows(spans))
+
+        return Score.of(rows(answers), guess=guess if passages else None)
+
+    return {"exact_match": score(eq), "f1": score(_word_f1)}
 
 
 def _words(text: str) -> list[str]:

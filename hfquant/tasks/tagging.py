@@ -1,11 +1,11 @@
 """Token classifiers, which tag entities or parts of speech."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
+from random import Random
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
-from hfquant.common.progress import log
 from hfquant.data import Reader
 from hfquant.data.samples import Samples
 from hfquant.data.tables import class_names
@@ -23,7 +22,8 @@ from hfquant.tasks.base import EVALUATED, Batch, class_name
 from hfquant.tasks.classification import Classification
 from hfquant.tasks.entities import entities, entity_f1, split_tag
 from hfquant.tasks.inputs import Inputs, Text
-from hfquant.tasks.scores import Score, ratio_of_sums
+from hfquant.tasks.metrics import misnumbering
+from hfquant.tasks.scores import Score, ratio_of_sums, shuffled
 
 SENTENCES = (
     "Maria Keller flew from Hamburg to Lisbon for Siemens.",
@@ -81,22 +81,20 @@ class Tagging(Classification):
     def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
         sentences = self._sentences(samples.labelled().at_most(EVALUATED["text"]))
         gold, predicted = [s.tags for s in sentences], self.tag_words(model, [s.words for s in sentences])
-        pairs = [list(zip(a, b, strict=True)) for a, b in zip(gold, predicted, strict=True)]
-        if sentences[0].is_order_assumed and (moved := _renumbered([pair for some in pairs for pair in some])):
-            self._report_numbering(*moved[0])
-            return {self.metrics[0]: Score.of([math.nan] * len(sentences))}
-        if self.finds_entities:
-            return {"f1": entity_f1(gold, predicted)}
-        counts = [(sum(a.upper() == b.upper() for a, b in some), len(some)) for some in pairs]
-        return {"accuracy": Score.of(counts, ratio_of_sums)}
+        measure, tags = entity_f1 if self.finds_entities else _word_accuracy, list(chain(*gold))
 
-    def _report_numbering(self, assumed: str, found: str) -> None:
-        if not self.notes:
-            self.notes = (
-                f"{self.metrics[0]} was not measured, because the data numbers its tags in another order than the "
-                f"model: its {self.tags.index(assumed)} is mostly on words that the model tags {found}, not {assumed}.",
-            )
-            log.warning("%s Write the tags as names, or give the dataset's own Parquet file.", self.notes[0])
+        def guess(random: Random) -> float:
+            others = iter(shuffled(tags, random))
+            return measure([list(islice(others, len(sentence))) for sentence in gold], predicted).value
+
+        evidence = self._misnumbered(tags, list(chain(*predicted))) if sentences[0].is_order_assumed else ""
+        return {self.metrics[0]: replace(measure(gold, predicted), guess=guess, misnumbered=evidence)}
+
+    def _misnumbered(self, gold: list[str], predicted: list[str]) -> str:
+        """A model of the IOB1 scheme starts an entity with I where the data has B, and that is no other numbering."""
+        pairs = zip(gold, predicted, strict=True)
+        moved = misnumbering([(a, a if (a[0], b) == ("B", f"I{a[1:]}") else b) for a, b in pairs])
+        return f"its {self.tags.index(moved[0])} is mostly on words that the source tags {moved[1]}" if moved else ""
 
     def tag_words(self, model: PreTrainedModel, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
         """Each word takes the tag of its first subword. A long sentence is read in windows that overlap."""
@@ -167,12 +165,7 @@ class Tagging(Classification):
         ]
 
 
-def _renumbered(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """From each word's gold and predicted tag: the different tags that mostly go with each other.
-
-    Another order of the tags gives two such pairs or more. A broken model, which gives all words one tag, gives one.
-    """
-    gold, predicted = Counter(a for a, _ in pairs), Counter(b for _, b in pairs)
-    common = Counter(pairs).most_common()
-    found = [(a, b) for (a, b), count in common if a != b and count > max(1, gold[a] / 2, predicted[b] / 2)]
-    return found if len(found) > 1 else []
+def _word_accuracy(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Score:
+    pairs = (zip(a, b, strict=True) for a, b in zip(gold, predicted, strict=True))
+    matches = [[a.upper() == b.upper() for a, b in words] for words in pairs]
+    return Score.of([(sum(words), len(words)) for words in matches], ratio_of_sums)

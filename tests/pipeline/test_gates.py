@@ -2,6 +2,7 @@
 
 import logging
 
+import gguf_models
 import pytest
 import tiny
 import torch
@@ -24,6 +25,20 @@ def classifier(tmp_path):
     return tiny.save(tiny.build("classifier"), tmp_path / "source")
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folder of a classifier that has learnt `reviews(40)`."""
+    model, rows = tiny.build("classifier"), reviews(40)
+    inputs = tiny.tokenizer()([row["text"] for row in rows], padding=True, return_tensors="pt")
+    labels = torch.tensor([list(model.config.id2label.values()).index(row["label"]) for row in rows])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**inputs, labels=labels).loss.backward()
+        optimizer.step()
+    return tiny.save(model, tmp_path_factory.mktemp("trained"))
+
+
 @pytest.mark.parametrize(
     ("require", "data", "complaint"),
     [
@@ -40,20 +55,47 @@ def test_a_gate_that_cannot_be_decided_is_refused_first(classifier, tmp_path, mo
         hfquant.convert(classifier, output=tmp_path / "out", eval_data=data, require=require)
 
 
-def test_a_drop_passes_with_a_warning_when_the_data_is_too_small(classifier, tmp_path, caplog):
+def test_a_drop_passes_with_a_warning_when_the_data_is_too_small(trained, tmp_path, caplog):
     options = {"eval_data": reviews(20), "require": "accuracy_drop<=0.5%", "benchmark": False}
-    result = hfquant.convert(classifier, output=tmp_path / "out", **options)
+    result = hfquant.convert(trained, output=tmp_path / "out", **options)
     assert result.figures["accuracy_drop"] == result.figures["float_accuracy"] - result.figures["accuracy"] == 0
     words = "accuracy_drop<=0.5% (measured 0%, but the data is too small to decide: the 95% interval is -15% to 15%)"
     assert words in (result.folder / "README.md").read_text()
     assert any(words in record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
 
 
-def test_auto_aims_at_a_drop(classifier, tmp_path):
+def test_auto_aims_at_a_drop(trained, tmp_path):
     options = {"eval_data": reviews(40), "require": "accuracy_drop<=5%", "benchmark": False}
-    result = hfquant.convert(classifier, "auto", tmp_path / "out", **options)
-    in_int8 = hfquant.convert(classifier, output=tmp_path / "int8", benchmark=False)
+    result = hfquant.convert(trained, "auto", tmp_path / "out", **options)
+    in_int8 = hfquant.convert(trained, output=tmp_path / "int8", benchmark=False)
     assert result.figures["accuracy_drop"] <= 0.05 and result.figures["megabytes"] < in_int8.figures["megabytes"]
+
+
+@pytest.mark.parametrize("to", [None, "onnx", "compressed-tensors"])
+def test_no_gate_on_a_metric_passes_when_the_source_guesses(classifier, tmp_path, to):
+    require = ["accuracy_drop<=50%", "accuracy>=1%", "kl<=1"]
+    with pytest.raises(hfquant.RequirementError, match="the source itself scores at chance"):
+        hfquant.convert(classifier, None, tmp_path / "out", eval_data=reviews(40), require=require, to=to)
+    assert [check.met for check in Report.read(tmp_path / "out").checks if check.explicit] == [False, False, True]
+    assert "at chance" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("to", [None, "gguf"])
+def test_an_untrained_language_model_passes_no_gate_on_its_drop_in_perplexity(tmp_path, to):
+    gguf_models.save(source := tmp_path / "source", "llama")
+    options = {"eval_data": [" ".join(WORDS)], "require": ["perplexity_drop<=50%", "perplexity<=1e9"], "to": to}
+    with pytest.raises(hfquant.RequirementError, match="at chance"):
+        hfquant.convert(source, "F16" if to else None, tmp_path / "out", benchmark=False, **options)
+    assert [check.met for check in Report.read(tmp_path / "out").checks if check.explicit] == [False, True]
+
+
+def test_classes_numbered_in_another_order_give_no_figure(trained, tmp_path):
+    names = list(tiny.build("classifier").config.id2label.values())
+    rows = [row | {"label": names.index({"bad": "good", "good": "bad"}[row["label"]])} for row in reviews(40)]
+    options = {"require": "accuracy_drop<=5%", "benchmark": False}
+    with pytest.raises(hfquant.RequirementError, match="numbers its labels in another order"):
+        hfquant.convert(trained, output=tmp_path / "out", eval_data=rows, **options)
+    assert "accuracy" not in Report.read(tmp_path / "out").figures
 
 
 @pytest.mark.parametrize("kind", ["bert", "classifier", "llama"])

@@ -191,9 +191,17 @@ def test_a_metric_that_every_ranking_would_pass_is_not_given(source, labels, nam
     assert task.measurable(samples) == names and reason in task.why_unmeasurable(samples)
 
 
-def test_a_gate_on_ndcg_and_the_snippet_of_an_embedder_with_prompts(source, beir, tmp_path, monkeypatch, capsys):
+def test_a_gate_on_ndcg_and_the_snippet_of_an_embedder_with_prompts(
+    source, beir, copy_of, tmp_path, monkeypatch, capsys
+):
     sentence_repo(source, tmp_path / "source", prompts=PROMPTS)
-    options = {"calibration": beir, "eval_data": beir}
+    model, own = SentenceTransformer(str(tmp_path / "source"), device="cpu"), copy_of(beir)
+    found = model.similarity(model.encode_query([*QUERIES.values()]), model.encode_document([*CORPUS.values()]))
+    # The source's first three results are relevant, and so is its last, which keeps its nDCG below 0.84.
+    judged = found.argsort(1, descending=True)[:, [0, 1, 2, -1]].tolist()
+    lines = (f"q{query}\td{document}\t1\n" for query, documents in enumerate(judged) for document in documents)
+    (own / "qrels" / "test.tsv").write_text("".join(lines))
+    options = {"calibration": own, "eval_data": own}
     result = hfquant.convert(tmp_path / "source", output=tmp_path / "out", require="ndcg_drop<=5%", **options)
     assert result.figures["ndcg_drop"] == pytest.approx(result.figures["float_ndcg"] - result.figures["ndcg"])
     card = (result.folder / "README.md").read_text()

@@ -1,7 +1,6 @@
 """Taggers, question answering, translators and classifiers of pairs: their metrics, their gates and their cards."""
 
 import json
-import math
 import os
 import re
 import subprocess
@@ -20,6 +19,8 @@ import hfquant
 from hfquant.data import Reader, built_in_text
 from hfquant.data.samples import Sample
 from hfquant.errors import InputError, RequirementError
+from hfquant.report.chance import unfit_metrics
+from hfquant.report.intervals import paired_metrics
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
 from hfquant.tasks.answering import CONTEXT
@@ -95,10 +96,14 @@ def test_tags_numbered_in_another_order_give_no_figure(folder):
 
     def f1(order, tagger=model):
         samples = task.read(Reader("text"), [{"tokens": WORDS, "ner_tags": list(map(order.index, tags))}])
-        return task.scores(tagger, samples)["f1"].value
+        scores = task.scores(tagger, samples)
+        return paired_metrics(scores, scores).get("f1"), unfit_metrics(scores, task.config).get("f1_drop", "")
 
-    assert f1(TAGS) == 1 and f1(TAGS, ByToken(torch.eye(5)[[1] * 300])) < 0.5 and not task.notes
-    assert math.isnan(f1(["O", "B-LOC", "I-LOC", "B-PER", "I-PER"])) and "another order" in task.notes[0]
+    assert f1(TAGS) == ((1, 1), "")
+    figures, reason = f1(TAGS, ByToken(torch.eye(5)[[1] * 300]))
+    assert figures[0] < 0.5 and "at chance" in reason
+    figures, reason = f1(["O", "B-LOC", "I-LOC", "B-PER", "I-PER"])
+    assert figures is None and "another order" in reason
 
 
 def test_parts_of_speech_are_measured_word_by_word(folder):
@@ -152,7 +157,7 @@ def test_f1_is_measured_and_the_card_shows_real_use(folder, kind, to, tmp_path, 
 def test_a_gate_fails_on_tags_numbered_in_another_order(folder, tmp_path):
     order, rows = ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"], own_labels("tagger", folder("tagger"))
     rows = [{**row, "ner_tags": list(map(order.index, row["ner_tags"]))} for row in rows]
-    with pytest.raises(RequirementError, match="f1_drop"):
+    with pytest.raises(RequirementError, match=r"f1_drop.*another order"):
         hfquant.convert(folder("tagger"), output=tmp_path / "out", eval_data=rows, require=["f1_drop<=1%"])
 
 

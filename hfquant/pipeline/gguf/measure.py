@@ -28,6 +28,7 @@ from hfquant.pipeline.memory import fits_in_memory
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.figures import metric_figures
 from hfquant.recipes.gguf import GgufRecipe
+from hfquant.report.chance import unfit_metrics
 from hfquant.report.intervals import paired_intervals, paired_metrics
 from hfquant.report.machine_load import BusyError
 from hfquant.report.results import Measurements, Report, Speed
@@ -87,6 +88,7 @@ class GgufBench:
         notes += self._tokenizer_notes(folder / report.variants[0].file)
         notes += self.source.bench.data_notes()
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
+        unfit = unfit_metrics(before, self.source.task.config)
         for variant in report.variants:
             found = qualities[variant.name]
             variant.measurements = Measurements(
@@ -100,6 +102,7 @@ class GgufBench:
                 speeds=[speeds[paths[variant.name]]] if speeds else [],
                 notes=notes,
             )
+            variant.measurements.distrust(unfit)
             if busy:
                 variant.measurements.give_no_speed(busy)
         report.unmeasured = ""
