@@ -49,7 +49,8 @@ def remeasure(
     files = locate(source_name) if source_name else locate(str(report.source.id), report.source.commit)
     source = open_source(files, scratch, data, trust_remote_code)
     name = getattr(source.evaluation_samples, "name", None)
-    if data.evaluation is not None and f"{report.calibration} and ".startswith(f"{name} and "):  # the user's is first
+    calibrations = (f"{part.calibration} and " for part in report.parts)  # the user's data is named first
+    if data.evaluation is not None and any(names.startswith(f"{name} and ") for names in calibrations):
         raise InputError(f"This checkpoint was calibrated on {name}. Measure it on other data.")
     if report.variants:
         optional_package("gguf", "gguf")

@@ -53,6 +53,7 @@ PARTS = {
     "code": "code",
     "maths": "maths",
     "languages": "other languages",
+    "long": "a long text",
 }
 SPEEDS = ("speedup", "batch_speedup", "single_speedup", "prefill_speedup", "decode_speedup")
 

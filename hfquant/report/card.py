@@ -133,6 +133,7 @@ def _checkpoint_values(report: Report) -> dict[str, Any]:
 def _gguf_values(report: Report) -> dict[str, Any]:
     return {
         "verdict": variants.verdict(report),
+        "variants": variants,
         "table": variants.table(report),
         "recommended": variants.recommend(report),
         "formats": {variant.name: _by_format(variant.layers) for variant in variants.by_size(report)},

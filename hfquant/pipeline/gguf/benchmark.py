@@ -14,7 +14,7 @@ from hfquant.report.results import Report
 
 def remeasure_files(report: Report, result: ModelFiles, source: SourceModel, scratch: Path) -> None:
     """Replaces the report's sizes and measurements by those of the files as they are now, in llama.cpp."""
-    if "--gguf-base" in report.command:
+    if any("--gguf-base" in part.command for part in report.parts):
         raise InputError(
             "These files were made with --gguf-base, which only `convert` takes. Convert again to measure."
         )
