@@ -11,12 +11,13 @@ from hfquant.common.progress import log
 from hfquant.common.text_files import TextFile, check_encoding
 from hfquant.data import iterables, records, remote, tables
 from hfquant.data.built_in import built_in_text
+from hfquant.data.conversations import with_request_opened
 from hfquant.data.delimited import read_delimited
 from hfquant.data.folders import SUFFIXES, passed_over, read_media_folder, visible_files
 from hfquant.data.json_files import read_json
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.data.schema import Schema
-from hfquant.errors import InputError
+from hfquant.errors import InputError, some
 
 __all__ = ["Reader", "built_in_text"]
 
@@ -39,13 +40,18 @@ class Reader:
         """The samples in `data`. Of a Hub dataset with no split named, the first of `splits` that it has is read."""
         if self.encoding:
             check_encoding(self.encoding)
-        samples = self._named(data, splits) if isinstance(data, str | PathLike) else self._iterable(data)
+        try:
+            samples = self._named(data, splits) if isinstance(data, str | PathLike) else self._iterable(data)
+        except RecursionError:
+            raise InputError("A record of the data nests too deeply.") from None
         notes = "; ".join(samples.notes)
         if not samples:
             raise InputError(f"{samples.name} holds no {self.modality} samples{notes and f': {notes}'}.")
         count, columns = counted(iterables.count_inputs(samples), "sample"), samples.columns
         summary = f"Read {count} from {samples.name}{columns and f' ({columns})'}{notes and f': {notes}'}"
         (log.warning if notes else log.info)("%s", summary)
+        if samples.unused:
+            log.warning("Not used from %s: %s", samples.name, some(samples.unused, 30))
         return samples
 
     def _named(self, data: Any, splits: tuple[str, ...]) -> Samples:
@@ -80,11 +86,13 @@ class Reader:
     def _joined(self, name: str, parts: Iterable[Samples], notes: Iterable[str]) -> Samples:
         """The samples of several files, which share one file's limits. Only the log names them: a card is public."""
         columns: dict[str, None] = {}
+        unused: dict[str, None] = {}
         incomplete = []
 
         def each() -> Iterator[tuple[Sample, Any, str | None]]:
             for part in parts:
                 columns[part.columns] = None
+                unused.update(dict.fromkeys(part.unused))
                 if part.notes:
                     incomplete.append(f"{part.name}: {'; '.join(part.notes)}")
                 yield from ((sample, sample.value, sample.second) for sample in part.items)  # the parts that take room
@@ -94,7 +102,8 @@ class Reader:
             log.warning("%s", note)
         partly = [f"{counted(len(incomplete), 'file')} with rows skipped or incomplete"] if incomplete else []
         notes = (*notes, *partly, *tables.rest_unread(is_cut))
-        return Samples(name, [row[0] for row in kept], columns=" | ".join(filter(None, columns)), notes=notes)
+        origin = " | ".join(filter(None, columns))
+        return Samples(name, [row[0] for row in kept], columns=origin, notes=notes, unused=tuple(unused))
 
     def _file(self, path: Path) -> Samples:
         suffix = path.suffix.lower()
@@ -126,7 +135,7 @@ class Reader:
     def _table(self, table: tables.Table, name: str, folder: Path) -> Samples:
         if not table.rows:
             return Samples(name, [])
-        table = self.schema.prepare(table)
+        table = self.schema.prepare(with_request_opened(table))
         if (own := self.schema.read_table(table, name, self)) is not None:
             return own
         if self.modality == "text":
@@ -140,7 +149,7 @@ class Reader:
             return self._table(table, name, Path())
         found = [iterables.samples(item, self.modality) for item in items]
         empty = [f"{counted(found.count([]), 'empty item')} skipped"] if [] in found else []
-        samples = Samples(name, [sample for some in found for sample in some])
+        samples = Samples(name, [sample for each in found for sample in each])
         return replace(samples, notes=(*empty, *tables.rest_unread(is_cut)))
 
 

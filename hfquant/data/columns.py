@@ -21,7 +21,10 @@ PAIR_NAMES = (
 )
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
 PROMPT_NAMES = ("instruction", "prompt", "question", "problem", "query", "user", "human", "input", "inputs")
-ANSWER_NAMES = ("output", "response", "completion", "solution", "answer", "assistant", "chosen", "outputs", "targets")
+ANSWER_NAMES = (
+    *("output", "response", "completion", "solution", "answer", "assistant", "chosen", "outputs", "targets"),
+    *("completions", "preferredoutput", "chosenmessages"),
+)
 LABEL_NAMES = ("label", "labels", "score", "similarity", "class", "target", "sentiment")
 TRANSCRIPT_NAMES = ("transcript", "transcription", "text", "sentence")
 WORD_NAMES = ("tokens", "words", "token", "word")
@@ -134,7 +137,11 @@ class Columns:
         """The columns with a usual name for text. One that is mostly empty beside a full one does not count."""
         texts = self._texts(label)
         fullest = max((len(self.values[i]) for i in self._prose(texts)), default=0)
-        return [i for i in self.named(TEXT_NAMES) if i in texts and 2 * len(self.values[i]) >= fullest]
+        return [
+            i
+            for i in self.named(TEXT_NAMES) or self.named(["chosen"])
+            if i in texts and 2 * len(self.values[i]) >= fullest
+        ]
 
     def text(self, label: int | None) -> list[int]:
         """The one column of text, or the two of a scored pair that has no header."""

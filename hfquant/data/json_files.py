@@ -8,7 +8,7 @@ from typing import Any
 
 from hfquant.common.text_files import TextFile
 from hfquant.data.columns import KNOWN_NAMES, plain_name
-from hfquant.data.conversations import is_chat
+from hfquant.data.messages import is_chat
 from hfquant.data.tables import MAX_ROW_CHARACTERS, Table, first_rows, rest_unread
 from hfquant.errors import InputError, some
 
@@ -153,7 +153,7 @@ def _document(whole: Any, name: str, notes: list[str]) -> Table:
     nested = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
     has_own_text = any(isinstance(value, str) and plain_name(key) in KNOWN_NAMES for key, value in whole.items())
     has_own_ids = "input_ids" in lists and not isinstance(lists["input_ids"][0], list)
-    is_one_record = has_own_text and nested.keys() <= {"answers"}
+    is_one_record = has_own_text and nested.keys() <= {"answers", "tools", "functions"}
     if any(map(is_chat, nested.values())) or has_own_ids or is_one_record or not lists:
         return _rows([whole], notes)
     if "data" in nested or len(nested) == 1:  # table, or any wrapper

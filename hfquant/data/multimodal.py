@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from os import PathLike
 from os.path import lexists
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hfquant.data import DATASET_ID, TABLES, TEXTS, Reader, iterables, records, tables
 from hfquant.data.columns import ANSWER_NAMES, CHAT_NAMES, MEDIA_NAMES, PROMPT_NAMES, Columns, as_text, plain_name
-from hfquant.data.conversations import Layout, find_layout
+from hfquant.data.conversations import Conversation, Layout
 from hfquant.data.folders import FROM_TEXT_FILES, SUFFIXES, file_finder, visible_files
 from hfquant.data.pictures import Picture, has_images, holds_pixels
 from hfquant.data.samples import Sample, Samples, counted
@@ -78,18 +78,22 @@ class MultimodalReader(Reader):
         if label is not None and plain_name(columns.names[label]) in CAPTION_NAMES:
             captions = [label]
             label = None
-        layout = (find_layout(columns, asked[:1]) or Layout(prompt=asked[0])) if asked else None
+        layout = Layout(prompt=asked[0]) if asked else None
 
         find_file, found, crowded = file_finder(folder), list[Sample | None](), 0
-        for row in table.rows:
+        conversations = layout.read(table.rows) if layout else []
+        for row, conversation in zip_longest(table.rows, conversations):
             cells = row[image] if isinstance(row[image], list) else [row[image]]
             value, crowded = records.media_in(next(iter(cells), None), find_file), crowded + (len(cells) > 1)
             if isinstance(value, Tensor):  # there is no telling whether it has been normalised
                 raise InputError("A record's image is a tensor. Pass the image, or batches with `pixel_values`.")
             words = _captions(row[captions[0]]) if captions else ()
-            picture = Picture(value, label=records.label_in(row, label), captions=words, prompt=_prompt(layout, row))
+            picture = Picture(value, label=records.label_in(row, label), captions=words, prompt=_prompt(conversation))
             found.append(None if value is None else picture)
-        samples = records.collect(table, columns.source, found, "images", [image], label)
+        samples = records.collect(
+            table, columns.source, found, "images", [image], label, (asked if self.reads_prompts else captions)[:1]
+        )
+        samples = records.with_unused_parts(samples, [_beyond_the_prompt(each) for each in conversations])
         sources = {"captions": [] if self.reads_prompts else captions, "prompts": asked}
         origin = "".join(f"; {kind} from {columns.names[some[0]]!r}" for kind, some in sources.items() if some)
         notes = [f"only the first image is read of {counted(crowded, 'row')} with several"] if crowded else []
@@ -123,7 +127,7 @@ class MultimodalReader(Reader):
         if not isinstance(words, str | list | tuple):
             return [Picture(value, label=words)]
         if self.reads_prompts:
-            return [Picture(value, prompt=_prompt(Layout(prompt=0), [words]))]
+            return [Picture(value, prompt=_prompt(Layout(prompt=0).read([[words]])[0]))]
         return [Picture(value, captions=_captions(words))]
 
 
@@ -179,7 +183,14 @@ def _captions(cell: Any) -> tuple[str, ...]:
     return tuple(filter(None, map(as_text, cell if isinstance(cell, list | tuple | np.ndarray) else [cell])))
 
 
-def _prompt(layout: Layout | None, row: list[Any]) -> str | None:
+def _prompt(conversation: Conversation | None) -> str | None:
     """What the user says first."""
-    said = next((turn.content for turn in layout.turns(row) if turn.role == "user"), "") if layout else ""
+    said = next((turn.content for turn in conversation.turns if turn.role == "user"), "") if conversation else ""
     return said.replace(IMAGE_PLACEHOLDER, "").strip() or None
+
+
+def _beyond_the_prompt(conversation: Conversation) -> Conversation:
+    """Notes what a picture leaves of its conversation. An image part there only marks the place of the row's image."""
+    unused = {part for part in conversation.unused if "image" not in part}
+    others = {"turns besides the first question"} if len(conversation.turns) > 1 else set()
+    return conversation._replace(unused=unused | others)

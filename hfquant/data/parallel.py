@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from hfquant.data.cells import structure
 from hfquant.data.columns import SOURCE_NAMES, SUMMARY_NAMES, TARGET_NAMES, Columns, as_text
-from hfquant.data.conversations import Layout, find_layout
-from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.conversations import Conversation, Layout, find_layout
+from hfquant.data.records import with_unused_parts
+from hfquant.data.samples import Sample, Samples, counted, plain_text
 from hfquant.data.schema import Schema
 from hfquant.data.tables import Table
 from hfquant.errors import InputError, some
@@ -53,9 +54,11 @@ class ParallelSchema(Schema):
             source, target = self._direction(name, languages, sources, target)
             sources = [source]
         elif target is None and not sources and (layout := _prompts_and_answers(columns)):
-            samples = [_answered(layout, row) for row in table.rows]
+            conversations = layout.read(table.rows)
             titles = [repr(table.columns[i]) for i in layout.positions]
-            return _collect(name, samples, f"sources from {', '.join(titles[:-1])}; targets from {titles[-1]}", table)
+            origin = f"sources from {', '.join(titles[:-1])}; targets from {titles[-1]}"
+            found = _collect(name, list(map(_answered, conversations)), origin, table, layout.positions)
+            return with_unused_parts(found, conversations)
         elif not columns.has_header and len(table.columns) == 2 and len(sources) < 2:
             sources = sources or [int(target == 0)]
             if target is None and not _holds_targets(columns, target := 1 - sources[0]):
@@ -72,9 +75,8 @@ class ParallelSchema(Schema):
         kind = Target((), pair, target in columns.named(SUMMARY_NAMES))
         samples = [_sample([as_text(row[i]) for i in sources], row[target], kind) for row in table.rows]
         titles = [repr(table.columns[i]) for i in sources]
-        return _collect(
-            name, samples, f"sources from {', '.join(titles)}; targets from {table.columns[target]!r}", table
-        )
+        origin = f"sources from {', '.join(titles)}; targets from {table.columns[target]!r}"
+        return _collect(name, samples, origin, table, [*sources, target])
 
     def _direction(
         self, name: str, languages: dict[int, str], chosen: list[int], target: int | None
@@ -138,13 +140,13 @@ def _source(columns: Columns, target: int) -> list[int]:
 
 def _prompts_and_answers(columns: Columns) -> Layout | None:
     layout = find_layout(columns, list(range(len(columns.names))))
-    return layout if layout and layout.answer is not None else None
+    return replace(layout, reasoning=None) if layout and layout.answer is not None else None
 
 
-def _answered(layout: Layout, row: list[Any]) -> Sample | None:
-    turns = list(layout.turns(row))
-    answer = turns.pop().content if turns and turns[-1].role == "assistant" else None
-    return _sample(["\n".join(turn.content for turn in turns)], answer, Target(()))
+def _answered(conversation: Conversation) -> Sample | None:
+    turns = list(conversation.turns)
+    answer = turns.pop().text if turns and turns[-1].role == "assistant" else None
+    return _sample([plain_text(turns, conversation.template_arguments)], answer, Target(()))
 
 
 def _sample(sources: list[str], cell: Any, kind: Target) -> Sample | None:
@@ -156,10 +158,10 @@ def _sample(sources: list[str], cell: Any, kind: Target) -> Sample | None:
     return Sample(sources[0], sources[1] if sources[1:] else None, label) if all(sources) else None
 
 
-def _collect(name: str, samples: list[Sample | None], origin: str, table: Table) -> Samples:
+def _collect(name: str, samples: list[Sample | None], origin: str, table: Table, used: list[int]) -> Samples:
     kept, notes = [sample for sample in samples if sample is not None], list(table.notes)
     if empty := len(samples) - len(kept):
         notes.append(f"{counted(empty, 'row')} with an empty input skipped, first row {samples.index(None) + 1}")
     if any(sample.label and len(sample.label.texts) > 1 for sample in kept):
         notes.append("a list of targets is read as alternatives, of which the closest counts")
-    return Samples(name, kept, columns=origin, notes=tuple(notes))
+    return Samples(name, kept, columns=origin, notes=tuple(notes), unused=table.unused(used))

@@ -49,7 +49,8 @@ class QuestionSchema(Schema):
         origin = f"questions from {table.columns[inputs[0]]!r}; contexts from {table.columns[inputs[1]]!r}"
         origin += "" if gold is None else f"; answers from {table.columns[gold]!r}"
         skipped = [f"{counted(len(empty), 'row')} with an empty input skipped, first row {empty[0]}"] if empty else []
-        return Samples(name, samples, columns=origin, notes=(*table.notes, *skipped))
+        unused = table.unused([*inputs, gold, impossible])
+        return Samples(name, samples, columns=origin, notes=(*table.notes, *skipped), unused=unused)
 
 
 def built_in_questions() -> Samples:

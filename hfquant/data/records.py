@@ -1,13 +1,15 @@
 """From a table's rows to samples."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hfquant.data.columns import Columns, as_text, is_blank
-from hfquant.data.conversations import Layout, find_layout
+from hfquant.data.conversations import Conversation, find_layout
 from hfquant.data.folders import file_finder
-from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.samples import Sample, Samples, counted, plain_text
 from hfquant.data.tables import Table, rest_unread
 from hfquant.data.tokens import token_samples
 
@@ -22,21 +24,32 @@ def text_samples(table: Table, name: str, wanted: list[str], wanted_label: str |
     pair = [] if wanted else columns.pair()
     candidates = chosen or [i for i in range(len(table.columns)) if i != label]
     layout = None if len(chosen) > 1 else find_layout(columns, candidates)
+    conversations = layout.read(table.rows) if layout else []
     if layout and not pair:
-        samples = [_conversation(layout, row, label) for row in table.rows]
-        return collect(table, name, samples, "conversations", layout.positions, label)
+        samples = [
+            _of_conversation(each, label_in(row, label), label is not None)
+            for each, row in zip(conversations, table.rows, strict=True)
+        ]
+        return with_unused_parts(collect(table, name, samples, "conversations", layout.positions, label), conversations)
     if "input_ids" in table.columns and (wanted == ["input_ids"] or not (wanted or pair or columns.known_text(label))):
         return _token_samples(table, name, label)
 
     inputs = chosen or pair or columns.text(label)
     label = columns.remaining(inputs) if label is None else label
     samples = []
-    for row in table.rows:
+    for number, row in enumerate(table.rows):
         first, second = as_text(row[inputs[0]]), as_text(row[inputs[1]]) if inputs[1:] else None
-        turns = layout.turns(row) if layout else ()  # a question about a context has its answer, for a language model
+        sample = Sample(first, second, label_in(row, label))
+        if conversations:  # a question about a context has its answer, for a language model
+            sample = replace(
+                sample, turns=conversations[number].turns, template_arguments=conversations[number].template_arguments
+            )
         # A row with only half of a pair is a spreadsheet's note or total.
-        samples.append(Sample(first, second, label_in(row, label), turns) if first and second != "" else None)
-    return collect(table, name, samples, "pairs" if inputs[1:] else "text", inputs, label)
+        samples.append(sample if first and second != "" else None)
+    found = collect(
+        table, name, samples, "pairs" if inputs[1:] else "text", inputs, label, layout.positions if layout else ()
+    )
+    return with_unused_parts(found, conversations)
 
 
 def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str | None, folder: Path) -> Samples:
@@ -54,12 +67,19 @@ def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str 
     return collect(table, name, samples, "files", [position], label)
 
 
-def _conversation(layout: Layout, row: list[Any], label: int | None) -> Sample | None:
-    if not (turns := layout.turns(row)):
+def _of_conversation(conversation: Conversation, label: Any, is_scored: bool) -> Sample | None:
+    turns, arguments, _ = conversation
+    if not turns:
         return None
-    if label is not None and len(turns) == 2:  # a scored answer, which a reranker takes as a pair
-        return Sample(turns[0].content, turns[1].content, label_in(row, label), turns)
-    return Sample("\n".join(turn.content for turn in turns), None, label_in(row, label), turns)
+    if is_scored and len(turns) == 2:  # a scored answer, which a reranker takes as a pair
+        return Sample(plain_text(turns[:1], arguments), turns[1].text, label, turns, template_arguments=arguments)
+    return Sample(plain_text(turns, arguments), None, label, turns, template_arguments=arguments)
+
+
+def with_unused_parts(samples: Samples, conversations: list[Conversation]) -> Samples:
+    counts = Counter(part for conversation in conversations for part in sorted(conversation.unused))
+    parts = (f"{part} in {counted(count, 'row')}" for part, count in counts.items())
+    return replace(samples, unused=(*parts, *samples.unused))
 
 
 def _token_samples(table: Table, name: str, label: int | None) -> Samples:
@@ -68,13 +88,20 @@ def _token_samples(table: Table, name: str, label: int | None) -> Samples:
     for row in table.rows[:MAX_SEQUENCES]:
         fields = {table.columns[i]: row[i] for i in positions} | {"labels": label_in(row, label)}
         samples += token_samples(fields) or [None]
-    table = Table(table.columns, [], table.notes or rest_unread(len(table.rows) > MAX_SEQUENCES))
+    table = replace(table, notes=table.notes or rest_unread(len(table.rows) > MAX_SEQUENCES))
     return collect(table, name, samples, "token ids", positions, label)
 
 
 def collect(
-    table: Table, name: str, samples: list[Sample | None], kind: str, inputs: list[int], label: int | None
+    table: Table,
+    name: str,
+    samples: list[Sample | None],
+    kind: str,
+    inputs: list[int],
+    label: int | None,
+    others: Sequence[int] = (),
 ) -> Samples:
+    """`others` are any further columns that the samples were made from."""
     kept = [sample for sample in samples if sample is not None]
     origin = f"{kind} from {', '.join(repr(table.columns[i]) for i in inputs)}"
     origin += "" if label is None else f"; labels from {table.columns[label]!r}"
@@ -83,7 +110,7 @@ def collect(
         notes.append(f"{counted(empty, 'row')} with an empty input skipped, first row {samples.index(None) + 1}")
     if label is not None and (unlabelled := sum(not sample.has_label for sample in kept)):
         origin += f", of which {unlabelled:,} blank"
-    return Samples(name, kept, columns=origin, notes=tuple(notes))
+    return Samples(name, kept, columns=origin, notes=tuple(notes), unused=table.unused([*inputs, label, *others]))
 
 
 def label_in(row: list[Any], position: int | None) -> Any:

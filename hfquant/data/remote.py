@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import cached_assets_path, get_session
 
 from hfquant.common.atomic import replacing
-from hfquant.data.tables import MAX_BYTES, Table, rest_unread
+from hfquant.data.tables import MAX_BYTES, Table, rest_unread, with_json_parsed
 from hfquant.errors import InputError, optional_package
 
 DATASET_ROWS = {"text": 10_000, "image": 1_000, "audio": 1_000}
@@ -61,5 +61,6 @@ def read_dataset(reference: str, modality: str, splits: tuple[str, ...]) -> Tabl
             records = list(islice(rows, DATASET_ROWS[modality] + 1))
     except Exception as error:  # datasets raises many types for a wrong name
         raise InputError(f"{reference} is no file or folder, and does not load as a Hub dataset: {error}") from None
+    records = with_json_parsed(records, rows.features.arrow_schema) if rows.features else records
     notes = rest_unread(len(records) > DATASET_ROWS[modality])
     return Table.of_records(records[: DATASET_ROWS[modality]], notes, rows.features)

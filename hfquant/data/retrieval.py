@@ -62,6 +62,7 @@ class _Retrieval(Schema):
         negatives = [i for i in _negatives(columns) if label is None and i not in pair]
         rows = [list(_row_judgements(row, pair, label, negatives, name)) for row in table.rows]
         samples = Samples(name, [sample for row in rows for sample in row], notes=tuple(table.notes))
+        samples = replace(samples, unused=table.unused([*pair, label, *negatives]))
         if empty := rows.count([]):
             skipped = f"{counted(empty, 'row')} with an empty input skipped, first row {rows.index([]) + 1}"
             samples = replace(samples, notes=(*samples.notes, skipped))

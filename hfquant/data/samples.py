@@ -1,6 +1,7 @@
 """Examples to calibrate or measure on, whatever file they came from."""
 
 import hashlib
+import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +14,24 @@ import torch
 LONGEST_NORMALISED = 100_000  # characters; splitting a text into words takes ten times its memory
 
 
+class Call(NamedTuple):
+    name: str
+    arguments: Any  # a mapping, unless the data holds text that is not JSON
+    id: str | None = None
+
+
 class Turn(NamedTuple):
     role: str  # as chat templates name them: system, user, assistant or tool
     content: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    fields: Mapping[str, Any] = {}  # the rest of its message, such as `name` and `tool_call_id`
+
+    @property
+    def text(self) -> str:
+        """The turn as plain text, with a line of JSON for each call."""
+        calls = (as_json({"name": call.name, "arguments": call.arguments}) for call in self.calls)
+        return "\n".join(filter(None, [self.reasoning, self.content, *calls]))
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Sample:
     turns: tuple[Turn, ...] = ()  # of a conversation, which a model with no chat template reads as `value`
     ids: tuple[str, str] | None = None  # of a query, `value`, and a passage, `second`, whose relevance is `label`
     prompt: str | None = None  # the embedder's prompt that `value` begins with, once one is chosen
+    template_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # beside `turns`, such as `tools`
 
     @property
     def has_label(self) -> bool:
@@ -47,6 +64,7 @@ class Samples:
     columns: str = ""  # where in the file the inputs and the labels were found
     notes: tuple[str, ...] = ()  # what was skipped or left unread, each as a clause
     corpus: Mapping[str, str] = field(default_factory=dict)  # by id, the documents to search, if they are given apart
+    unused: tuple[str, ...] = ()  # the parts of its records that no sample holds. Only the log names them
 
     def __len__(self) -> int:
         return len(self.items)
@@ -84,6 +102,16 @@ class Samples:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def plain_text(turns: Sequence[Turn], template_arguments: Mapping[str, Any]) -> str:
+    """A conversation and its tools, for a model that has no chat template."""
+    tools = [as_json(template_arguments["tools"])] if "tools" in template_arguments else []
+    return "\n".join([*tools, *(turn.text for turn in turns)])
 
 
 def digest(value: Any) -> str:

@@ -3,12 +3,13 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hfquant.common.text_files import TextFile, open_text
+from hfquant.data.columns import is_blank
 from hfquant.errors import InputError, optional_package
 
 MAX_BYTES = 500_000_000  # of a file
@@ -33,6 +34,16 @@ class Table:
         columns = list(dict.fromkeys(key for record in records for key in record))
         rows = [[record.get(key) for key in columns] for record in records]
         return cls([str(name) for name in columns], rows, list(notes), class_names(features))
+
+    def unused(self, used: Iterable[int | None]) -> tuple[str, ...]:
+        """Names the columns that hold anything and are not among `used`, for `Samples.unused`."""
+        others = sorted(set(range(len(self.columns))) - set(used))
+        filled = (i for i in others if any(_holds_anything(row[i]) for row in self.rows))
+        return tuple(f"the column {self.columns[i]!r:.60}" for i in filled)
+
+
+def _holds_anything(cell: Any) -> bool:
+    return bool(cell) if isinstance(cell, list | dict) else not is_blank(cell)
 
 
 def class_names(features: Any) -> dict[str, list[str]]:
@@ -76,13 +87,32 @@ def held_bytes(value: Any) -> int:
     return sys.getsizeof(value) + sum(map(held_bytes, parts))
 
 
+def with_json_parsed(records: list[dict[str, Any]], schema: Any) -> list[dict[str, Any]]:
+    """Parses the values that have Arrow's JSON type, in which `datasets` keeps tools and tool calls."""
+
+    def parsed(value: Any, kind: Any) -> Any:
+        if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+            with suppress(ValueError):
+                return json.loads(value)
+        if isinstance(value, list) and hasattr(kind, "value_type"):
+            return [parsed(item, kind.value_type) for item in value]
+        if isinstance(value, dict) and hasattr(kind, "field"):
+            return {key: parsed(item, kind.field(key).type) for key, item in value.items()}
+        return value
+
+    columns = [column for column in schema if "arrow.json" in str(column.type)]
+    return [
+        record | {column.name: parsed(record[column.name], column.type) for column in columns} for record in records
+    ]
+
+
 def read_parquet(path: Path, has_media: bool) -> Table:
     arrow, parquet = optional_package("pyarrow", "data"), optional_package("pyarrow.parquet", "data")
 
     def records() -> Iterator[dict[str, Any]]:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(256):
-                yield from batch.to_pylist()
+                yield from with_json_parsed(batch.to_pylist(), batch.schema)
 
     try:
         kept, is_cut = first_rows(records(), size=MAX_BYTES if has_media else None)

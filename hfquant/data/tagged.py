@@ -1,7 +1,7 @@
 """Sentences as words with a tag each, for token classifiers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,7 +86,8 @@ class TagSchema(Schema):
             return None
         origin = f"words from {table.columns[word]!r}" + ("" if tag is None else f"; tags from {table.columns[tag]!r}")
         names = None if tag is None else {**table.class_names, **self.class_names}.get(table.columns[tag])
-        return self._samples(name, sentences, origin, notes, names)
+        used = [word, tag, *columns.named((*conll.SENTENCE_NAMES, "recordnumber"))]
+        return replace(self._samples(name, sentences, origin, notes, names), unused=table.unused(used))
 
     def _samples(
         self, name: str, sentences: list[Sentence], origin: str, notes: Iterable[str], names: Sequence[str] | None

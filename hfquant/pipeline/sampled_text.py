@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from hfquant import __version__
 from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
-from hfquant.data.samples import Samples, digest
+from hfquant.data.samples import Samples, counted, digest
 from hfquant.engine.attach import attach_engine
 from hfquant.errors import HfquantError, InputError
 from hfquant.formats.base import ceil_div
@@ -46,7 +46,10 @@ def calibration_mixture(
 
     @torch.no_grad()
     def from_samples(count: int) -> list[Batch]:
-        return task.calibration_batches(samples, model, count)
+        batches = task.calibration_batches(samples, model, count)
+        if not samples.built_in and 0 < (taken := sum(len(batch.samples) for batch in batches)) < len(samples):
+            log.info("Taking %s of %s to calibrate on. The rest is not used", counted(taken, "input"), samples.name)
+        return batches
 
     if not (complete and isinstance(task, CausalLanguage) and task.inputs.processor is not None):
         return Mixture(from_samples(tokens), samples.name)

@@ -8,16 +8,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
+from hfquant.common.progress import log
 from hfquant.data import built_in_text
-from hfquant.data.samples import Sample, Samples
+from hfquant.data.samples import Sample, Samples, counted, plain_text
 from hfquant.errors import InputError
 from hfquant.tasks.base import Batch, Task, Workload, is_ready
-from hfquant.tasks.inputs import Text
+from hfquant.tasks.inputs import Inputs, Text
 from hfquant.tasks.metrics import perplexity
 from hfquant.tasks.outputs import Outputs, token_losses
 from hfquant.tasks.probe import probe_note, probe_tokens
@@ -26,6 +28,7 @@ from hfquant.tasks.scores import Score
 EVALUATED_WINDOWS = 8
 DECODED_TOKENS = 32
 CHARACTERS_PER_TOKEN = 12  # a generous estimate, used to avoid tokenizing the whole of a long file
+LONGEST_CHAT = 2_000_000  # characters that are tokenized of one conversation: its beginning and its end
 PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibonacci(n):")
 QUESTIONS = ("What is the capital of France?", "How do I make a cup of tea?", "What is 15% of 80?")
 COMPLETED_TOKENS, ANSWERED_TOKENS = 16, 24  # of an example on the card
@@ -50,6 +53,11 @@ class CausalLanguage(Task):
     reads_chats = True
     inputs: Text
 
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
+        super().__init__(model, inputs, location)
+        self.inputs.truncates = False
+        self._logged: set[str] = set()
+
     @classmethod
     def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
         generates = hasattr(model, "can_generate") and model.can_generate()
@@ -60,49 +68,83 @@ class CausalLanguage(Task):
     def parts(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(probe_tokens(self.inputs))
 
-    def windows(self, samples: Samples, count: int) -> list[Batch]:
+    def windows(self, samples: Samples, count: int, purpose: str = "") -> list[Batch]:
         """Up to `count` context-length windows of the samples joined into one text, spread evenly if it is long.
 
-        Each window begins with the BOS token if the tokenizer adds one.
+        Each window begins with the BOS token if the tokenizer adds one. Given a `purpose`, such as "to measure on", the
+        log says how much of the user's data the windows leave out.
         """
         if is_ready(samples):
-            return [batch for sample in samples.items for batch in self._given_windows(sample, count)]
+            batches = [batch for sample in samples.items for batch in self._given_windows(sample, count)]
+            given = sum(
+                s.value["input_ids"].numel()
+                for s in samples.items
+                if isinstance(s.value, dict) and "input_ids" in s.value
+            )
+            if (
+                given
+                > sum(batch.arguments["input_ids"].numel() for batch in batches if "input_ids" in batch.arguments) + 1
+            ):
+                self._log_share(samples, purpose, batches, f"windows of its {given:,} tokens")
+            return batches
         self.inputs.encode(samples.items[:1])  # raises if there is no tokenizer
-        tokenizer, width, start = self.inputs.processor, self.inputs.limit, self.inputs.start_ids
-        room = width - len(start)
-        if samples.items[0].turns and tokenizer.chat_template:
-            rows = self._chat_rows(samples, count, room)
-        else:
-            rows = self._text_rows(samples, count, room)
+        start = self.inputs.start_ids
+        are_chats = self.inputs.template and any(sample.turns for sample in samples.items)
+        rows, share = (self._chat_rows if are_chats else self._text_rows)(
+            samples, count, self.inputs.limit - len(start)
+        )
         if not (rows := [row for row in rows if len(row) > 1]):
             raise InputError(f"{samples.name} is too short: a language model needs at least two tokens.")
-        return [Batch({"input_ids": torch.tensor([row if row[:1] == start else start + row])}) for row in rows]
+        batches = [Batch({"input_ids": torch.tensor([row if row[:1] == start else start + row])}) for row in rows]
+        self._log_share(samples, purpose, batches, share)
+        return batches
+
+    def _log_share(self, samples: Samples, purpose: str, batches: list[Batch], share: str) -> None:
+        if purpose and share and not samples.built_in:
+            line = f"Taking {CausalLanguage.describe(self, samples, batches)} {purpose}: {share}. The rest is not used"
+            if line not in self._logged:
+                log.info("%s", line)
+            self._logged.add(line)
 
     def _ids(self, text: str) -> list[int]:
         return self.inputs.processor(text, add_special_tokens=False, verbose=False).input_ids
 
-    def _text_rows(self, samples: Samples, count: int, room: int) -> list[list[int]]:
+    def _text_rows(self, samples: Samples, count: int, room: int) -> tuple[list[list[int]], str]:
+        """The ids of each window, and which part of the text they are, unless they are all of it."""
         texts = [_plain_text(sample) for sample in samples.items]
         starts = [0, *accumulate(len(text) + 1 for text in texts)]  # in the joined text, which may be too big to build
         length, span = starts[-1] - 1, self.inputs.limit * CHARACTERS_PER_TOKEN
         if length <= count * span:
-            return _cut(self._ids("\n".join(texts)), room)[:count]
+            rows = _cut(ids := self._ids("\n".join(texts)), room)
+            return rows[:count], f"the first of its {len(ids):,} tokens" if rows[count:] else ""
 
         def excerpt(start: int) -> str:
             within = range(bisect_right(starts, start) - 1, min(len(texts), bisect_right(starts, start + span)))
             return "\n".join(texts[i][max(0, start - starts[i]) : start + span - starts[i]] for i in within)[:span]
 
-        return [self._ids(excerpt(i * (length // count)))[:room] for i in range(count)]
+        rows = [self._ids(excerpt(i * (length // count)))[:room] for i in range(count)]
+        return rows, f"windows spread over its {length:,} characters"
 
-    def _chat_rows(self, samples: Samples, count: int, room: int) -> list[list[int]]:
-        """Whole conversations, end to end: a seeded random choice of as many as fill the windows."""
-        chosen, needed = {}, count * room
-        for i in random.Random(0).sample(range(len(samples)), len(samples)):
+    def _chat_rows(self, samples: Samples, count: int, room: int) -> tuple[list[list[int]], str]:
+        """Whole conversations, end to end: a seeded random choice of as many as fill the windows.
+
+        If the last one is too long, its windows are spread over it. Its beginning may be nothing but a list of tools.
+        """
+        ids: list[int] = []
+        half = max(LONGEST_CHAT // 2, count * room * CHARACTERS_PER_TOKEN)
+        for taken, i in enumerate(random.Random(0).sample(range(len(samples)), len(samples)), 1):  # noqa: B007
             text = self.inputs.chat_text(samples.items[i]) or _plain_text(samples.items[i]) + "\n"
-            chosen[i] = self._ids(text[: needed * CHARACTERS_PER_TOKEN])[:needed]
-            if not (needed := needed - len(chosen[i])):
+            text = text[:half] + text[-half:] if len(text) > 2 * half else text
+            filled = -(-len(ids) // room)  # the windows that hold earlier conversations
+            ids += self._ids(text)
+            if len(ids) >= count * room:
                 break
-        return _cut([token for ids in chosen.values() for token in ids], room)
+        rows, left = _cut(ids, room), count - filled
+        if len(rows) <= count:
+            return rows, f"{counted(taken, 'conversation')} of {len(samples):,}" if taken < len(samples) else ""
+        starts = np.linspace(filled * room, len(ids) - room, left).astype(int)
+        share = f"{counted(taken, 'conversation')} of {len(samples):,}, the last only in part"
+        return rows[:filled] + [ids[start : start + room] for start in starts], share
 
     def _given_windows(self, sample: Sample, count: int) -> Iterator[Batch]:
         """The user's own batch. One too long for the model, such as a whole corpus, gives up to `count` windows."""
@@ -118,7 +160,7 @@ class CausalLanguage(Task):
             )
 
     def batches(self, samples: Samples, model: PreTrainedModel) -> list[Batch]:
-        return self._passages() if samples.built_in else self.windows(samples, EVALUATED_WINDOWS)
+        return self._passages() if samples.built_in else self.windows(samples, EVALUATED_WINDOWS, "to measure on")
 
     def probe_batches(self, samples: Samples) -> list[Batch]:
         """Beside the user's data, it also adds the note that tells the card's reader which figures are on which."""
@@ -143,7 +185,7 @@ class CausalLanguage(Task):
         return built_in_text("calibration")
 
     def calibration_batches(self, samples: Samples, model: PreTrainedModel, tokens: int) -> list[Batch]:
-        return self.windows(samples, max(1, tokens // self.inputs.limit))
+        return self.windows(samples, max(1, tokens // self.inputs.limit), "to calibrate on")
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
         logits, targets = batch.run(model, use_cache=False).logits[:, :-1], batch.arguments["input_ids"][:, 1:]
@@ -228,7 +270,7 @@ def _prompt(ids: Tensor) -> Batch:
 
 def _plain_text(sample: Sample) -> str:
     if sample.turns and sample.second:
-        return "\n".join(turn.content for turn in sample.turns)
+        return plain_text(sample.turns, sample.template_arguments)
     return " ".join(filter(None, [sample.value, sample.second]))
 
 

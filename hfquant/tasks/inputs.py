@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 from hfquant.common.progress import log
 from hfquant.data.samples import Sample, Samples
 from hfquant.errors import InputError
+from hfquant.tasks.chat_template import ChatTemplate, conversation_findings
 from hfquant.tasks.media import read_image, read_waveform
 
 MAX_TOKENS = 512
 MAX_GIVEN_TOKENS = 8192
 CLIPPED_PER_TOKEN = 24  # characters kept for each token of the limit, since a tokenizer truncates only after the work
+CHECKED_TEXTS = 1000  # the most that are tokenized to count those that are cut
 SENTENCE_END = re.compile(r"(?<=[a-z]{2}[.?!]) (?=[A-Z])")
 
 # A tokenizer, an image processor or a feature extractor, or None if none loads. They share no typed base class.
@@ -72,6 +75,9 @@ class Inputs:
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         raise InputError(f"This model cannot read {self.modality} data, because {self.missing}.")
 
+    def report_unused(self, samples: Samples) -> None:
+        """Logs what of the user's samples cannot reach the model."""
+
     def stand_in(self, count: int) -> dict[str, Tensor] | None:
         """Synthetic inputs of a typical shape, for timing only. None if no shape is known."""
         return None
@@ -89,7 +95,9 @@ class Text(Inputs):
     max_tokens = MAX_TOKENS
     reads_chats = False  # set by the tasks whose models are prompted through a chat template
     padding: bool | str = True  # to the longest text of a batch, or "max_length"
-    _has_warned_of_template = False
+    truncates = True  # False for a task that reads a long text in windows
+    joins_pairs = True  # False for a task that reads each text of a pair by itself
+    _template: ChatTemplate | None = None
 
     def load(self, location: str | Path, **options: Any) -> Processor:
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
@@ -125,31 +133,58 @@ class Text(Inputs):
             return super().encode(samples)
         if not all(isinstance(sample.value, str) for sample in samples):
             raise InputError(f"This model takes text, not {type(samples[0].value).__name__}.")
-        options = {"padding": self.padding, "truncation": True, "max_length": self.limit, "return_tensors": "pt"}
-        if all(chats := [self.chat_text(sample) for sample in samples]):  # a template writes its own special tokens
-            return dict(self.processor([self._clipped(chat) for chat in chats], add_special_tokens=False, **options))
-        seconds = [self._clipped(sample.second) for sample in samples]
-        firsts = [self._clipped(sample.value) for sample in samples]
-        return dict(self.processor(firsts, seconds if any(seconds) else None, **options))
+        cut: dict[str, Any] = {"truncation": True, "max_length": self.limit}
+        padded = {"padding": self.padding, "return_tensors": "pt"}
+        firsts, seconds = [self._clipped(s.value) for s in samples], [self._clipped(s.second) for s in samples]
+        if not any(chats := [self.chat_text(sample) for sample in samples]):
+            return dict(self.processor(firsts, seconds if any(seconds) else None, **cut, **padded))
+        rows = [  # a template writes its own special tokens
+            self.processor(self._clipped(chat), add_special_tokens=False, **cut)
+            if chat
+            else self.processor(first, second or None, **cut)
+            for chat, first, second in zip(chats, firsts, seconds, strict=True)
+        ]
+        return dict(
+            self.processor.pad(
+                rows, max_length=self.limit if self.padding == "max_length" else None, verbose=False, **padded
+            )
+        )
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        """What writes conversations for this model. None if it reads them as plain text."""
+        if not (self.reads_chats and (source := getattr(self.processor, "chat_template", None))):
+            return None
+        if self._template is None or self._template.source != source:
+            self._template = ChatTemplate(self.processor)
+        return self._template
 
     def chat_text(self, sample: Sample) -> str | None:
-        """A conversation as the model's chat template writes it. None for other text, or if there is no template."""
-        if not (sample.turns and self.reads_chats and getattr(self.processor, "chat_template", None)):
+        """A conversation as the model's chat template writes it. None for other text, or if no template takes it."""
+        if not sample.turns or (template := self.template) is None:
             return None
-        messages = [turn._asdict() for turn in sample.turns]
-        attempts = [messages]
-        if len(messages) > 1 and messages[0]["role"] == "system":  # Gemma's template, for one, has no system role
-            joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-            attempts.append([{**messages[1], "content": joined}, *messages[2:]])
-        for attempt in attempts:
-            try:
-                return self.processor.apply_chat_template(attempt, tokenize=False)
-            except Exception as error:  # a template is the model's own code, and may raise anything
-                refusal = str(error)[:160]
-        if not self._has_warned_of_template:
-            log.warning("The chat template refuses some conversations, which are read as plain text: %r", refusal)
-            self._has_warned_of_template = True
-        return None
+        return template.render(sample.turns, sample.template_arguments)
+
+    def report_unused(self, samples: Samples) -> None:
+        if self.processor is None:
+            return
+        for finding in conversation_findings(samples.items, self.template):
+            log.warning("In %s, %s.", samples.name, finding)
+        texts = replace(samples, items=[sample for sample in samples.items if isinstance(sample.value, str)])
+        some = texts.at_most(CHECKED_TEXTS).items if self.truncates else []
+        if cut := sum(map(self._is_cut, some)):
+            among = f"{len(some):,}{' sampled' if len(some) < len(texts) else ''}"
+            found = f"{cut:,} of {among} texts are cut to {self.limit} tokens"
+            log.warning("In %s, %s, and the rest of each is not used to calibrate or compare.", samples.name, found)
+
+    def _is_cut(self, sample: Sample) -> bool:
+        chat = self.chat_text(sample)
+        texts = [chat] if chat else list(filter(None, [sample.value, sample.second]))
+        if any(self._clipped(text) != text for text in texts):
+            return True
+        groups = [texts] if self.joins_pairs and texts else [[text] for text in texts]
+        rows = (self.processor(*group, add_special_tokens=not chat, verbose=False).input_ids for group in groups)
+        return any(len(row) > self.limit for row in rows)
 
     def _clipped(self, text: str | None) -> str:
         length = self.limit * CLIPPED_PER_TOKEN

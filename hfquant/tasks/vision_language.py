@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log, track
+from hfquant.data import Reader
 from hfquant.data.drawings import drawn_images
 from hfquant.data.pictures import Picture, has_images, pictures_in
-from hfquant.data.samples import Sample, Samples
+from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import HfquantError, InputError
 from hfquant.tasks.base import Batch, Workload, is_ready
 from hfquant.tasks.causal import CausalLanguage, generate
@@ -98,6 +99,14 @@ class VisionLanguage(Multimodal, CausalLanguage):
         takes_images = "image" in getattr(model, "input_modalities", ()) or hasattr(model, "get_image_features")
         has_tower = getattr(getattr(model, "config", None), "vision_config", None) is not None
         return CausalLanguage.fits(model, location) and takes_images and has_tower
+
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        samples = super().read(reader, data, splits)
+        if cut := sum(len(picture.prompt or "") > LONGEST_PROMPT for picture in pictures_in(samples)):
+            log.warning(
+                "In %s, the text of %s is cut to %d characters.", samples.name, counted(cut, "prompt"), LONGEST_PROMPT
+            )
+        return samples
 
     def images_within(self, tokens: int) -> int:
         return min(max(2, tokens // TOKENS_PER_IMAGE), MOST_CALIBRATION_IMAGES)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hfquant
 from hfquant.data import Reader
+from hfquant.data.samples import Turn
 from hfquant.tasks import task_for
 
 TALKS = [("the town was old", "a river ran"), ("it was late", "we went home"), ("what is it", "the sea")]
@@ -54,14 +55,16 @@ def test_every_layout_is_a_whole_conversation(tmp_path, layout):
     expected = [messages(*talk) for talk in TALKS]
     files = [tmp_path / name for name in ("a.json", "a.csv", "a.parquet", "one.jsonl")]
     for data in (records, expected, pandas.read_parquet(files[2]), *files):
-        found = [[turn._asdict() for turn in sample.turns] for sample in Reader("text").read(data).items]
+        found = [
+            [{"role": t.role, "content": t.content} for t in sample.turns] for sample in Reader("text").read(data).items
+        ]
         assert found == (expected[:1] if data is files[-1] else expected)
 
 
 def test_an_instruction_takes_its_input_and_system_prompt():
     records = [{"system": "Be brief.", "instruction": "Add.", "input": text, "output": 4} for text in ("", "2, 2")]
     assert [sample.turns for sample in Reader("text").read(records).items] == [
-        (("system", "Be brief."), ("user", ask), ("assistant", "4")) for ask in ("Add.", "Add.\n\n2, 2")
+        (Turn("system", "Be brief."), Turn("user", ask), Turn("assistant", "4")) for ask in ("Add.", "Add.\n\n2, 2")
     ]
 
 
