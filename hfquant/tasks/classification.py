@@ -132,9 +132,8 @@ class Classification(Task):
         batches = self.batches(samples.labelled(), model)
         gold = self._gold([sample for batch in batches for sample in batch.samples])
         if unknown := [label for label, value in gold if value is None]:
-            log.warning(
-                "The metric leaves out %s with a label such as %r.", counted(len(unknown), "sample"), unknown[0]
-            )
+            self.notes = (f"The task's metric leaves out {counted(len(unknown), 'sample')} marked as unlabelled.",)
+            log.warning("%s One has the label %r.", self.notes[0], unknown[0])
         known = [i for i, (_, value) in enumerate(gold) if value is not None]
         outputs, expected = [self.outputs(model, batch) for batch in batches], torch.tensor([gold[i][1] for i in known])
         if not known:

@@ -2,6 +2,7 @@
 
 import logging
 
+import datasets
 import gguf_models
 import pytest
 import tiny
@@ -89,13 +90,23 @@ def test_an_untrained_language_model_passes_no_gate_on_its_drop_in_perplexity(tm
     assert [check.met for check in Report.read(tmp_path / "out").checks if check.explicit] == [False, True]
 
 
-def test_classes_numbered_in_another_order_give_no_figure(trained, tmp_path):
-    names = list(tiny.build("classifier").config.id2label.values())
-    rows = [row | {"label": names.index({"bad": "good", "good": "bad"}[row["label"]])} for row in reviews(40)]
+def test_classes_numbered_in_another_order_are_read_by_their_names_or_give_no_figure(trained, tmp_path):
+    swapped = [
+        {"bad": "good", "good": "bad"}.get(name, name) for name in tiny.build("classifier").config.id2label.values()
+    ]
+    rows = [row | {"label": swapped.index(row["label"])} for row in reviews(40)]
     options = {"require": "accuracy_drop<=5%", "benchmark": False}
     with pytest.raises(hfquant.RequirementError, match="numbers its labels in another order"):
         hfquant.convert(trained, output=tmp_path / "out", eval_data=rows, **options)
     assert "accuracy" not in Report.read(tmp_path / "out").figures
+
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=swapped))
+    named = datasets.Dataset.from_list([*rows, {"text": WORDS[99], "label": -1}], features)
+    named.to_parquet(tmp_path / "named.parquet")
+    for data in (named, tmp_path / "named.parquet"):
+        result = hfquant.convert(trained, output=tmp_path / "out", eval_data=data, overwrite=True, **options)
+        assert result.figures["float_accuracy"] == 1
+        assert "leaves out 1 sample marked as unlabelled" in (result.folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize("kind", ["bert", "classifier", "llama"])

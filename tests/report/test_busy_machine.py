@@ -84,6 +84,12 @@ def test_a_disturbed_round_is_taken_again(load, monkeypatch):
     assert (found.speedup, found.highest, found.rounds) == (9, 9, 3)
 
 
+def test_on_windows_a_childs_time_is_not_taken_for_other_work(load, monkeypatch):
+    monkeypatch.setattr(psutil, "WINDOWS", True)
+    load([0, 2, 2, 0, 2, 0])  # before a run, after it, and after a pause: only the first pause has other work
+    assert LoadWatch(2, in_subprocess=True).undisturbed(count(1).__next__) == 2
+
+
 def test_retakes_are_bounded(load):
     load(repeat(2))
     tries = count(1)
