@@ -1,8 +1,8 @@
-"""Gives a model the engine, and takes it away. Only the model object changes: it gets attributes that stand in for two
-of its methods, as with accelerate's hooks. Its class stays as it is."""
+"""Gives a model the engine, and takes it away. Only the model object changes: it gets attributes that stand in for a
+few of its methods, as with accelerate's hooks. Its class stays as it is."""
 
 import os
-from functools import partial
+from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
@@ -26,7 +26,7 @@ def attach_engine(model: nn.Module) -> None:
             if isinstance(module, GenerationMixin):
                 stand_in = EngineProcessors if module.config.is_encoder_decoder else EngineGenerate
                 vars(module).setdefault(stand_in.method, stand_in(module))
-            vars(module)["_replicate_for_data_parallel"] = partial(_replica, module)
+            vars(module).update({stand_in.method: stand_in(module) for stand_in in (Replicate, Reduce)})
 
 
 def detach_engine(model: nn.Module) -> None:
@@ -35,14 +35,35 @@ def detach_engine(model: nn.Module) -> None:
             _drop_engine(module)
 
 
-def _replica(model: nn.Module) -> nn.Module:
-    """DataParallel copies a module's attributes to each GPU, and this `forward` would lead back to the first."""
-    replica = type(model)._replicate_for_data_parallel(model)
-    _drop_engine(replica)
-    return replica
+class Replicate(StandIn):
+    """DataParallel copies a module's attributes to each GPU, where the stand-ins would lead back to the first."""
+
+    method = "_replicate_for_data_parallel"
+
+    def __call__(self) -> nn.Module:
+        replica = self.__wrapped__()
+        _drop_engine(replica)
+        return replica
+
+
+class Reduce(StandIn):
+    """`copy.copy` and pickle call this. Each stand-in is bound to one model, so a copy gets stand-ins of its own."""
+
+    method = "__reduce_ex__"
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        state = self.model.__getstate__()
+        stand_ins = {name: value for name, value in state.items() if isinstance(value, StandIn)}
+        recipes = {name: (type(stand_in), stand_in.arguments) for name, stand_in in stand_ins.items()}
+        return _blank_model, (type(self.model), recipes), {name: state[name] for name in state if name not in stand_ins}
+
+
+def _blank_model(cls: type[PreTrainedModel], recipes: dict[str, tuple[type[StandIn], tuple[Any, ...]]]) -> nn.Module:
+    model = cls.__new__(cls)
+    vars(model).update({name: stand_in(model, *arguments) for name, (stand_in, arguments) in recipes.items()})
+    return model
 
 
 def _drop_engine(module: nn.Module) -> None:
-    vars(module).pop("_replicate_for_data_parallel", None)
     for name in [name for name, value in vars(module).items() if isinstance(value, StandIn)]:
         del vars(module)[name]

@@ -49,8 +49,13 @@ class StandIn:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The constructor's arguments after the model. A copy starts from these alone, and builds its own runner."""
+        return ()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,)
+        return type(self), (self.model, *self.arguments)
 
 
 class EngineForward(StandIn):
@@ -168,9 +173,9 @@ class EngineForward(StandIn):
         finally:
             _probing.reset(probing)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model builds a runner of its own."""
-        return EngineForward, (self.model, self.settings)
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.settings,)
 
 
 def require_plain_inference() -> None:

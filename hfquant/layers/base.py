@@ -8,15 +8,32 @@ import torch
 from torch import Tensor, nn
 
 from hfquant import kernels
+from hfquant.errors import InputError
 from hfquant.formats import Matrix, dump_format
 from hfquant.kernels import ops
 from hfquant.kernels.base import PLAIN_TENSORS, Kernel
-from hfquant.layers import editing
+from hfquant.layers import editing, peft_calls
+from hfquant.layers.folding import HOLDS_NORM
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.layers.lazy import LazyTensor
-from hfquant.layers.view import WeightView
+from hfquant.layers.view import WeightView, view_of
 
 PEFT_WRAPPED = ("base_layer.", "original_module.")  # the names under which PEFT keeps a layer that it adapts
+
+
+class LayerParameters(dict[str, Any]):
+    """A quantized layer's `_parameters`. Where PEFT reads a model's structure, each weight stands for its parts."""
+
+    encodings: dict[str, Encoding]  # the layer's own
+
+    def items(self) -> Any:
+        if not peft_calls.called_by(peft_calls.READS_STRUCTURE):
+            return super().items()
+        shown = dict(self)
+        for name, encoding in self.encodings.items():
+            parts = {part: shown.pop(part_name(name, part)) for part in encoding.layout}
+            shown[name] = view_of(Matrix(encoding.format, encoding.rows, encoding.columns, parts), encoding)
+        return shown.items()
 
 
 class QuantizedLayer(nn.Module):
@@ -36,13 +53,20 @@ class QuantizedLayer(nn.Module):
     def hold(self, name: str, encoding: Encoding, parts: dict[str, nn.Parameter]) -> None:
         """Replaces the weight `name` with these quantized parts."""
         self.release(name)
-        editing.register(self)
+        self._register()
         self.__dict__["encodings"][name] = encoding
         names = tuple(part_name(name, part) for part in encoding.layout)
         self._operator_arguments[name] = (dump_format(encoding.format), encoding.rows, encoding.columns, names)
         # Float parts first, since much code takes a model's dtype from its first parameter.
         for part in sorted(encoding.layout, key=lambda part: encoding.layout[part].dtype != torch.float32):
             self.register_parameter(part_name(name, part), parts[part])
+
+    def _register(self) -> None:
+        """Lets an edit of a tied weight find this layer, and lets PEFT find the layer's weights."""
+        editing.register(self)
+        if not isinstance(self._parameters, LayerParameters):
+            self._parameters = LayerParameters(self._parameters)
+        self._parameters.encodings = self.encodings
 
     def hold_float(self, name: str, parameter: nn.Parameter | None) -> None:
         """Replaces the quantized weight `name` with a float one, in this layer alone."""
@@ -51,6 +75,7 @@ class QuantizedLayer(nn.Module):
         if self.encodings:
             return
         self.__class__ = self.float_class  # type: ignore[assignment]
+        self._parameters = dict(self._parameters)
         for attribute in ("encodings", "_operator_arguments", "_bound"):
             del self.__dict__[attribute]
         if "_old_forward" in self.__dict__:  # accelerate's hook calls the forward that it found
@@ -73,7 +98,7 @@ class QuantizedLayer(nn.Module):
         self.__dict__.setdefault("_operator_arguments", {}).pop(name, None)
         if encoding := self.__dict__.setdefault("encodings", {}).pop(name, None):
             for part in encoding.layout:
-                del self._parameters[part_name(name, part)]
+                self._parameters.pop(part_name(name, part), None)  # a shallow copy may have removed it
 
     def matrix(self, name: str = "weight") -> Matrix:
         encoding = self.encodings[name]
@@ -110,7 +135,7 @@ class QuantizedLayer(nn.Module):
         kernel = kernels.bind(self.matrix(), bias)
         keep = not (kernel.holds_copies or self.is_offloaded) and bias is self._parameters.get("bias")
         self._bound.clear()
-        if keep:
+        if keep and addresses:  # DataParallel's replicas share this cache, and hold their tensors as plain attributes
             self._bound[addresses] = kernel
         return kernel
 
@@ -122,7 +147,14 @@ class QuantizedLayer(nn.Module):
             format_json, rows, columns, parts = self.operands(name)
             decoded = ops.lookup(torch.arange(rows, device=parts[0].device), format_json, rows, columns, parts)
             return encoding.from_matrix(decoded).to(self.matrix(name).dtype)
-        return WeightView(self.matrix(name), encoding)
+        if HOLDS_NORM in self.__dict__ and peft_calls.called_by(peft_calls.ADAPTS):
+            raise InputError(
+                f"The batch norm {self.__dict__[HOLDS_NORM]} was folded into this convolution, so an adapter's output "
+                "would bypass it. Quantize with int8-dynamic, or with int8-static's `fold_batch_norm: false`."
+            )
+        if peft_calls.called_by(peft_calls.PARAMETRIZES):
+            return QuantizedLayer.make_float(self, name)
+        return view_of(self.matrix(name), encoding)
 
     def __setattr__(self, name: str, value: Any) -> None:
         encoding = self.__dict__.get("encodings", {}).get(name)
@@ -132,14 +164,22 @@ class QuantizedLayer(nn.Module):
             return None
         if isinstance(value, WeightView) and value.is_plain_weight and value.encoding.axes == encoding.axes:
             # `head.weight = embedding.weight` ties the two by sharing parts
-            return self.hold(name, value.encoding, value.matrix.parts)  # type: ignore[arg-type]
+            for layer in self._shallow_copies():
+                layer.hold(name, value.encoding, value.matrix.parts)  # type: ignore[arg-type]
+            return None
         if isinstance(value, WeightView) and value.parent is None and value.float_form is not None:
             value = value.float_form
         elif isinstance(value, LazyTensor):
             value = nn.Parameter(value.materialize().contiguous(), value.requires_grad)
         if not (value is None or isinstance(value, nn.Parameter)):
             raise TypeError(f"cannot assign a {type(value).__name__} as parameter {name!r}: wrap it in nn.Parameter")
-        return self.hold_float(name, value)
+        for layer in self._shallow_copies():
+            layer.hold_float(name, value)
+
+    def _shallow_copies(self) -> list["QuantizedLayer"]:
+        """This layer and those that `copy.copy` made of it. They share one table of parameters, as float ones do."""
+        same = (layer for layer in editing.live_layers() if layer._parameters is self._parameters)
+        return [self, *(layer for layer in same if layer is not self and isinstance(layer, QuantizedLayer))]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._bound.clear()
@@ -156,6 +196,10 @@ class QuantizedLayer(nn.Module):
             if not (codes := getattr(self, part_name(name, "codes"))).is_meta:
                 destination[prefix + name] = torch.zeros((), dtype=torch.int8, device=codes.device)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if peft_calls.called_by(peft_calls.SAVES_AN_ADAPTER):  # codes would not fit a base in any other format
+            for name, encoding in self.encodings.items():
+                for key in (name, *(part_name(name, part) for part in encoding.layout)):
+                    destination.pop(prefix + key, None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._bound.clear()
@@ -169,9 +213,10 @@ class QuantizedLayer(nn.Module):
         return super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state | {"_bound": {}})
-        editing.register(self)
-        if editing.peft_is_copying():
+        own = {name: dict(state[name]) for name in ("encodings", "_operator_arguments")}
+        nn.Module.__setstate__(self, state | own | {"_bound": {}})
+        self._register()
+        if peft_calls.called_by(peft_calls.TRAINS_A_COPY):
             for name in list(self.encodings):
                 QuantizedLayer.make_float(self, name)
 
@@ -200,8 +245,14 @@ def quantized_class(float_class: type[nn.Module], behaviour: type[QuantizedLayer
         bases = (behaviour, float_class)
     else:
         bases = (behaviour,) if issubclass(behaviour, float_class) else (float_class, behaviour)
+
+    def start_as_float(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """`type(layer)(...)` builds a float layer, which is how PEFT makes a convolution's adapter."""
+        self.__class__ = float_class
+        float_class.__init__(self, *args, **kwargs)
+
     members = {"float_class": float_class, "behaviour": behaviour, "__module__": float_class.__module__}
-    return type(float_class.__name__, bases, members)
+    return type(float_class.__name__, bases, members | {"__init__": start_as_float})
 
 
 def _is_guard(value: Any) -> bool:

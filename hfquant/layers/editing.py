@@ -7,7 +7,6 @@ A weight is known by its `codes` parameter, which tied layers share. Views made 
 so they find the edit in its attributes.
 """
 
-import inspect
 from functools import cache
 from threading import Lock
 from typing import Any
@@ -21,6 +20,7 @@ from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.formats import Matrix
 from hfquant.layers.geometry import Encoding, part_name
+from hfquant.layers.lazy import refresh_slices
 
 _layers: WeakValueDictionary[int, Any] = WeakValueDictionary()  # a layer knows neither its model nor its ties
 _lock = Lock()
@@ -29,6 +29,12 @@ _lock = Lock()
 def register(layer: nn.Module) -> None:
     with _lock:
         _layers[id(layer)] = layer
+
+
+def live_layers() -> list[Any]:
+    """Every quantized layer of the process."""
+    with _lock:
+        return list(_layers.values())
 
 
 def decode(matrix: Matrix, encoding: Encoding) -> Tensor:
@@ -41,12 +47,18 @@ def float_form(matrix: Matrix) -> nn.Parameter | None:
     return vars(matrix.parts["codes"]).get("float_form")
 
 
+def float_memory(matrix: Matrix) -> Tensor | None:
+    """The memory that the float form began with. Earlier views keep it even if the parameter is given other `.data`."""
+    return vars(matrix.parts["codes"]).get("float_memory")
+
+
 def edits(matrix: Matrix) -> int:
     return vars(matrix.parts["codes"]).get("edits", 0)
 
 
 def count_edit(matrix: Matrix) -> None:
     vars(matrix.parts["codes"])["edits"] = edits(matrix) + 1
+    refresh_slices()
 
 
 def make_float(matrix: Matrix, encoding: Encoding) -> nn.Parameter:
@@ -54,11 +66,9 @@ def make_float(matrix: Matrix, encoding: Encoding) -> nn.Parameter:
     if (parameter := float_form(matrix)) is not None:
         return parameter
     codes = matrix.parts["codes"]
-    with _lock:
-        layers = list(_layers.values())
     uses = [
         (layer, name)
-        for layer in layers
+        for layer in live_layers()
         for name in list(vars(layer).get("encodings", ()))
         if layer._parameters.get(part_name(name, "codes")) is codes
     ]
@@ -68,24 +78,14 @@ def make_float(matrix: Matrix, encoding: Encoding) -> nn.Parameter:
         parameter = nn.Parameter(decode(matrix, encoding), requires_grad=False)
     for layer, name in uses:
         layer.hold_float(name, parameter)
-    vars(codes)["float_form"] = parameter
+    vars(codes).update(float_form=parameter, float_memory=parameter.detach())
     count_edit(matrix)
     return parameter
 
 
 @cache
 def warn_once() -> None:
-    log.warning("A quantized weight was edited. Each weight that is edited turns float, and so is larger and slower.")
-
-
-def peft_is_copying() -> bool:
-    """Whether PEFT is copying one of its `modules_to_save`, such as a classifier's head, to train the copy in full.
-
-    PEFT offers no hook there. It calls `deepcopy`, then takes the copy's tensors to be the float module's.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "update" and frame.f_globals.get("__name__", "").startswith("peft."):
-            return hasattr(frame.f_locals.get("self"), "original_module")
-        frame = frame.f_back
-    return False
+    log.warning(
+        "A quantized weight was edited, or its memory was asked for. Such a weight turns float, and so is larger and "
+        "slower."
+    )

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 FOLDED = "_folded_norm"  # on the identity that stands for a norm: that norm, and whether the convolution had a bias
+HOLDS_NORM = "_holds_norm"  # on the convolution: the name of the norm that is part of it
 
 
 def remove_folded_norms(model: nn.Module, folded: dict[str, str]) -> None:
@@ -16,6 +17,7 @@ def remove_folded_norms(model: nn.Module, folded: dict[str, str]) -> None:
             raise AttributeError(f"{convolution_name} and {norm_name} are not a convolution and a batch norm")
         identity = nn.Identity().train(convolution.training)
         vars(identity)[FOLDED] = norm, convolution.bias is not None
+        vars(convolution)[HOLDS_NORM] = norm_name
         if convolution.bias is None:
             weight = convolution.weight
             zeros = torch.zeros(convolution.out_channels, dtype=weight.dtype, device=weight.device)
@@ -33,6 +35,7 @@ def restore_folded_norms(model: nn.Module, folded: dict[str, str]) -> None:
         convolution: Any = model.get_submodule(convolution_name)
         identity, bias = model.get_submodule(norm_name), convolution.bias
         norm, had_bias = vars(identity)[FOLDED]
+        vars(convolution).pop(HOLDS_NORM, None)
         norm.to_empty(device=bias.device).to(bias.dtype).train(identity.training)
         for name, tensor in norm.state_dict().items():
             tensor.fill_({"weight": 1, "running_var": 1 - getattr(norm, "eps", 1e-5)}.get(name, 0))

@@ -6,6 +6,7 @@ LazyTensors, and every write, through any of them, first asks the tensor at the 
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,7 +19,11 @@ aten = torch.ops.aten
 # Functions that bypass the dispatcher, and go straight to a tensor's memory.
 _READ_MEMORY = {Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__}
 _SHARE_MEMORY = {Tensor.numpy, Tensor.__array__}
-_WRITE_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__}
+_WRITE_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_}
+# Whoever gets an address or a storage may keep it and write through it, so these too need memory that lasts.
+_WRITE_MEMORY |= {Tensor.__dlpack__, Tensor.data_ptr, Tensor.const_data_ptr, Tensor.untyped_storage, Tensor.storage}
+
+_slices: WeakValueDictionary[int, "Slice"] = WeakValueDictionary()
 
 
 class LazyTensor(Tensor):
@@ -84,7 +89,7 @@ class LazyTensor(Tensor):
             target = args[0].writable() if isinstance(args[0], LazyTensor) else args[0]
             return func(target, *materialized(args[1:]), **kwargs)
         if func == Tensor.data.__get__ and not args[0].is_meta:  # type: ignore[attr-defined]
-            return _views(args[0], identity)  # with memory, since torch does not ask before `other.data = this.data`
+            return _views(args[0], identity)  # with memory, so that `other.data = this.data` works
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return args[0].replace_data(args[1])
         with torch._C.DisableTorchFunctionSubclass():
@@ -123,11 +128,14 @@ class Slice(LazyTensor):
     def __new__(cls: Any, parent: LazyTensor, cut: Callable[[Tensor], Tensor], values: Tensor) -> Any:
         self = Tensor._make_subclass(cls, values)
         self.parent, self.cut, self.kept = parent, cut, (parent.edits(), values)
+        _slices[id(self)] = self
         return self
 
     def materialize(self) -> Tensor:
         if self.kept[0] != self.edits():
             self.kept = self.edits(), self.cut(self.parent.materialize())
+            with torch._C.DisableTorchFunctionSubclass():
+                self.data = self.kept[1]
         return self.kept[1]
 
     def shortcut(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
@@ -138,11 +146,16 @@ class Slice(LazyTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.data_ptr, Tensor.untyped_storage):
-            return func(args[0].materialize())
         if func is Tensor.__format__:
             return format(args[0].materialize(), args[1])
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def refresh_slices() -> None:
+    """Points each Slice of an edited weight at the new values. `other.data = slice` takes its memory without asking."""
+    for reference in _slices.valuerefs():
+        if (view := reference()) is not None:
+            view.materialize()
 
 
 def identity(values: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,11 @@ from hfquant.formats import Matrix
 from hfquant.layers import editing
 from hfquant.layers.geometry import Encoding
 from hfquant.layers.lazy import LazyTensor, Slice, identity, materialized
+from hfquant.layers.peft_calls import COMPARES_ADDRESSES, called_by
 
 aten = torch.ops.aten
+
+_views_in_use: WeakValueDictionary[tuple[Any, ...], "WeightView"] = WeakValueDictionary()
 
 
 class WeightView(LazyTensor):
@@ -34,9 +38,21 @@ class WeightView(LazyTensor):
 
     @staticmethod
     def __new__(cls: Any, matrix: Matrix, encoding: Encoding, strides: tuple[int, ...] | None = None) -> Any:
-        self = LazyTensor.__new__(cls, encoding.shape, matrix.dtype, matrix.parts["codes"].device, None, strides)
+        # `other.data = view` takes a tensor's storage without asking it, and this one has none. torch refuses that
+        # between a meta tensor and a real one. So the view is built on meta, and answers with its codes' device.
+        self = Tensor._make_wrapper_subclass(
+            cls, encoding.shape, strides, dtype=matrix.dtype, device="meta", dispatch_device=True
+        )
         self.matrix, self.encoding = matrix, encoding
+        torch._C._set_throw_on_mutable_data_ptr(self)  # for `to_dlpack` and C++ extensions, which do not ask either
         return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            weight = args[0].float_form if args[0].parent is None else None
+            return (args[0].codes if weight is None else weight).device
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     @property
     def root(self) -> "WeightView":
@@ -57,10 +73,17 @@ class WeightView(LazyTensor):
 
     def materialize(self) -> Tensor:
         if (parameter := self.float_form) is not None:
-            return parameter.detach() if self.parent is None else self.cut(self.parent.materialize())
+            return parameter.detach() if self.parent is None else self._part_of_float_memory()
         if self.is_contiguous():
             return editing.decode(self.matrix, self.encoding).contiguous()
         return editing.decode(self.matrix, _transposed(self.encoding)).contiguous().mT
+
+    def _part_of_float_memory(self) -> Any:
+        return (
+            self.cut(self.parent._part_of_float_memory())
+            if self.parent is not None
+            else editing.float_memory(self.matrix)
+        )
 
     def edits(self) -> int:
         return editing.edits(self.root.matrix)
@@ -79,7 +102,6 @@ class WeightView(LazyTensor):
         if values.shape != parameter.shape:  # resized, as for new tokens, whose rows are yet to be trained
             parameter.requires_grad_(True)
         parameter.data = materialized(values)
-        return editing.count_edit(self.matrix)
 
     @property
     def is_plain_weight(self) -> bool:
@@ -90,6 +112,8 @@ class WeightView(LazyTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Once the weight is float, a `layer.weight` from before acts as the new parameter."""
         if args and isinstance(weight := args[0], WeightView) and weight.parent is None:
+            if func is Tensor.data_ptr and weight.is_plain_weight and called_by(COMPARES_ADDRESSES):
+                return weight.codes.data_ptr()
             if _asks_for_gradients(func, args, kwargs or {}):
                 weight.make_float()
             if weight.float_form is not None and func != Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -154,6 +178,15 @@ class WeightView(LazyTensor):
         start = range(count)[index] * rows
         matrix, encoding = self.matrix.take(slice(start, start + rows)), replace(self.encoding, shape=tuple(shape))
         return self._view(lambda values: values[index], matrix, encoding, self.stride()[1:])
+
+
+def view_of(matrix: Matrix, encoding: Encoding) -> WeightView:
+    """The view of a whole weight. While one is in use it is given again, so `head.weight is embedding.weight`."""
+    mode = matrix.dtype, matrix.parts["codes"].device, torch.is_inference_mode_enabled()
+    key = (*map(id, matrix.parts.values()), encoding.shape, encoding.axes, *mode)  # a view keeps those ids taken
+    if (view := _views_in_use.get(key)) is None:
+        view = _views_in_use[key] = WeightView(matrix, encoding)
+    return view
 
 
 def _swap(sizes: tuple[int, ...]) -> tuple[int, ...]:

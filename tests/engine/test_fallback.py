@@ -292,6 +292,18 @@ def test_a_copy_has_an_engine_of_its_own(native, clone):
     assert tiny.error(call(other), before) > 0.1 and torch.equal(call(native), before)
 
 
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_shallow_copy_runs_as_itself(converted, kind):
+    model = hfquant.from_pretrained(converted(kind))
+    before, other = tiny.output(model), copy.copy(copy.copy(model))
+    assert torch.equal(tiny.output(other), before) and ran_natively(other)
+    other.generation_config = transformers.GenerationConfig(max_new_tokens=2, min_new_tokens=2, bos_token_id=0)
+    assert other.generate(IDS).shape[1] == 2 + (IDS.shape[1] if kind == "llama" else 1)
+    other._modules = dict(other._modules)
+    other.lm_head = nn.Linear(64, 3)
+    assert tiny.output(other).shape[-1] == 3 and torch.equal(tiny.output(model), before)
+
+
 def test_a_copy_remembers_that_its_config_was_changed(native):
     native.config.hidden_act = "relu"  # which the modules, being built, do not follow
     assert declined(copy.deepcopy(native), "config.hidden_act changed")

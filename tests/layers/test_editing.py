@@ -1,6 +1,7 @@
 """A quantized weight reads as its decoded values do, and a write to it takes effect or raises."""
 
 import copy
+import ctypes
 
 import numpy as np
 import pytest
@@ -52,6 +53,16 @@ WRITES = [
     "w[1].mul_(2)",
     "v = w[:2]; w.mul_(2); w[2:4] = v",
     "v = w[:2]; w.add_(1); v.mul_(3)",
+    "v = w.data; v += 1; layer.weight.data = v",
+    "v = w.data; w.add_(1); layer.weight.data = v",
+    "v = w.data; w.mul_(2); (other := torch.zeros(1)).data = v; layer.weight.data = other",
+    "v = w.data; w.data = w + 1; layer.weight.data = v",
+    "v = w.detach(); w.data = w + 1; layer.weight.copy_(v)",
+    "w.untyped_storage().fill_(0)",
+    "ctypes.memset(w.data.data_ptr(), 0, 64)",
+    "w.share_memory_().zero_()",
+    "copy.copy(layer).weight = nn.Parameter(w + 1)",
+    "twin = copy.copy(layer); twin._parameters = dict(twin._parameters); twin.weight = nn.Parameter(w + 1)",
     "torch.add(w, 1, out=w)",
     "torch.neg(w[1], out=w[0])",
     "torch._foreach_add_([w, w[0]], 1.0)",
@@ -83,7 +94,7 @@ def test_every_write_does_what_it_does_to_a_float_weight(kind, mode):
         found, expected = copies = copy.deepcopy(layers)
         for layer in copies:
             torch.manual_seed(0)
-            names = {"layer": layer, "w": layer.weight, "torch": torch, "nn": nn}
+            names = {"layer": layer, "w": layer.weight, "torch": torch, "nn": nn, "copy": copy, "ctypes": ctypes}
             with mode():
                 exec(statement, names)
         assert torch.allclose(found.weight, expected.weight, atol=1e-6), statement
@@ -119,6 +130,64 @@ def test_reads_agree_and_leave_the_weight_quantized(kind):
     assert torch.equal(other, twin.weight)
     assert f"{layer.weight.flatten()[0]:.3f}" == f"{twin.weight.flatten()[0]:.3f}"
     assert list(quantized_weights(layer))
+
+
+def test_whatever_takes_a_weights_memory_gets_its_values_or_raises(python):
+    """In a process of its own, since the failure is a segmentation fault."""
+    script = """
+import copy, ctypes, io, pickle, numpy, torch, hfquant
+from multiprocessing.reduction import ForkingPickler
+from safetensors.torch import load, save
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+def at(address):
+    return torch.frombuffer(bytearray(ctypes.string_at(address, w.nbytes)), dtype=w.dtype).view(w.shape)
+
+original = hfquant.quantize(torch.nn.Linear(64, 64))
+expected = original.weight.clone()
+refused = ["other.data = w", "other = from_dlpack(to_dlpack(w))"]
+served = [
+    "other = w.share_memory_(); assert other.is_shared()",
+    "other = torch.from_dlpack(w)",
+    "other = torch.tensor(numpy.from_dlpack(w))",
+    "other = at(w.data_ptr())",
+    "other = at(w.const_data_ptr())",
+    "other.set_(w.untyped_storage(), 0, w.shape, w.stride())",
+    "other = pickle.loads(pickle.dumps(w))",
+    "other = ForkingPickler.loads(ForkingPickler.dumps(w))",
+    "other = load(save({'w': w}))['w']",
+]
+for view in ("layer.weight", "layer.weight.detach()", "layer.weight.contiguous()", "layer.weight.data"):
+    for statement in refused + served:
+        layer, other = copy.deepcopy(original), torch.zeros(64, 64)
+        w = eval(view)
+        try:
+            exec(statement)
+        except RuntimeError:
+            assert statement in refused and view != "layer.weight.data" and not other.any(), (view, statement)
+        else:
+            assert torch.equal(other, expected), (view, statement)
+        assert torch.equal(layer.weight, expected), (view, statement)
+"""
+    python(script)
+
+
+def test_tied_layers_give_one_weight():
+    model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 100), nn.Linear(64, 100))
+    model[1].weight = model[0].weight
+    hfquant.quantize(model)
+    before = model[0].weight
+    assert before is model[1].weight and before is not model[2].weight and before.is_cpu and not before.is_meta
+    assert model.double()[0].weight.dtype == torch.float64
+
+
+def test_replicas_for_data_parallel_use_their_own_tensors():
+    layer, other = (hfquant.quantize(nn.Linear(64, 64, bias=False)) for _ in range(2))
+    replicas, x = [layer._replicate_for_data_parallel() for _ in range(2)], normal(2, 64)
+    for replica, source in zip(replicas, (layer, other), strict=True):
+        vars(replica).update(source._parameters)
+    assert torch.equal(replicas[0](x), layer(x)) and replicas[0](x).any()
+    assert [torch.equal(replica(x), other(x)) for replica in replicas] == [False, True]
 
 
 def test_a_write_reaches_tied_layers_and_is_saved_but_spares_copies(tmp_path):
