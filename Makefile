@@ -29,12 +29,12 @@ lint-workflows: $(VENV)/developing
 	actionlint $(WORKFLOWS)
 	$(BIN)/zizmor --offline --quiet --config .github/zizmor.yml action.yml $(WORKFLOWS)
 
-$(VENV)/installed: pyproject.toml setup.py $(shell find hfquant/kernels/csrc -name '*.[ch]')
+$(VENV)/installed: pyproject.toml .ci/floors.txt setup.py $(shell find hfquant/kernels/csrc -name '*.[ch]')
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0 $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --constraint .ci/floors.txt torch $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(BIN)/pip install --quiet --constraint .ci/floors.txt --editable .
 	touch $@
 
 $(VENV)/developing: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint .ci/floors.txt --editable '.[dev]'
 	touch $@

@@ -11,7 +11,6 @@ from transformers import DynamicCache
 from turns import Call
 
 from hfquant.data.samples import Sample
-from hfquant.engine.runner import CACHE_FIELD
 from hfquant.pipeline.source_model import SourceModel
 
 SHORT_TEXT = "The ferry leaves at noon today."  # 9 tokens for BERT
@@ -72,15 +71,14 @@ def _prepare_generation(model: Any, ids: Tensor, steps: int, cached: int) -> Cal
     if not cached:
         return Call(generate)
     cache = DynamicCache(config=model.config)
-    with_cache = {CACHE_FIELD: cache}
-    model(ids[:, :cached], **with_cache, use_cache=True, logits_to_keep=1)
+    model(ids[:, :cached], cache=cache, use_cache=True, logits_to_keep=1)
 
     def rewind() -> None:
         """Cropping takes the cache out of the engine's layout. One more token puts it back, as it is in a chat."""
         cache.crop(cached - 1 - cache.get_seq_length())
-        model(ids[:, cached - 1 : cached], **with_cache, use_cache=True)
+        model(ids[:, cached - 1 : cached], cache=cache, use_cache=True)
 
-    return Call(partial(generate, **with_cache), rewind)
+    return Call(partial(generate, cache=cache), rewind)
 
 
 def clips_of(source: SourceModel) -> list[Tensor]:

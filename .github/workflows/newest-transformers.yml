@@ -1,4 +1,4 @@
-# Loading rests on private parts of transformers, which any release may change.
+# Loading rests on private parts of transformers, and adapters on those of PEFT, which any release may change.
 name: Newest transformers
 
 on:
@@ -21,10 +21,12 @@ jobs:
       - run: make .venv/developing
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
-      - name: Upgrade transformers, even past another package's cap
+      - name: Upgrade from the floors, and transformers even past another package's cap
         run: |
+          .venv/bin/pip install --upgrade accelerate compressed-tensors datasets huggingface-hub onnx onnx-ir \
+            onnxruntime onnxscript peft sentence-transformers
           .venv/bin/pip install --upgrade transformers
-          .venv/bin/pip show transformers
+          .venv/bin/pip list
       - run: make test
         env:
           PYTEST_ADDOPTS: --ignore tests/kernels/test_instruction_sets.py  # C alone, with tools of its own

@@ -39,8 +39,8 @@ jobs:
         with: {persist-credentials: false}
       - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
-      - run: python -m pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-      - run: python -m pip install --editable '.[dev]'
+      - run: python -m pip install --constraint .ci/floors.txt torch --index-url https://download.pytorch.org/whl/cpu
+      - run: python -m pip install --constraint .ci/floors.txt --editable '.[dev]'
       - name: Check that the kernels were built, since the install succeeds without them
         run: python -c 'from hfquant.kernels import cpu; assert cpu.backend()'
       - if: runner.os != 'Windows'

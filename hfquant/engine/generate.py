@@ -28,12 +28,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.decoder import Decoder
 from hfquant.engine.forward import EngineForward, StandIn, require_plain_inference
-from hfquant.engine.runner import CACHE_FIELD
 from hfquant.engine.understanding import is_library_code
 
 # What the loop stands in for, or calls. A model or a user that changes one of these gets transformers' loop.
 REPLACED = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-LOOP_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", CACHE_FIELD}
+LOOP_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache"}
 OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus", "tokenizer")  # `tokenizer` would not be passed on
 
 
@@ -86,7 +85,7 @@ def _require_plain_sampling(model: Any, config: GenerationConfig, model_kwargs: 
         raise _DeclinedError from None
     is_sampling = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
     given = {name for name, value in model_kwargs.items() if value is not None}
-    is_usual = given <= LOOP_ARGUMENTS and CACHE_FIELD in given and config.use_cache and not config.token_healing
+    is_usual = given <= LOOP_ARGUMENTS and "cache" in given and config.use_cache and not config.token_healing
     if not (is_sampling and is_usual) or config.output_attentions or config.output_hidden_states:
         raise _DeclinedError
     if getattr(config, "is_assistant", False) or not isinstance(model.forward.current_verdict().runner, Decoder):
@@ -175,7 +174,7 @@ def _generate(model: Any, input_ids: Tensor, sampler: Sampler, model_kwargs: dic
         sampler.streamer.put(input_ids)
     logits = model._prefill(input_ids, sampler.config, model_kwargs).logits
     verdict = model.forward.verdict if model.forward.last_refusal is None else None
-    cache, mask, positions = map(model_kwargs.get, (CACHE_FIELD, "attention_mask", "position_ids"))
+    cache, mask, positions = map(model_kwargs.get, ("cache", "attention_mask", "position_ids"))
     sequences, finished = input_ids.long().numpy(), [False] * len(input_ids)
     while True:
         tokens = sampler.choose(input_ids, logits[:, -1].float(), finished)
@@ -192,7 +191,7 @@ def _generate(model: Any, input_ids: Tensor, sampler: Sampler, model_kwargs: dic
         sampler.streamer.end()
     if not sampler.config.return_dict_in_generate:
         return input_ids.clone()
-    extras = {"scores": sampler.scores, "logits": sampler.logits, CACHE_FIELD: cache}
+    extras = {"scores": sampler.scores, "logits": sampler.logits, "cache": cache}
     return GenerateDecoderOnlyOutput(sequences=input_ids.clone(), **extras)
 
 
@@ -202,5 +201,5 @@ def _step(model: Any, runner: Any, ids: Tensor, mask: Tensor | None, positions: 
             return runner.step(ids, mask, positions, cache, 1)["logits"]
         except UnsupportedError:
             pass
-    arguments = {"attention_mask": mask, "position_ids": positions, CACHE_FIELD: cache}
+    arguments = {"attention_mask": mask, "position_ids": positions, "cache": cache}
     return model(input_ids=ids, **arguments, use_cache=True, return_dict=True).logits

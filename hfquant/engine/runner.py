@@ -2,21 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.program import Sizes
 from hfquant.kernels.base import PLAIN_TENSORS
 
-# What this version of transformers calls the KV cache in its outputs. A runner always gets it as `cache`.
-CACHE_FIELD = "cache" if "cache" in [field.name for field in fields(CausalLMOutputWithPast)] else "past_key_values"
 PROBE_TOKENS = 9
 
 

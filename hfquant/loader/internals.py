@@ -17,8 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfquant.errors import HfquantError
 
-NEWEST_TESTED = "5.27"
-VERSION = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
+TESTED_VERSION = "5.27.1"
 
 Transform = Any  # a WeightRenaming, which maps one name to another, or a WeightConverter, which also fuses or splits
 
@@ -26,7 +25,7 @@ Transform = Any  # a WeightRenaming, which maps one name to another, or a Weight
 def _lacking(part: str) -> HfquantError:
     return HfquantError(
         f"hfquant needs {part}, which transformers {transformers.__version__} does not have. "
-        f"Upgrade hfquant, or run `pip install 'transformers=={NEWEST_TESTED}.*'`."
+        f"Upgrade hfquant, or run `pip install 'transformers=={TESTED_VERSION}'`."
     )
 
 
@@ -116,6 +115,7 @@ def require_quantizer_hooks() -> None:
         "_process_model_after_weight_loading",
         "get_state_dict_and_metadata",
         "remove_quantization_config",
+        "update_attn_implementation",
         "update_device_map",
         "update_weight_conversions",
     ):

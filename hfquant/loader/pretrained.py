@@ -45,7 +45,7 @@ def from_pretrained(pretrained_model_name_or_path: str | PathLike[str], **kwargs
     try:
         return model_class(config).from_pretrained(pretrained_model_name_or_path, **kwargs)
     except ValueError as error:
-        # transformers 5.27 refuses such an index with a plain ValueError, before the quantizer can check it.
+        # transformers refuses such an index with a plain ValueError, before the quantizer can check it.
         if "points outside the model directory" in str(error):
             raise CheckpointError(INDEX_LEAVES_FOLDER) from error
         raise

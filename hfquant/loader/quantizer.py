@@ -1,7 +1,6 @@
 """How transformers loads and saves a checkpoint."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,16 @@ from transformers.quantizers import HfQuantizer
 
 from hfquant.checkpoint import rebuild
 from hfquant.checkpoint.manifest import Manifest
-from hfquant.checkpoint.reader import Stored, open_tensors
+from hfquant.checkpoint.reader import open_tensors
 from hfquant.checkpoint.verify import check_headers
 from hfquant.engine.attach import detach_engine
-from hfquant.errors import CheckpointError, some
+from hfquant.errors import CheckpointError
 from hfquant.layers.folding import restore_folded_norms
 from hfquant.layers.swap import dequantize, install
 from hfquant.loader import internals
 from hfquant.loader.config import HfquantConfig
 from hfquant.loader.naming import Renamer
 
-# transformers 5.17 loads a tensor of the wrong shape as it is, if the model has a quantizer.
-CHECKS_SHAPES = internals.VERSION >= (5, 27)
 INDEX_LEAVES_FOLDER = "The checkpoint's index names a file outside its folder."
 
 
@@ -59,8 +56,6 @@ class CheckpointQuantizer(HfQuantizer):
         config.dtype = getattr(torch, source.dtype) if self.on_gpu else torch.float32
         return config
 
-    update_tp_plan = update_attn_implementation  # transformers 5.17 calls this hook at that point instead
-
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
@@ -78,8 +73,6 @@ class CheckpointQuantizer(HfQuantizer):
         self.folded = rebuild.fold(model, manifest, rename)
         for names, stored in rebuild.match_weights(model, manifest, rename):
             install(model, names, manifest.weights[stored])
-        if checkpoint_files and not CHECKS_SHAPES:
-            _refuse_other_shapes(model, tensors, rename)
 
         internals.ignore_unexpected(model, {*manifest.weights, *map(rename, manifest.weights)})  # the guards
 
@@ -138,14 +131,6 @@ def mark_quantized(model: PreTrainedModel, manifest: Manifest) -> None:
     model.hf_quantizer = CheckpointQuantizer(config)
     model.is_quantized, model.quantization_method = True, config.quant_method
     internals.save_under_model_names(model)
-
-
-def _refuse_other_shapes(model: PreTrainedModel, tensors: dict[str, Stored], rename: Callable[[str], str]) -> None:
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    if misfits := [key for key, stored in tensors.items() if shapes.get(rename(key), stored.shape) != stored.shape]:
-        raise CheckpointError(
-            f"The checkpoint's {some(misfits)} does not fit this model. A head of another size needs transformers 5.27."
-        )
 
 
 def _own_files(checkpoint_files: list[str], name_or_path: str) -> list[Path]:

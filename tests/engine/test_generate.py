@@ -10,7 +10,6 @@ import transformers as tf
 from engine_checks import lively, with_engine
 
 from hfquant.engine import generate
-from hfquant.engine.runner import CACHE_FIELD
 
 IDS = torch.randint(5, tiny.VOCABULARY, (3, 7), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(7) >= torch.tensor([0, 3, 5])[:, None]).long()
@@ -52,7 +51,7 @@ def test_tokens_scores_and_logits_are_transformers_own(model, loops, name):
     assert len(loops) == 1 and found.keys() == expected.keys() and torch.equal(found.sequences, expected.sequences)
     for field in ("scores", "logits"):
         assert torch.equal(torch.stack(found[field]), torch.stack(expected[field]))
-    assert found[CACHE_FIELD].get_seq_length() == expected[CACHE_FIELD].get_seq_length()
+    assert found["cache"].get_seq_length() == expected["cache"].get_seq_length()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_other_kinds_of_decoding_keep_transformers_loop(model, loops, settings):
 def test_a_chat_continues_from_its_cache(model, loops):
     first = model.generate(IDS[:1], max_new_tokens=5, return_dict_in_generate=True)
     history = torch.cat([first.sequences, IDS[1:2]], 1)
-    continued = model.generate(history, max_new_tokens=8, **{CACHE_FIELD: first[CACHE_FIELD]})
+    continued = model.generate(history, max_new_tokens=8, cache=first["cache"])
     assert torch.equal(continued, model.generate(history, max_new_tokens=8)) and len(loops) == 3
 
 
@@ -125,7 +124,7 @@ def test_autocast_keeps_transformers_loop(loops):
 def test_threads_copy_one_prompts_cache_at_once(model):
     for _ in range(10):
         with torch.no_grad():
-            cache = model(IDS)[CACHE_FIELD]
+            cache = model(IDS)["cache"]
         with ThreadPoolExecutor(4) as threads:
             copies = list(threads.map(copy.deepcopy, [cache] * 4))
         assert all(torch.equal(other.layers[1].keys, cache.layers[1].keys) for other in copies)

@@ -5,8 +5,6 @@ import torch
 from engine_checks import assert_same, lively, ran_natively, with_engine
 from transformers import T5Config, T5EncoderModel, T5ForConditionalGeneration, T5Model
 
-from hfquant.engine.runner import CACHE_FIELD
-
 VOCABULARY = 90
 VARIANTS = {
     "original": {},
@@ -80,14 +78,14 @@ def test_a_cache_passes_between_the_engine_and_the_plain_layers():
     source, target = {"input_ids": ids(3, 21), "attention_mask": masks(21)[:3]}, ids(3, 40)
     expected, cache, start = plain(**source, decoder_input_ids=target).logits, None, 0
     for model, end in [(native, 3), (native, 4), (plain, 6), (native, 23), (native, 24), (plain, 25), (native, 40)]:
-        output = model(**source, decoder_input_ids=target[:, start:end], **{CACHE_FIELD: cache})
+        output = model(**source, decoder_input_ids=target[:, start:end], cache=cache)
         torch.testing.assert_close(output.logits, expected[:, start:end], rtol=0, atol=1e-3)
         cache, start = output[1], end
         assert ran_natively(native) and cache.is_updated == {0: True, 1: True} and cache.get_seq_length() == end
 
     cache.reset()  # so the next source gives new cross-attention keys
     other = {"input_ids": ids(3, 21, seed=1), "decoder_input_ids": target}
-    assert_same(native(**other, **{CACHE_FIELD: cache}), plain(**other))
+    assert_same(native(**other, cache=cache), plain(**other))
     assert ran_natively(native)
 
 
@@ -97,7 +95,7 @@ def test_reordering_follows_each_rows_source(order):
     source, target, order = ids(2, 21)[[0, 0, 1]], ids(3, 6), torch.tensor(order)
     cache = native(source, decoder_input_ids=target[:, :5])[1]
     cache.reorder_cache(order)
-    found = native(source[order], decoder_input_ids=target[order, 5:], **{CACHE_FIELD: cache}).logits
+    found = native(source[order], decoder_input_ids=target[order, 5:], cache=cache).logits
     assert ran_natively(native)
     torch.testing.assert_close(found, plain(source, decoder_input_ids=target).logits[order, 5:], rtol=0, atol=1e-3)
 
@@ -109,9 +107,9 @@ def test_a_cache_whose_flags_were_cleared_takes_the_plain_layers():
     cache.is_updated[1] = False
     untouched = copy.deepcopy(cache)
     with pytest.raises(RuntimeError):  # transformers appends the keys a second time, and they no longer fit its bias
-        plain(**call, **{CACHE_FIELD: untouched})
+        plain(**call, cache=untouched)
     with pytest.raises(RuntimeError):
-        native(**call, **{CACHE_FIELD: cache})
+        native(**call, cache=cache)
 
 
 def test_models_without_a_runner_run_their_stacks_natively():

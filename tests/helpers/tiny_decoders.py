@@ -4,8 +4,6 @@ import torch
 import transformers
 from engine_checks import assert_same, lively, ran_natively, with_engine
 
-from hfquant.engine.runner import CACHE_FIELD
-
 VOCABULARY, WINDOW = 101, 6
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZES = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 2100}
@@ -48,7 +46,7 @@ def masks(length):
 
 
 def cache_of(output):
-    return output[CACHE_FIELD]
+    return output["cache"]
 
 
 def agree(native, plain, *args, **kwargs):

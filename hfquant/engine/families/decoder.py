@@ -18,7 +18,7 @@ from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.graph import UNLIMITED, Graph
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program, Sizes
-from hfquant.engine.runner import CACHE_FIELD, Runner, batch_and_length, key_mask, per_token
+from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token
 
 
 class Variant(NamedTuple):
@@ -134,8 +134,8 @@ class Decoder(Runner):
             input_ids, attention_mask, position_ids, cache, logits_to_keep, inputs_embeds, token_type_ids, is_causal
         )
         if scored is not None:
-            return SequenceClassifierOutputWithPast(logits=outputs["logits"][scored], **{CACHE_FIELD: cache})
-        return (self.base_output if self.lm_head is None else self.language_output)(**outputs, **{CACHE_FIELD: cache})
+            return SequenceClassifierOutputWithPast(logits=outputs["logits"][scored], cache=cache)
+        return (self.base_output if self.lm_head is None else self.language_output)(**outputs, cache=cache)
 
     def scored_tokens(self, input_ids: Any) -> tuple[Tensor, Tensor | int]:
         """The index of each text's last token that is not the config's padding. The mask has no say in it."""

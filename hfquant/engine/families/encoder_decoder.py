@@ -20,7 +20,7 @@ from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.graph import Graph, Memory
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program
-from hfquant.engine.runner import CACHE_FIELD, PROBE_TOKENS, Runner, batch_and_length, key_mask
+from hfquant.engine.runner import PROBE_TOKENS, Runner, batch_and_length, key_mask
 
 Head = Callable[[Graph, Value], Value]  # from the last hidden state to the logits
 
@@ -168,11 +168,11 @@ class Step:
         return y
 
     def stack_output(self, y: Tensor) -> BaseModelOutputWithPastAndCrossAttentions:
-        fields: dict[str, Any] = {"last_hidden_state": y, CACHE_FIELD: self.cache}
+        fields: dict[str, Any] = {"last_hidden_state": y, "cache": self.cache}
         return BaseModelOutputWithPastAndCrossAttentions(**fields)
 
     def language_output(self, logits: Tensor, encoded: BaseModelOutput) -> Seq2SeqLMOutput:
-        fields: dict[str, Any] = {"logits": logits, CACHE_FIELD: self.cache}
+        fields: dict[str, Any] = {"logits": logits, "cache": self.cache}
         return Seq2SeqLMOutput(
             **fields,
             encoder_last_hidden_state=encoded.last_hidden_state,
