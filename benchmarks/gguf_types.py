@@ -1,20 +1,23 @@
 """Compares hfquant's GGUF files with llama-quantize's of the same types, in llama.cpp, on several kinds of text.
 
-    python benchmarks/gguf_types.py SOURCE OURS.gguf... --imatrix-text FILE --texts FILE... [--speed]
+    python benchmarks/gguf_types.py SOURCE OURS.gguf... --imatrix-text FILE --texts FILE... [OPTIONS]
 
 It needs llama-cpp-python, and llama-imatrix and llama-quantize on PATH.
 """
 
 import argparse
+import ctypes
 import statistics
 import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
 
+import peft
 import torch
 from runtimes import LlamaCpp
 from torch import Tensor
+from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 from turns import Call, speedup, time_in_turns
 
 import hfquant
@@ -23,8 +26,9 @@ from hfquant.pipeline.source_model import SourceModel
 
 WIDTH, WINDOWS, IMATRIX_WINDOWS = 512, 3, 32
 SCORED = WIDTH // 2  # the last predictions of each window
+PENALTY, PENALIZED_TOKENS = 1.1, 64  # Ollama's defaults
 
-Window = tuple[list[int], Tensor]  # token ids, and the source's log probabilities
+Window = tuple[list[int], Tensor]  # token ids, and the source's logits
 
 
 def llama_quantize(source: str, mix: str, text: Path, folder: Path) -> Path:
@@ -41,19 +45,38 @@ def llama_quantize(source: str, mix: str, text: Path, folder: Path) -> Path:
     return wanted
 
 
-def windows(source: SourceModel, text: Path) -> list[Window]:
+def windows(source: SourceModel, reference: torch.nn.Module, text: Path) -> list[Window]:
     ids = source.task.inputs.processor(text.read_text(encoding="utf-8")[: 20 * WIDTH * WINDOWS], verbose=False)
     rows = torch.tensor(ids.input_ids[: WIDTH * WINDOWS]).view(WINDOWS, 1, WIDTH)
-    return [(row[0].tolist(), source.bench.reference(row).logits[0, -SCORED:].log_softmax(-1)) for row in rows]
+    return [(row[0].tolist(), reference(row).logits[0, -SCORED:].clone()) for row in rows]
 
 
-def kl(runtime: LlamaCpp, some: list[Window]) -> float:
-    total = 0.0
+def penalized(ids: list[int], logits: Tensor) -> Tensor:
+    """transformers' repetition penalty has llama.cpp's formula."""
+    recent = torch.tensor(ids).unfold(0, PENALIZED_TOKENS, 1)[-SCORED:]
+    return RepetitionPenaltyLogitsProcessor(PENALTY)(recent, logits)
+
+
+def kl(runtime: LlamaCpp, some: list[Window]) -> list[float]:
+    """The mean KL as it is, and with the repetition penalty on both sides."""
+    totals = torch.zeros(2)
     for ids, expected in some:
         runtime.crop_cache(0)
-        found = torch.from_numpy(runtime.logits(ids, 0, SCORED)).log_softmax(-1)
-        total += float((expected.exp() * (expected - found)).sum(-1).mean())
-    return total / len(some)
+        pair = expected, torch.from_numpy(runtime.logits(ids, 0, SCORED))
+        for i, logits in enumerate((pair, [penalized(ids, one) for one in pair])):
+            wanted, found = (one.log_softmax(-1) for one in logits)
+            totals[i] += (wanted.exp() * (wanted - found)).sum(-1).mean()
+    return (totals / len(some)).tolist()
+
+
+def apply_lora(runtime: LlamaCpp, path: str) -> None:
+    """Does what llama.cpp's `--lora` does."""
+    api = runtime.api
+    if not (adapter := api.llama_adapter_lora_init(api.llama_get_model(runtime.context), path.encode())):
+        raise ValueError(f"llama.cpp could not load {path}.")
+    api.llama_set_adapters_lora(
+        runtime.context, (api.llama_adapter_lora_p_ctypes * 1)(adapter), 1, (ctypes.c_float * 1)(1)
+    )
 
 
 def speed_ratios(ours: LlamaCpp, theirs: LlamaCpp, ids: list[int]) -> str:
@@ -73,11 +96,17 @@ def main() -> None:
     parser.add_argument("--texts", nargs="+", type=Path, required=True, help="a file for each kind of text")
     parser.add_argument("--keep", type=Path, help="a folder to keep llama-quantize's files in, for later runs")
     parser.add_argument("--speed", action="store_true", help="in place of fidelity, our speed over theirs")
+    parser.add_argument(
+        "--lora", nargs=2, metavar=("FOLDER", "GGUF"), help="a PEFT adapter, and convert_lora_to_gguf.py's file of it"
+    )
     arguments = parser.parse_args()
     source = SourceModel(locate(arguments.source))
-    texts = {text.stem: windows(source, text) for text in arguments.texts}
+    reference = AutoModelForCausalLM.from_pretrained(arguments.source, dtype=torch.float32)
+    if arguments.lora:
+        reference = peft.PeftModel.from_pretrained(reference, arguments.lora[0]).merge_and_unload()
+    texts = {text.stem: windows(source, reference, text) for text in arguments.texts}
     if not arguments.speed:
-        print("| Type | Quantizer | MB |", " | ".join(texts), "| Mean |")
+        print("| Type | Quantizer | MB |", " | ".join(texts), "| Mean | Mean with the penalty |")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(exist_ok=True)
         for path in arguments.files:
@@ -88,8 +117,11 @@ def main() -> None:
                 print(mix, speed_ratios(ours, theirs, next(iter(texts.values()))[0][0]), flush=True)
                 continue
             for name, runtime in (("hfquant", ours), ("llama-quantize", theirs)):
-                figures = [kl(runtime, some) for some in texts.values()]
-                cells = " | ".join(f"{value:.4f}" for value in (*figures, statistics.mean(figures)))
+                if arguments.lora:
+                    apply_lora(runtime, arguments.lora[1])
+                figures, with_penalty = zip(*(kl(runtime, some) for some in texts.values()), strict=True)
+                means = statistics.mean(figures), statistics.mean(with_penalty)
+                cells = " | ".join(f"{value:.4f}" for value in (*figures, *means))
                 print(f"| {mix} | {name} | {runtime.size / 1e6:.1f} | {cells} |", flush=True)
 
 

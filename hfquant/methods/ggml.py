@@ -26,6 +26,7 @@ CANDIDATES = 16  # a square, since types with an offset try each lower end with 
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
 LEAST_SHRINK = 0.04  # with many levels, candidates that are only a step apart would round most values alike
 HEADROOM = 1.1  # of a super-block's largest scale, since GPTQ widens the blocks that it reaches late
+IMPORTANCE_DAMPING = 0.1  # of the mean importance, since a channel that was quiet may not be so on other text
 RATED_WEIGHTS = 1 << 14
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
@@ -37,12 +38,15 @@ class RoundGgml(GptqMethod):
         return GGML_FORMATS[self.type]
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
+        """`observed` is a Hessian, or only its diagonal, which weights the search for a scale and gives no feedback."""
         return encode_rows(job, {}, observed, partial(self._encoder_for, job))
 
     def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
-        format, gptq = self.format(), None
+        format, gptq, importance = self.format(), None, None
         order = torch.arange(job.weight.geometry.columns)
-        if observed is not None:
+        if observed is not None and observed.ndim == 1:
+            importance = observed / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
+        elif observed is not None:
             # Gptq puts whole blocks in act-order. This does the same for the columns inside each.
             within = observed.diagonal().view(-1, format.block).argsort(descending=True, stable=True).cpu()
             order = order.view_as(within).gather(1, within).flatten()
@@ -50,7 +54,7 @@ class RoundGgml(GptqMethod):
         names = list(job.encoding.layout)
 
         def round_rows(rows: Tensor) -> Chunk:
-            parts = Rounder(format, rows[:, order]).round(gptq)
+            parts = Rounder(format, rows[:, order], importance).round(gptq)
             return itemgetter(*names)(parts | {"codes": parts["codes"][:, order.argsort()]})
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
@@ -80,6 +84,7 @@ class Rounder:
 
     format: GgmlFormat
     rows: Tensor
+    importance: Tensor | None = None  # [columns]: the weight of each one's squared error, when there is no GPTQ
 
     def round(self, gptq: Gptq | None) -> Parts:
         format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
@@ -89,7 +94,7 @@ class Rounder:
         def round_block(number: int, values: Tensor, factor: Tensor | None) -> Tensor:
             values = values.float()
             scale, offset = self.storable(number, *self.candidates(values))
-            levels, cost = self.try_grids(values, scale, offset, factor)
+            levels, cost = self.try_grids(number, values, scale, offset, factor)
             best = cost.argmin(1, keepdim=True)
             scale, offset = scale.gather(1, best), offset.gather(1, best)
             levels = levels.gather(2, best.expand(format.block, -1, -1))[:, :, 0].T.contiguous()
@@ -152,14 +157,19 @@ class Rounder:
         )
         return scale, offset
 
-    def try_grids(self, values: Tensor, scale: Tensor, offset: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor]:
+    def try_grids(
+        self, number: int, values: Tensor, scale: Tensor, offset: Tensor, factor: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Each candidate's levels, and its cost as [rows, candidates]. `factor` is GPTQ's U for this block."""
         # The work is in units of each candidate's scale. A scale of zero takes a tiny unit, to keep its cost right.
         unit = torch.where(scale == 0, SMALLEST_HALF / 256, scale)
         pending = (values.T[:, :, None] - offset).div_(unit).contiguous()
         if factor is None:
             levels = self.nearest(pending)
-            return levels, pending.sub_(levels).square_().sum(0) * unit.square()
+            squares = pending.sub_(levels).square_()
+            if self.importance is not None:
+                squares *= self.importance.view(-1, self.format.block, 1, 1)[number]
+            return levels, squares.sum(0) * unit.square()
         feedback, weights = (factor / factor.diagonal()[:, None]).float(), factor.diagonal().float() ** -2
         levels, errors = torch.empty_like(pending), pending.flatten(1)  # each column is overwritten by its error
         for i, (column, rounded) in enumerate(zip(errors, levels.flatten(1), strict=True)):

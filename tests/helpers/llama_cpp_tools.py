@@ -56,9 +56,9 @@ def _evaluate(path, text, context, *options):
         return np.fromfile(ids, np.int32).tolist(), torch.from_numpy(values)
 
 
-def last_logits(path, text, context=256):
+def last_logits(path, text, context=256, lora=None):
     """The ids that llama.cpp read, and its logits after the last of them."""
-    return _evaluate(path, text, context)
+    return _evaluate(path, text, context, *(("--lora", lora) if lora else ()))
 
 
 def embedding(path, text, context=256):

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from gguf import GGUFValue, GGUFValueType, Keys
+from gguf import MODEL_ARCH_NAMES, GGUFValue, GGUFValueType, Keys
 
 from hfquant.errors import InputError, some
+from hfquant.exports.gguf.base_names import missing_tensors, require_known_names, require_right_names
 from hfquant.exports.gguf.layout import Layout
 from hfquant.exports.gguf.matching import FLOAT_TYPES, Matcher
 from hfquant.exports.gguf.reader import GgufFile, read_gguf
@@ -25,10 +26,12 @@ def layout_from_base(path: Path, float_weights: FloatWeights) -> Layout:
     """Reads every weight, to prove that the file holds this model. Its metadata is taken on trust."""
     base = read_gguf(path)
     architecture = _check_usable(base, path.name)
+    require_known_names(base.tensors, architecture, path.name)
     matcher = Matcher(float_weights, architecture, base.tensors)
     tensors = [matcher.match(name) for name in base.tensors]
+    require_right_names(tensors, float_weights, architecture, path.name)
     is_embedder = Keys.LLM.POOLING_TYPE.format(arch=architecture) in base.metadata
-    if lost := left_out(float_weights, tensors, is_embedder):
+    if lost := left_out(float_weights, tensors, is_embedder) or missing_tensors(tensors, float_weights, architecture):
         raise InputError(f"{path.name} lacks {some(lost)}, which this model uses. Give a GGUF file of the same model.")
     metadata = {
         key: entry for key, entry in base.metadata.items() if not key.startswith(STORAGE_KEYS) and not _is_empty(entry)
@@ -45,6 +48,9 @@ def _check_usable(base: GgufFile, name: str) -> str:
     architecture = base.metadata.get(Keys.General.ARCHITECTURE)
     if architecture is None or not isinstance(architecture.value, str) or not architecture.value or not base.tensors:
         raise InputError(f"{name} holds no model: it has no {Keys.General.ARCHITECTURE}, or no tensors.")
+    is_known = architecture.value in MODEL_ARCH_NAMES.values()
+    if not is_known and Keys.LLM.BLOCK_COUNT.format(arch=architecture.value) not in base.metadata:
+        raise InputError(f"{name} is damaged: it has no settings for its architecture, {architecture.value[:80]!a}.")
     return architecture.value
 
 

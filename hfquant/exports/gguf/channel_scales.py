@@ -7,18 +7,17 @@ best c is near sqrt(input size / weight size). It also evens out the activations
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from hfquant.common.progress import track
+from hfquant.exports.gguf.activations import input_squares
 from hfquant.exports.gguf.edits import Edits
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods.calibration.batches import Calibration, without_padding
+from hfquant.methods.calibration.batches import Calibration
 
 PRE_NORM = ("llama", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2")  # a norm's output goes only into matrices
 INPUT_POWER, WEIGHT_POWER = 0.2, 0.5  # GPTQ already protects large inputs, so they get less than the square root
@@ -79,22 +78,6 @@ def _channels(tensors: dict[str, FileTensor], layout: Layout) -> Iterator[Channe
     head = named("", "output")
     if is_pre_norm and head and head[0].source != tensors["token_embd.weight"].source:
         yield from plain(with_bias("", "output_norm"), head)
-
-
-@torch.no_grad()
-def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """For each named module, the sum of each input channel's squares."""
-    sums: dict[str, Tensor] = {}
-
-    def add(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        sums[name] = without_padding(inputs[0], batch).float().square().sum(0).cpu() + sums.get(name, 0)
-
-    with ExitStack() as cleanup:
-        for name, module in modules.items():
-            cleanup.callback(module.register_forward_pre_hook(partial(add, name)).remove)
-        for batch in track(calibration.batches, "Measuring each channel's size"):
-            calibration.run(batch)
-    return sums
 
 
 def _best_scales(channels: Channels, input_squares: Tensor, floats: FloatWeights) -> Tensor:

@@ -1,4 +1,7 @@
-"""Changes to a model's weights that leave its float function as it is, and make them easier to round."""
+"""`rescale_weights`: changes to a model's weights that keep its probabilities, and make the weights easier to round.
+
+They are not the default, since a LoRA adapter no longer fits the weights, and the logits may be shifted.
+"""
 
 from collections.abc import Callable
 

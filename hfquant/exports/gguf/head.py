@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from hfquant.exports.gguf.channel_scales import input_squares
+from hfquant.exports.gguf.activations import input_squares
 from hfquant.exports.gguf.edits import Edits
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.formats.base import split_columns

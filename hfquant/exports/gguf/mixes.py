@@ -1,7 +1,7 @@
 """Which type each tensor gets under a name such as Q4_K_M.
 
-These are llama-quantize's choices for a dense model with an importance matrix, so a file of ours is as large and as
-fast as one of theirs by the same name.
+These are llama-quantize's choices with an importance matrix, so a file of ours is as large and as fast as one of
+theirs by the same name.
 """
 
 import re
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MIXES = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q3_K_M", "Q2_K")
 FALLBACKS = {"IQ4_XS": "IQ4_NL", "Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+VALUES = ("attn_v", "attn_qkv", "attn_kv_b")  # the roles that llama-quantize counts as attention's values
 
 # The matrices that llama.cpp only multiplies by or looks rows up in. It may add or convolve others, which needs float.
 QUANTIZABLE = re.compile(
@@ -51,9 +52,10 @@ def types_of(layout: "Layout", mix: str) -> dict[str, str]:
     for tensor in layout.tensors:
         wanted = mix.removesuffix("_M").removesuffix("_S")
         if tensor.name == head and mix not in ("F16", "Q8_0"):
-            wanted = "Q6_K"
+            wanted = "Q8_0" if layout.architecture == "falcon" else "Q6_K"
         elif found := re.search(r"blk\.(\d+)\.(?:cross_)?(\w+?)(_exps|_shexp)?\.", tensor.name):
             wanted = _promotion(mix, found[2], int(found[1]), layers, _queries_per_key(layout)) or wanted
+            wanted = _large_model_promotion(layout, mix, found[2], layers, wanted) or wanted
         types[tensor.name] = fitting_type(wanted, tensor.shape[-1]) if is_quantizable(tensor) else "F32"
     return types
 
@@ -62,7 +64,7 @@ def _promotion(mix: str, role: str, layer: int, layers: int, queries_per_key: in
     """The wider type, if any, that a mix gives the matrices which are usually the most sensitive."""
     is_early = layer < layers // 8
     is_favoured = is_early or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-    is_value, has_few_keys = role in ("attn_v", "attn_qkv", "attn_kv_b"), queries_per_key >= 4
+    is_value, has_few_keys = role in VALUES, queries_per_key >= 4
     if mix in ("Q4_K_M", "Q5_K_M") and (is_value or role == "ffn_down") and is_favoured:
         return "Q6_K"
     if is_value:
@@ -76,6 +78,18 @@ def _promotion(mix: str, role: str, layer: int, layers: int, queries_per_key: in
         early = {"Q4_K_S": "Q5_K", "Q4_0": "Q4_1", "Q5_0": "Q5_1"} if is_early else {}
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if layer < layers // 16 else "Q4_K", **early}.get(mix)
     return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K"}.get(mix) if role == "attn_output" else None
+
+
+def _large_model_promotion(layout: "Layout", mix: str, role: str, layers: int, wanted: str) -> str | None:
+    """With eight experts, or at 70B, attention is so small a part of the file that it gets wider types still."""
+    experts = layout.metadata.get(f"{layout.architecture}.expert_count")
+    if experts and experts.value == 8 and mix != "F16":
+        if role in (*VALUES, "attn_k"):
+            return "Q8_0"
+        if role == "attn_output" and mix in ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS"):
+            return "Q5_K"
+    is_70b = layers == 80 and _queries_per_key(layout) > 1
+    return "Q5_K" if is_70b and role in VALUES and wanted in ("Q3_K", "Q4_K") else None
 
 
 def _queries_per_key(layout: "Layout") -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from hfquant.common.progress import log
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.mixes import MIXES, fitting_type, is_quantizable, tensor_bytes, types_of
-from hfquant.formats.ggml import GGML_FORMATS
+from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.effort import TOKENS_PER_BATCH
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
@@ -84,7 +84,7 @@ def search(
 def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Allocator:
     """Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each."""
     encoder.effort.announce_search(list(encoder.weights.values()), encoder.tokens, SEARCH_BATCHES * TOKENS_PER_BATCH)
-    floats = encoder.easier
+    floats = encoder.to_round
     jobs: list[Job] = [encoder.job(name, "Q8_0", floats, calibrates=True) for name in cut_from]
     sensitivity = measure_sensitivity(jobs, encoder.calibration(floats).thinned(SEARCH_BATCHES))
     sizes, losses = np.zeros((2, len(jobs), len(LADDER)))
@@ -92,6 +92,9 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]
         sample, own = tensors[0].read(floats.tensors).flatten(0, -2), sensitivity[job.weight.name]
         errors = {type: relative_error(GGML_FORMATS[type], sample) for type in set(types) - {"F16"}}
+        if job.weight.name == encoder.head:
+            for type in (type for type in errors if GGML_FORMATS[type].super_block == SUPER_BLOCK):
+                errors[type] += encoder.head_noise
         sizes[i] = [sum(tensor_bytes(tensor.shape, type) for tensor in tensors) for type in types]
         factor = own.rounded if "embedding" in job.weight.kinds else own.with_gptq
         losses[i] = [errors.get(type, 0) * factor for type in types]

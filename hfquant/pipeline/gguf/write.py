@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,17 +15,18 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
+from hfquant.exports.gguf.activations import input_squares, rounding_noise
 from hfquant.exports.gguf.blocks import pack
 from hfquant.exports.gguf.equivalences import easier_weights
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.writer import GgufWriter
 from hfquant.formats import Matrix
 from hfquant.formats.base import row_chunks
-from hfquant.formats.ggml import GGML_FORMATS
+from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
-from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.batches import Calibration, observable
 from hfquant.methods.calibration.effort import Effort, choose_effort
 from hfquant.methods.calibration.output_hessian import output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
@@ -37,6 +38,9 @@ from hfquant.report.results import Layer
 
 CHANNEL_TOKENS = 3072
 TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
+# Where 256 of a head's inputs cannot share a step, it takes this type: the widest in blocks of 32 that is no larger
+# than Q6_K. Its weights add about 0.001 more to the relative squared error, so the inputs must save well over that.
+HEAD_FOR_OUTLIERS, OUTLIER_NOISE = "Q5_1", 0.01
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
 
 
@@ -45,7 +49,7 @@ def write_files(source: SourceModel, recipe: GgufRecipe, plans: dict[Path, FileP
     first = next(iter(plans))
     with TemporaryDirectory(dir=first.parent, prefix=".") as scratch:
         encoder = Encoder(source, recipe, plans[first].layout, Path(scratch))
-        return {path: encoder.write(plan, path) for path, plan in plans.items()}
+        return {path: encoder.write(encoder.with_fitting_head(plan), path) for path, plan in plans.items()}
 
 
 @dataclass
@@ -64,7 +68,8 @@ class Encoder:
         """Whether the tensor's rows are rows of one of the model's matrices, so that calibration can serve it."""
         if (weight := self.weights.get(str(tensor.source))) is None or tensor.offset:
             return False
-        is_plain = len(tensor.shape) == len(weight.geometry.shape) == 2
+        rank = len(weight.geometry.shape)  # three for a stack of experts, whose rows are counted end to end
+        is_plain = len(tensor.shape) == rank and (rank == 2 or not tensor.transposed)
         return is_plain and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
     @cached_property
@@ -78,12 +83,51 @@ class Encoder:
     def calibration(self, weights: FloatWeights | None = None) -> Calibration:
         return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
 
-    @cached_property
-    def easier(self) -> FloatWeights:
-        """The same float function, in weights that round better. The channels' sizes take little text to measure."""
-        self.source.require_calibration(self.recipe.name)
+    def short_calibration(self, weights: FloatWeights) -> Calibration:
+        """The channels' sizes take little text to measure."""
         tokens = min(CHANNEL_TOKENS, self.recipe.calibration_tokens or CHANNEL_TOKENS)
-        return easier_weights(self.source.float_weights, self.layout, partial(self.source.calibration, tokens, False))
+        return self.source.calibration(tokens, False, weights)
+
+    @cached_property
+    def to_round(self) -> FloatWeights:
+        """The source's own weights, unless the recipe has them rescaled."""
+        self.source.require_calibration(self.recipe.name)
+        floats = self.source.float_weights
+        return easier_weights(floats, self.layout, self.short_calibration) if self.recipe.rescale_weights else floats
+
+    @cached_property
+    def input_squares(self) -> dict[str, Tensor]:
+        """For each matrix whose inputs can be observed, the sum of each input channel's squares."""
+        calibration = self.short_calibration(self.to_round)
+        layers = {name: use.layer for name, weight in self.weights.items() for use in weight.uses if observable(use)}
+        modules = {name: calibration.model.get_submodule(layer) for name, layer in layers.items()}
+        return {name: sums for name, sums in input_squares(calibration, modules).items() if sums.isfinite().all()}
+
+    @cached_property
+    def head(self) -> str | None:
+        """The name of the weight that gives a language model's logits."""
+        by_name = {tensor.name: tensor for tensor in self.layout.tensors}
+        tensor = by_name.get("output.weight", by_name.get("token_embd.weight"))
+        weight = self.weights.get(str(tensor.source)) if tensor else None
+        return weight.name if weight and "linear" in weight.kinds else None
+
+    @cached_property
+    def head_noise(self) -> float:
+        """The error that a type with super-blocks would add to the head's inputs, or zero if it is too small to count.
+
+        Three of gpt2's are over 180 times the median, and leave nothing of the others that share their step.
+        """
+        if self.head is None or self.weights[self.head].geometry.columns % SUPER_BLOCK:
+            return 0.0
+        squares = self.input_squares.get(self.head)
+        noise = 0.0 if squares is None else rounding_noise(squares, SUPER_BLOCK) - rounding_noise(squares, 32)
+        return noise if noise > OUTLIER_NOISE else 0.0
+
+    def with_fitting_head(self, plan: FilePlan) -> FilePlan:
+        heads = [t.name for t in self.layout.tensors if t.source == self.head and plan.types[t.name] == "Q6_K"]
+        if not (heads and self.head_noise):
+            return plan
+        return replace(plan, types=plan.types | dict.fromkeys(heads, HEAD_FOR_OUTLIERS))
 
     @cached_property
     def output_hessians(self) -> dict[str, Stored]:
@@ -91,7 +135,7 @@ class Encoder:
             return {}
         sources = (str(t.source) for t in self.layout.tensors if TWO_SIDED.search(t.name) and self.shares_rows(t))
         weights = [self.weights[name] for name in dict.fromkeys(sources)]
-        return output_hessians(weights, self.calibration(self.easier).thinned(batches), self.scratch)
+        return output_hessians(weights, self.calibration(self.to_round).thinned(batches), self.scratch)
 
     def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
         weight = self.weights[name]
@@ -100,7 +144,7 @@ class Encoder:
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:
         if plan.uses_gptq:
             self.effort.announce(list(self.weights.values()), self.tokens)
-        floats = self.easier if plan.needs_data else self.source.float_weights
+        floats = self.to_round if plan.needs_data else self.source.float_weights
         writer = GgufWriter(path, plan.metadata, plan.slots)
         encoded = self._encoded(plan, floats, self.output_hessians if plan.uses_gptq else {})
         for name, data in track(encoded, f"Writing {plan.name}", len(self.layout.tensors)):
@@ -120,7 +164,11 @@ class Encoder:
                 yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
         jobs = [self.job(name, plan.types[some[0].name], floats, plan.uses_gptq) for name, some in cut_from.items()]
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
-        for job, parts in encode_jobs(jobs, lambda: self.calibration(floats), self.effort.corrects_drift):
+        if plan.uses_gptq:
+            rounded = encode_jobs(jobs, lambda: self.calibration(floats), self.effort.corrects_drift)
+        else:
+            rounded = ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
+        for job, parts in rounded:
             packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
             for tensor in cut_from[job.weight.name]:
                 yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]

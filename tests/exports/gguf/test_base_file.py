@@ -93,7 +93,7 @@ def test_equal_vectors_are_told_apart_by_name(family, tmp_path):
     assert facts(layout_from_base(base, weights)) == facts(layout)
 
 
-def test_an_architecture_that_hfquant_does_not_describe(tmp_path):
+def mixtral_tensors():
     """Mixtral's fused gate_up_proj is [experts, 2 * width, hidden], and the file stores its two halves apart."""
     config = transformers.MixtralConfig(**gguf_models.SIZES, num_key_value_heads=2, num_local_experts=3, vocab_size=50)
     model = transformers.MixtralForCausalLM(config)
@@ -106,7 +106,11 @@ def test_an_architecture_that_hfquant_does_not_describe(tmp_path):
         roles = ["down"] if key.endswith("down_proj") else ["gate", "up"]
         for role, part in zip(roles, values.chunk(len(roles), 1), strict=True):
             tensors[f"blk.{key.split('.')[2]}.ffn_{role}_exps.weight"] = part.half()
-    weights = FloatWeights.in_memory(model)
+    return FloatWeights.in_memory(model), tensors
+
+
+def test_an_architecture_that_hfquant_does_not_describe(tmp_path):
+    weights, tensors = mixtral_tensors()
     base = write_by_package(tmp_path / "base.gguf", "llama", tensors, alignment=4096)
 
     layout = layout_from_base(base, weights)
@@ -138,6 +142,63 @@ def test_a_file_that_is_not_the_model_s_is_refused(name, change, cause, tmp_path
     weights, layout = described(tmp_path)
     with pytest.raises(InputError, match=cause):
         layout_from_base(base_with(tmp_path, weights, layout, name, change), weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "renamed", "cause"),
+    [
+        ("llama", {"blk.0.attn_v.weight": "blk.0.attn_t.weight"}, "'blk.0.attn_t.weight', which the gguf package"),
+        ("llama", {"blk.0.attn_norm.weight": "blk.0.attn_norm.weighu"}, "weighu"),
+        ("llama", {"blk.0.attn_norm.weight": "blk.00.attn_norm.weight"}, "blk.00"),
+        ("llama", {"rope_freqs.weight": "rope_freqr.weight"}, "rope_freqr"),
+        ("llama", {"rope_freqs.weight": None}, "lacks rope_freqs.weight"),
+        ("llama", {"blk.1.attn_norm.weight": "blk.3.attn_norm.weight"}, "lacks model.layers.1.input_layernorm"),
+        ("llama", {"blk.0.ffn_up.weight": "blk.0.ffn_up_exps.weight"}, "reads that weight as blk.0.ffn_up.weight"),
+        ("llama", {"blk.0.ffn_norm.weight": "blk.0.ffn_norm.bias"}, "reads that weight as blk.0.ffn_norm.weight"),
+        ("qwen2", {"token_embd.weight": "output.weight"}, "lacks token_embd.weight"),
+        (
+            "gemma2",
+            {"blk.0.attn_norm.weight": "blk.0.ffn_norm.weight", "blk.0.ffn_norm.weight": "blk.0.attn_norm.weight"},
+            "reads that weight as blk.0.attn_norm.weight",
+        ),
+    ],
+)
+def test_a_wrong_tensor_name_is_refused(family, renamed, cause, tmp_path):
+    weights, layout = described(tmp_path, family, **({"rope_parameters": LLAMA3} if family == "llama" else {}))
+    tensors = [replace(t, name=name) for t in layout.tensors if (name := renamed.get(t.name, t.name))]
+    with pytest.raises(InputError, match=cause):
+        layout_from_base(
+            gguf_models.write_float(tmp_path / "base.gguf", replace(layout, tensors=tensors), weights), weights
+        )
+
+
+def test_any_flipped_bit_in_a_name_is_refused(tmp_path):
+    weights, layout = described(tmp_path, "gemma3", num_hidden_layers=2)
+    path = gguf_models.float_gguf(tmp_path)
+    raw, generator = path.read_bytes(), random.Random(0)
+    for tensor in layout.tensors:
+        place = raw.index(tensor.name.encode()) + generator.randrange(len(tensor.name))
+        path.write_bytes(raw[:place] + bytes([raw[place] ^ 1 << generator.randrange(7)]) + raw[place + 1 :])
+        with pytest.raises(InputError):
+            layout_from_base(path, weights)
+
+
+def test_a_file_with_half_of_a_fused_weight_is_refused(tmp_path):
+    weights, tensors = mixtral_tensors()
+    del tensors["blk.1.ffn_gate_exps.weight"]
+    with pytest.raises(InputError, match=r"lacks part of model.layers.1.mlp.experts.gate_up_proj"):
+        layout_from_base(write_by_package(tmp_path / "base.gguf", "llama", tensors), weights)
+
+
+def test_a_damaged_architecture_is_refused_and_a_new_one_is_not(tmp_path):
+    weights, _ = described(tmp_path)
+    path = gguf_models.float_gguf(tmp_path)
+    raw = path.read_bytes()
+    path.write_bytes(raw.replace(b"llama", b"llamb", 1))
+    with pytest.raises(InputError, match="no settings for its architecture, 'llamb'"):
+        layout_from_base(path, weights)
+    path.write_bytes(raw.replace(b"llama", b"llamb"))
+    assert layout_from_base(path, weights).architecture == "llamb"
 
 
 def test_a_quantized_file_is_refused(tmp_path):

@@ -7,10 +7,13 @@ import pytest
 import tiny
 import torch
 
+from hfquant.exports.gguf.base_file import layout_from_base
 from hfquant.exports.gguf.decode import decoded_weights
 from hfquant.exports.gguf.describe import describe
+from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.mixes import MIXES
 from hfquant.hub.model_files import locate
+from hfquant.methods.ggml import round_matrix
 from hfquant.pipeline.gguf.plan import plan_mix
 from hfquant.pipeline.gguf.search import search, smallest_bytes
 from hfquant.pipeline.gguf.write import Encoder
@@ -23,9 +26,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}  #
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
-def encoder_of(folder):
+def encoder_of(folder, **options):
     source = open_source(locate(folder), folder, DataOptions(), False)
-    return Encoder(source, RECIPE, describe(source.float_weights, folder, "tiny"), folder)
+    return Encoder(source, RECIPE.model_copy(update=options), describe(source.float_weights, folder, "tiny"), folder)
 
 
 def outputs(encoder, weights=None):
@@ -43,10 +46,10 @@ def types_in(path):
 
 
 @pytest.mark.parametrize("family", gguf_models.FAMILIES)
-def test_the_edits_change_the_weights_and_not_the_function(family, tmp_path):
+def test_rescaling_changes_the_weights_and_not_the_function(family, tmp_path):
     gguf_models.save(tmp_path, family, pooling="mean" if "bert" in family else None)
-    encoder = encoder_of(tmp_path)
-    floats, easier = encoder.source.float_weights.tensors, encoder.easier.tensors
+    encoder = encoder_of(tmp_path, rescale_weights=True)
+    floats, easier = encoder.source.float_weights.tensors, encoder.to_round.tensors
     changed = {
         tensor.name.split(".")[-2]
         for tensor in encoder.layout.tensors
@@ -54,17 +57,17 @@ def test_the_edits_change_the_weights_and_not_the_function(family, tmp_path):
     }
     assert changed >= ({"attn_v", "attn_output"} if "bert" in family else {"attn_norm", "attn_output", "ffn_norm"})
     assert ("ffn_down" in changed) == (family not in ("bert", "xlm-roberta", "gpt2"))
-    assert divergence(outputs(encoder), outputs(encoder, encoder.easier)) < 1e-6
+    assert divergence(outputs(encoder), outputs(encoder, encoder.to_round)) < 1e-6
 
 
-def test_a_tied_head_loses_its_mean_row_and_its_outlying_inputs(tmp_path):
+def test_a_rescaled_tied_head_loses_its_mean_row_and_its_outlying_inputs(tmp_path):
     """As in gpt2: one input of the head is huge, and its column is the same in every row."""
     model = gguf_models.save(tmp_path, "gpt2", n_embd=256, n_layer=1)
     model.lm_head.weight += torch.randn(256)
     model.transformer.wpe.weight -= model.lm_head.weight.mean(0)
     model.lm_head.weight[:, 7], model.transformer.ln_f.bias[7] = 0.25, 2000
     model.save_pretrained(tmp_path)
-    encoder = encoder_of(tmp_path)
+    encoder = encoder_of(tmp_path, rescale_weights=True)
     encoder.write(plan_mix(encoder.layout, "Q6_K"), path := tmp_path / "model.gguf")
     ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
     expected = model(torch.tensor([ids])).logits[0, -1]
@@ -106,6 +109,63 @@ def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
     for mix in MIXES:
         llama_cpp_tools.run("llama-quantize", "--imatrix", tmp_path / "matrix.gguf", base, tmp_path / "theirs", mix, 1)
         assert plan_mix(layout, mix).types == types_in(tmp_path / "theirs"), mix
+
+
+def their_types(base, mix):
+    llama_cpp_tools.run("llama-quantize", base, path := base.with_name("theirs"), mix, 1)
+    return types_in(path)
+
+
+def test_a_model_as_deep_as_70b_has_llama_quantizes_types(tmp_path):
+    gguf_models.save(tmp_path, "llama", hidden_size=256, head_dim=8, intermediate_size=32, num_hidden_layers=80)
+    layout = describe(gguf_models.float_weights(tmp_path), tmp_path, "tiny")
+    assert plan_mix(layout, "Q4_K_M").types == their_types(gguf_models.float_gguf(tmp_path), "Q4_K_M")
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """The encoder of a Mixtral with eight experts, and its base file."""
+    folder, sizes = tmp_path_factory.mktemp("mixture"), WIDE | {"intermediate_size": 32}
+    gguf_models.save(dense := folder / "dense", "llama", **sizes)
+    layout = describe(gguf_models.float_weights(dense), dense, "tiny")
+    gguf_models.save(folder, "llama", kind="MixtralForCausalLM", num_local_experts=8, **sizes)
+    source, mlp = open_source(locate(folder), folder, DataOptions(), False), "model.layers.0.mlp"
+    gate, up = torch.arange(8 * 64).view(8, 2, 32).transpose(0, 1).flatten(1)
+    tensors = [tensor for tensor in layout.tensors if not str(tensor.source).startswith(mlp)] + [
+        FileTensor("blk.0.ffn_gate_inp.weight", (8, 256), f"{mlp}.gate.weight", float32=True),
+        FileTensor("blk.0.ffn_gate_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=gate),
+        FileTensor("blk.0.ffn_up_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=up),
+        FileTensor("blk.0.ffn_down_exps.weight", (8, 256, 32), f"{mlp}.experts.down_proj"),
+    ]
+    counts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
+    metadata = layout.metadata | {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
+    base = gguf_models.write_float(folder / "base.gguf", Layout("llama", metadata, tensors), source.float_weights)
+    return Encoder(source, RECIPE, layout_from_base(base, source.float_weights), folder), base
+
+
+def test_eight_experts_have_llama_quantizes_types(mixture):
+    encoder, base = mixture
+    for mix in MIXES:
+        assert plan_mix(encoder.layout, mix).types == their_types(base, mix), mix
+
+
+def test_stacked_experts_are_calibrated(mixture, tmp_path):
+    encoder, _ = mixture
+    encoder.write(plan_mix(encoder.layout, "Q4_0"), path := tmp_path / "model.gguf")
+    calibration, calls = encoder.calibration(), []
+    experts = calibration.model.model.layers[0].mlp.experts
+    with experts.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output))):
+        calibration.run(calibration.batches[0])
+    ((inputs, expected),) = calls
+
+    def error(weights):
+        return tiny.error(torch.func.functional_call(experts, weights, inputs), expected)
+
+    floats, written = encoder.source.float_weights.tensors, decoded(encoder, path).tensors
+    keys = {name: f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    values = {name: floats[key].load() for name, key in keys.items()}
+    nearest = {name: round_matrix("Q4_0", one.flatten(0, 1)).decode().view_as(one) for name, one in values.items()}
+    assert error({name: written[key].load() for name, key in keys.items()}) < error(nearest)
 
 
 def kl_of(encoder):

@@ -1,0 +1,37 @@
+"""The sizes of a matrix's input channels, and what llama.cpp's rounding of those inputs to 8 bits costs."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hfquant.common.progress import track
+from hfquant.formats.base import split_columns
+from hfquant.methods.calibration.batches import Calibration, without_padding
+
+
+@torch.no_grad()
+def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """For each named module that the batches reach, the sum of each input channel's squares."""
+    sums: dict[str, Tensor] = {}
+
+    def add(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        sums[name] = without_padding(inputs[0], batch).float().square().sum(0).cpu() + sums.get(name, 0)
+
+    with ExitStack() as cleanup:
+        for name, module in modules.items():
+            cleanup.callback(module.register_forward_pre_hook(partial(add, name)).remove)
+        for batch in track(calibration.batches, "Measuring each channel's size"):
+            calibration.run(batch)
+    return sums
+
+
+def rounding_noise(squares: Tensor, width: int) -> float:
+    """The mean squared error of rounding `width` inputs with one step, relative to the median channel's mean square.
+
+    llama.cpp rounds as many inputs together as the matrix's type has in a super-block: 256 or 32. The largest of them
+    sets the step, and an error is uniform within a step.
+    """
+    steps_squared = split_columns(squares, width).amax(-1) / 127**2
+    return float(steps_squared.mean() / 12 / squares.median().clamp(min=1e-30))
