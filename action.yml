@@ -23,6 +23,7 @@ inputs:
   branch: {description: The branch to push to., default: ""}
   tag: {description: A tag for the commit., default: ""}
   create-pr: {description: Open a pull request., default: "false"}
+  overwrite-repo: {description: "Replace the weights of another model, commit, target or recipe in the repo.", default: "false"}
   measure-only: {description: "Push nothing, whatever a recipe or a fleet names.", default: "false"}
   fleet: {description: A fleet file to sync. Inputs that describe one model or its data are then refused., default: ""}
   plan: {description: "With fleet, only list what is stale.", default: "false"}
@@ -32,7 +33,7 @@ inputs:
   trusted-repo: {description: "The repo for which to use trusted publishing. The job needs id-token: write.", default: ""}
   source-token: {description: A Hub token that can read a private or gated source., default: ""}
   extras: {description: "hfquant's extras to install. A target's own packages are added.", default: "data,peft"}
-  cache: {description: Cache downloads between runs. Never done when source-token is given., default: "true"}
+  cache: {description: Cache the downloads of public repos between runs. Never done when source-token is given., default: "true"}
 
 outputs:
   repo: {description: The repo that was pushed to., value: "${{ steps.run.outputs.repo }}"}
@@ -121,6 +122,7 @@ runs:
         BRANCH: ${{ inputs.branch }}
         TAG: ${{ inputs.tag }}
         CREATE_PR: ${{ inputs.create-pr }}
+        OVERWRITE_REPO: ${{ inputs.overwrite-repo }}
         MEASURE_ONLY: ${{ inputs.measure-only }}
         FLEET: ${{ inputs.fleet }}
         PLAN: ${{ inputs.plan }}
@@ -165,6 +167,7 @@ runs:
         value install-line "$INSTALL_LINE"
         value branch "$BRANCH"
         switch create-pr "$CREATE_PR"
+        switch overwrite-repo "$OVERWRITE_REPO"
         switch measure-only "$MEASURE_ONLY" no-push
         if is_on private "$PRIVATE"; then arguments+=(--private); elif [[ $PRIVATE ]]; then arguments+=(--public); fi
 
@@ -206,8 +209,12 @@ runs:
       shell: bash
       env:
         PREFIX: ${{ steps.models.outputs.prefix }}
+        PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
         cd "$RUNNER_TEMP/hfquant-downloads" 2>/dev/null || exit 0
+        # Pull requests can read a saved cache. If it cannot be cleared of what is private, it gets no key.
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        "$RUNNER_TEMP/hfquant-venv/bin/python" -m hfquant.hub.public_cache . || exit 0
         blobs=$(find . -type l \( -name '*.safetensors' -o -name '*.bin' \) -exec readlink {} \; | sort -u)
         checksum=$(cksum <<<"$blobs")
         if [[ $blobs ]]; then echo "key=$PREFIX${checksum// /.}" >>"$GITHUB_OUTPUT"; fi

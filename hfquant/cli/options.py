@@ -40,13 +40,17 @@ Calibration = Annotated[str | None, _data(help="To calibrate on: a file, folder,
 EvalData = Annotated[str | None, _data(help="To measure on, in the same forms. Labels add the task's own metric.")]
 Column = Annotated[str | None, _data(help="The data's input column, or two with a comma.")]
 LabelColumn = Annotated[str | None, _data(help="The data's label column.")]
-Encoding = Annotated[str | None, _data(help="The text encoding of the data files, such as cp1251 or gbk.")]
+Encoding = Annotated[
+    str | None, _data(help="The text encoding of the data files, such as cp1252 or gbk. By default, UTF-8.")
+]
 Private = Annotated[bool | None, pushing("--private/--public", help="A new repo is otherwise as open as the source.")]
 Branch = Annotated[str | None, pushing(help="Push to this branch, making it if need be.")]
 Tag = Annotated[str | None, pushing(help="Tag the commit.")]
 CreatePr = Annotated[bool, pushing("--create-pr", help="Open a pull request.")]
 Force = Annotated[bool, pushing("--force", help="Push a model that misses a requirement.")]
-OverwriteRepo = Annotated[bool, pushing("--overwrite-repo", help="Push onto content that hfquant did not make.")]
+OverwriteRepo = Annotated[
+    bool, pushing("--overwrite-repo", help="Replace other weights, and content that hfquant did not make.")
+]
 
 
 @contextmanager

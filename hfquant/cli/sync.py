@@ -29,6 +29,7 @@ def sync(
     private: options.Private = None,
     branch: options.Branch = None,
     create_pr: options.CreatePr = False,
+    overwrite_repo: options.OverwriteRepo = False,
     json: options.Json = False,
     github: options.Github = False,
 ) -> None:
@@ -38,7 +39,7 @@ def sync(
         from hfquant.pipeline.sync import Sync
 
         members = read_fleet(file, only, Overrides(require or (), max_size, install_line, private, branch, create_pr))
-        job = Sync(plan_only=plan, push=not no_push, force=force)
+        job = Sync(plan_only=plan, push=not no_push, force=force, overwrite_repo=overwrite_repo)
         results = [_reported(job.run(member), github) for member in members]
     stale = [result for result in results if result["status"] == "stale"]
     keys = ("source", "recipe", "destination", "reason")

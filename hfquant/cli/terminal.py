@@ -56,10 +56,11 @@ def print_report(report: "Report") -> None:
 
     if report.variants:
         print_table(*variants.table(report))
-        say(f"{report.name}: {variants.verdict(report)}")
-    else:
-        print_table(("", "Source", str(report.recipe.get("name", "")), "Change"), table.rows(report))
-        say(f"{report.name}: {table.verdict(report)}")
+        for line in (f"{report.name}: {variants.verdict(report)}", *variants.notes(report)):
+            say(line)
+        return
+    print_table(("", "Source", str(report.recipe.get("name", "")), "Change"), table.rows(report))
+    say(f"{report.name}: {table.verdict(report)}")
     if measured := report.measurements:
         paths = [line for speed in measured.speeds if speed.path for line in speed.path.splitlines()]
         for line in (*paths, *table.coverage_notes(report), *measured.notes):

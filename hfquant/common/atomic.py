@@ -150,13 +150,17 @@ def _refill(folder: Path, model: Path) -> None:
         if path.is_dir():
             copy.mkdir(exist_ok=True)
             _refill(copy, path)
-            continue
-        try:
-            os.link(path, copy)
-        except OSError:  # a file system without hard links
-            shutil.copyfile(path, copy)
-            _flush(copy)
-            _copy_permissions(path, copy)
+        else:
+            link_or_copy(path, copy)
+
+
+def link_or_copy(path: Path, copy: Path) -> None:
+    try:
+        os.link(path, copy)
+    except OSError:  # a file system without hard links
+        shutil.copyfile(path, copy)
+        _flush(copy)
+        _copy_permissions(path, copy)
 
 
 def _swap(hidden: Path, output: Path, previous: Path) -> None:

@@ -15,12 +15,15 @@ from hfquant.checkpoint.reader import read_json
 from hfquant.common.progress import log
 from hfquant.common.text_files import read_text
 from hfquant.errors import InputError, some
+from hfquant.hub.earlier import earlier_report
+from hfquant.hub.licences import LICENCE_FILE, missing_licence
+from hfquant.hub.publication import Publication
 from hfquant.hub.remote import Remote
 from hfquant.hub.upload import Upload
 from hfquant.report.card import CARD_FILE
-from hfquant.report.card_edits import check_card, merge_card
-from hfquant.report.inherit import MAX_CARD_BYTES
-from hfquant.report.results import REPORT_FILE, Report
+from hfquant.report.card_edits import card_metadata, check_card, merge_card
+from hfquant.report.inherit import LICENCE_KEYS, MAX_CARD_BYTES, licence_in
+from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Report
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 BY_HAND = "pushed_by_hand"  # in the Hub's report: the hashes of files that a person edited in, or added to, the folder
@@ -45,7 +48,7 @@ def check_edits(remote: Remote, source: Provenance, overwrite: bool) -> None:
             check_card(read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES), recorded.get(CARD_FILE))
     if overwrite or not recorded:
         return
-    replaced = [name for name in remote.files if _is_weights(name) and (name in recorded or WEIGHTS.fullmatch(name))]
+    replaced = own_weights(remote)
     earlier = remote.report.get("source")
     if "config.json" in remote.files and isinstance(earlier, dict) and earlier.get("commit") != source.commit:
         replaced.append("config.json")  # it names the source's commit
@@ -53,7 +56,28 @@ def check_edits(remote: Remote, source: Provenance, overwrite: bool) -> None:
         raise _would_be_lost(remote, edited)
 
 
-def plan_changes(remote: Remote, uploads: dict[str, Upload], card: str, report: Report, overwrite: bool) -> Changes:
+def check_names(remote: Remote, planned: Report) -> None:
+    """Raises, before a conversion, if a GGUF file that hfquant did not make has the name of a planned one."""
+    foreign = remote.files.keys() - _hashes(remote, "files").keys()
+    if taken := [variant.file for variant in planned.variants if variant.file in foreign]:
+        raise _would_be_lost(remote, taken)
+
+
+def own_weights(remote: Remote) -> list[str]:
+    """The weight files of the repo's earlier result."""
+    recorded = _hashes(remote, "files")
+    return [name for name in remote.files if _is_weights(name) and (name in recorded or WEIGHTS.fullmatch(name))]
+
+
+def lost_weights(remote: Remote, changes: Changes) -> list[str]:
+    """The repo's weight files whose bytes the changes would not leave there, under any name."""
+    written = {upload.hashes.sha256 for upload in changes.uploads.values()}
+    touched = (name for name in (*changes.uploads, *changes.deletions) if name in remote.files and _is_weights(name))
+    return [name for name in touched if remote.sha256(name) not in written]
+
+
+def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> Changes:
+    uploads, report = publication.uploads, publication.report
     recorded, pushed_by_hand = _hashes(remote, "files"), _hashes(remote, BY_HAND)
     model_files = {name: upload for name, upload in uploads.items() if name not in (CARD_FILE, REPORT_FILE)}
     by_hand = {
@@ -61,10 +85,11 @@ def plan_changes(remote: Remote, uploads: dict[str, Upload], card: str, report: 
         for name, upload in model_files.items()
         if report.files and upload.hashes.sha256 != report.files.get(name)
     }
+    staying = {*uploads, CARD_FILE, *(variant.file for variant in report.variants)}
     stale = [
         name
         for name in remote.files
-        if name not in (*uploads, CARD_FILE) and (name in (*recorded, REPORT_FILE) or WEIGHTS.fullmatch(name))
+        if name not in staying and (name in (*recorded, REPORT_FILE) or WEIGHTS.fullmatch(name))
     ]
 
     def is_a_persons(name: str) -> bool:
@@ -86,20 +111,39 @@ def plan_changes(remote: Remote, uploads: dict[str, Upload], card: str, report: 
         raise _would_be_lost(remote, lost)
     if kept:
         log.warning("Keeping the Hub's edited %s, which was not measured. --overwrite-repo replaces it.", some(kept))
-    if removed := [name for name in stale if name.endswith(".gguf")]:
-        log.warning("The push removes %s. To keep several types in a repo, convert them together.", some(removed))
 
     written = {name: upload for name, upload in uploads.items() if name not in kept}
     if by_hand and isinstance(path := uploads[REPORT_FILE].content, Path):
         written[REPORT_FILE] = Upload(json.dumps(read_json(path) | {BY_HAND: by_hand}, indent=2).encode())
-    written[CARD_FILE] = Upload(card.encode())
-    if CARD_FILE in remote.files and not remote.holds(CARD_FILE, written[CARD_FILE].hashes):
-        path = remote.fetch(CARD_FILE)
-        with _about_the_hubs_card(remote):
-            existing = read_text(path, MAX_CARD_BYTES)
-            card = merge_card(existing, card, recorded.get(CARD_FILE))
-        written[CARD_FILE] = Upload(path if _lines(card) == _lines(existing) else card.encode())
+    in_folder = [name for name in by_hand if name in report.files]
+    card, is_there = _card(remote, publication, in_folder)
+    if kept and not is_there:  # the edits on the Hub alone are not worth a commit
+        card, is_there = _card(remote, publication, [*in_folder, *kept])
+    written[CARD_FILE] = Upload(remote.fetch(CARD_FILE) if is_there else card.encode())
     return Changes(written, stale, card)
+
+
+def _card(remote: Remote, publication: Publication, edited: list[str]) -> tuple[str, bool]:
+    """The card to push, with what people added to the Hub's, and whether the Hub's already says the same."""
+    behaviour = [name for name in edited if name != RECIPE_FILE and not LICENCE_FILE.fullmatch(name)]
+    card = publication.card(remote.repo, sorted(behaviour))
+    if CARD_FILE not in remote.files or remote.holds(CARD_FILE, Upload(card.encode()).hashes):
+        return card, CARD_FILE in remote.files
+    with _about_the_hubs_card(remote):
+        existing = read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES)
+        renewed = () if _keeps_its_licence(remote, existing, card, publication.report) else LICENCE_KEYS
+        card = merge_card(existing, card, _hashes(remote, "files").get(CARD_FILE), renewed)
+    return card, _lines(card) == _lines(existing)
+
+
+def _keeps_its_licence(remote: Remote, existing: str, fresh: str, report: Report) -> bool:
+    """A licence that a person put on the Hub's card stays, if it was chosen for this model and its present licence."""
+    if not (wanted := licence_in(card_metadata(fresh))):
+        return True
+    earlier = earlier_report(remote)
+    if earlier is None or earlier.source.id != report.source.id or missing_licence(card_metadata(existing), wanted):
+        return False
+    return licence_in(earlier.metadata) == licence_in(report.metadata)
 
 
 def _lines(card: str) -> list[str]:

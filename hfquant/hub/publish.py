@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,14 +18,16 @@ from hfquant.common.progress import log
 from hfquant.errors import HfquantError, InputError, RequirementError, some
 from hfquant.hub import access, network
 from hfquant.hub.card_rules import validate_card
-from hfquant.hub.changes import check_edits, plan_changes
+from hfquant.hub.changes import check_edits, check_names, lost_weights, own_weights, plan_changes
 from hfquant.hub.commit import Commit, Pushed, moved, open_pull_requests
+from hfquant.hub.earlier import earlier_report, require_replaceable, staying
+from hfquant.hub.licences import require_licence
 from hfquant.hub.network import retrying
+from hfquant.hub.publication import Publication
 from hfquant.hub.remote import Remote, repo_info
-from hfquant.hub.upload import folder_card, folder_uploads
 from hfquant.report.card import CARD_FILE
-from hfquant.report.inspection import describe_folder
 from hfquant.report.results import Report
+from hfquant.report.succession import SYNCED_TO
 
 __all__ = ["Destination", "Pushed"]
 
@@ -41,7 +44,7 @@ class Destination:
     tag: str | None = None
     create_pr: bool = False
     force: bool = False  # push even if a requirement is missed
-    overwrite_repo: bool = False  # push even to the source's repo, or over files that hfquant did not make
+    overwrite_repo: bool = False  # push even to the source's repo, or over other weights or a person's files
     only_measured: bool = False
 
     api: HfApi = field(default_factory=HfApi, repr=False)
@@ -56,17 +59,32 @@ class Destination:
         self.checked = True
         return self
 
+    def check_weights(self, planned: Report) -> None:
+        """Raises, after `check` and before a conversion, if its push would remove weights that it may not."""
+        if self.overwrite_repo:
+            return
+        with self._explained("Nothing was pushed."):
+            remote = self._remote()
+            self._require_replaceable(remote, own_weights(remote), planned)
+            check_names(remote, planned)
+
     def check_metadata(self, inherited: Mapping[str, Any]) -> None:
-        """Raises, before a conversion, if the Hub would refuse what the card inherits from the source's."""
+        """Raises, before a conversion, if the source's licence is unreadable or the Hub would refuse its metadata."""
         card = f"---\n{yaml.safe_dump(dict(inherited))}---\n"
         remedy = "It comes from the source's card. Convert without pushing, correct README.md, then push."
+        require_licence(inherited, inherited, "Correct that line, or convert without pushing and add it to the card.")
         with self._explained("Nothing was pushed."):
             retrying(lambda: validate_card(self.api, card, remedy))
 
     def publish(self, folder: Path) -> Pushed:
-        report = describe_folder(folder, verify=True)
-        self._enforce_requirements(report)
-        uploads = folder_uploads(folder, report)
+        with tempfile.TemporaryDirectory() as scratch:
+            publication = Publication.of(folder, Path(scratch))
+            self._enforce_requirements(publication.report)
+            publication.require_licence(ask_source=not self.checked)
+            return self._publish(publication)
+
+    def _publish(self, publication: Publication) -> Pushed:
+        folder, report = publication.folder, publication.report
         if not self.checked:
             with self._explained("Nothing was pushed."):
                 self._check_repo(report.source)
@@ -75,14 +93,26 @@ class Destination:
         message = f"Quantize {source} with hfquant ({report.recipe.get('name', 'custom')})"
         log.info("Pushing to %s", self.repo)
         with self._explained(f"The folder is kept: run `{self._push_command(folder)}` to try again."):
-            card = folder_card(folder, report, self.repo)
-            changes = plan_changes(self._remote(), uploads, card, report, self.overwrite_repo)
+            remote = self._remote()
+            if earlier := earlier_report(remote):
+                publication.keep(earlier, staying(remote, earlier, report, self._syncs(report)))
+            changes = plan_changes(remote, publication, self.overwrite_repo)
+            if not self.overwrite_repo:
+                self._require_replaceable(remote, lost_weights(remote, changes), report)
             remedy = f"Correct {folder / CARD_FILE}, then run `{self._push_command(folder)}`."
             retrying(lambda: validate_card(self.api, changes.card, remedy))
             if self.head is None:
                 self._create()
             commit = Commit(self.api, self.repo, self.branch, self.head.sha, changes, message, self.create_pr)
             return commit.land(self.tag)
+
+    def _syncs(self, report: Report) -> bool:
+        """Whether `sync` made this result for this repo. That still holds if its push failed, and a person retries."""
+        return all(part.inputs.get(SYNCED_TO, "").casefold() == self.repo.casefold() for part in report.parts)
+
+    def _require_replaceable(self, remote: Remote, weights: list[str], report: Report) -> None:
+        forks = bool(weights and self.branch) and not self.create_pr and self._info(self.branch) is None
+        require_replaceable(remote, weights, report, self._syncs(report), forks)
 
     def is_private(self) -> bool | None:
         """The repo's visibility on the Hub now, or None if it does not exist."""
@@ -149,8 +179,10 @@ class Destination:
 
     def _enforce_requirements(self, report: Report) -> None:
         if report.misses and not self.force:
+            failing = [variant.file for variant in report.variants if report.of(variant).misses]
+            rest = f" To push the other files, delete {some(failing)}." if report.variants[len(failing) :] else ""
             raise RequirementError(
-                f"The model misses {some(report.misses)}, so it was not pushed. --force pushes it anyway."
+                f"The model misses {some(report.misses)}, so it was not pushed. --force pushes it anyway.{rest}"
             )
         if self.only_measured and not report.is_measured:
             raise RequirementError(

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hfquant.common.text_files import read_text
 from hfquant.errors import CheckpointError
-from hfquant.report.card import CARD_FILE, for_repo, render
-from hfquant.report.inherit import MAX_CARD_BYTES
 from hfquant.report.results import Report, visible_names
 
 
@@ -48,12 +45,6 @@ def folder_uploads(folder: Path, report: Report) -> dict[str, Upload]:
             if name.endswith(".json"):
                 _require_json(folder / name)
     return {name: Upload(folder / name) for name in names}
-
-
-def folder_card(folder: Path, report: Report, repo: str) -> str:
-    return for_repo(
-        read_text(folder / CARD_FILE, MAX_CARD_BYTES) if (folder / CARD_FILE).exists() else render(report), repo
-    )
 
 
 def _require_json(path: Path) -> None:

@@ -9,18 +9,21 @@ from pathlib import Path
 from hfquant.common.arguments import DataLike, RecipeLike
 from hfquant.common.atomic import require_space
 from hfquant.common.launch import launched_rank
+from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.hub.adapters import base_of, has_quantized_base, is_adapter
+from hfquant.hub.licences import cards_of
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.hub.publish import Destination, Pushed
 from hfquant.pipeline.build import Build
 from hfquant.pipeline.enforce import enforce_requirements
+from hfquant.pipeline.identity import planned_report, with_base
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.pipeline.source_model import DataOptions, SourceModel, open_source
 from hfquant.pipeline.targets import builder, previewer
 from hfquant.recipes.load import AnyRecipe, load_for_target
 from hfquant.recipes.schema import Recipe
-from hfquant.report.inherit import source_metadata
+from hfquant.report.inherit import UNREAD, source_metadata
 from hfquant.report.results import Report
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes of disk to allow for the tokenizer, the card and the plots
@@ -33,7 +36,7 @@ class Result:
     Attributes:
         folder: The absolute path of the checkpoint.
         figures: The sizes and measurements, under the names that requirements use, such as `megabytes`, `cosine` and
-            `speedup`. Of several GGUF files, they are the recommended one's.
+            `speedup`. Of several GGUF files, they are the recommended one's, among those that this call made.
             Empty on a process that only helped to fine-tune (a rank other than 0).
         repo: The Hub repo that was pushed to, if any.
         commit: The commit in `repo` that holds the checkpoint, if it was pushed.
@@ -67,6 +70,7 @@ def convert(
     gguf_base: str | PathLike[str] | None = None,
     sampled_text: bool = True,
     effort: str | None = None,
+    overwrite_repo: bool = False,
 ) -> Result:
     """Quantizes a model from the Hub or a folder, measures it, writes its card, and pushes it if asked.
 
@@ -89,7 +93,8 @@ def convert(
         require: One or more conditions on the measured figures, such as `"cosine>=0.99"`.
         max_size: A limit on the weight files, in bytes or as text such as `"90MB"`. The `auto` recipe aims for it.
         benchmark: Whether to measure fidelity and speed. If not, only what a requirement names is measured.
-        overwrite: Whether to replace an earlier hfquant result in `output`. Other files are never replaced.
+        overwrite: Whether to replace an earlier hfquant result in `output`. Other files are never replaced. GGUF
+            files of other types from the same source stay, with or without it.
         trust_remote_code: Whether to run the Python code in the source's repo.
         encoding: The text encoding of the data files, such as cp1251, for files that are not Unicode.
         to: The runtime to write for: `"gguf"`, `"onnx"` or `"compressed-tensors"`. By default, the recipe's `to:`, or
@@ -100,12 +105,15 @@ def convert(
             the recipe.
         effort: How much work calibration does: `"low"`, `"medium"` or `"high"`. By default, the recipe's `effort:`, or
             else what suits the model and the machine.
+        overwrite_repo: Whether the push may replace the weights of another model, commit, target or recipe, and files
+            that hfquant did not make.
 
     Returns:
         The folder, the measured figures, and the repo and commit if the result was pushed.
 
     Raises:
-        InputError: An argument, the source or the data is wrong or missing.
+        InputError: An argument, the source or the data is wrong or missing, or the push would lose weights or the
+            source's licence.
         RequirementError: The model misses `require` or `max_size`, or may be ruined: it misses one of the recipe's
             default requirements. The folder is kept, and nothing is pushed.
         HfquantError: The work could not be finished.
@@ -115,7 +123,8 @@ def convert(
     data = DataOptions(calibration, eval_data, column, label_column, encoding)
     conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)
     files, repo = conversion.locate(source, revision), push or chosen.destination
-    converted = conversion.run(files, output, Destination(repo, private) if repo else None)
+    destination = Destination(repo, private, overwrite_repo=overwrite_repo) if repo else None
+    converted = conversion.run(files, output, destination)
     if converted is None:
         return Result(conversion.output_folder(files, output), {})
     pushed = converted.gate_and_push()
@@ -127,7 +136,7 @@ class Converted:
     """A finished folder, whose requirements have not yet been enforced."""
 
     folder: Path
-    report: Report
+    report: Report  # of this conversion. The folder's own report also lists the earlier GGUF files that it kept
     destination: Destination | None
 
     def gate_and_push(self) -> Pushed | None:
@@ -168,16 +177,21 @@ class Conversion:
         if self.only_trains:
             self._share_training(files)
             return None
+        planned = planned_report(files, self.recipe, self.inputs)
         if destination:
-            destination.check(files.provenance)
-            if "README.md" in files.listing:
-                destination.check_metadata(source_metadata(files.fetch(["README.md"])[0]))
+            destination.check(planned.source).check_weights(planned)
+            destination.check_metadata(source_metadata(*(card for own in with_base(files) for card in cards_of(own))))
         place = self.output_folder(files, output)
-        with result_folder(place, self.overwrite, files.folder) as folder:
+        with result_folder(place, self.overwrite, files.folder, planned) as folder:
             source = open_source(files, folder.parent, self.data, self.trust_remote_code)
             build = builder(source, self.recipe, self.benchmark, self.install, self.inputs)
             require_space(folder, build.check() + FILES_BESIDE_WEIGHTS, "the result")
-            return Converted(place, build.run(folder), destination)
+            report = build.run(folder)
+            report.source_digest = planned.source_digest
+            report.write(folder)
+        if report.metadata.get("license") == UNREAD:
+            log.warning("The source's licence is unreadable. The folder cannot be pushed until its card names it.")
+        return Converted(place, report, destination)
 
     @property
     def only_trains(self) -> bool:

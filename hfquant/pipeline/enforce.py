@@ -21,4 +21,6 @@ def enforce_requirements(report: Report, folder: Path) -> None:
         sentences.append(f"The model {verdict}: it misses the recipe's default requirement {some(defaults)}.")
     sentences += [f"It is kept in {folder}.", *dict.fromkeys(miss.advice for miss in missed)]
     sentences += ["Your own --require on the same figure replaces a default."] if defaults else []
+    failing = [variant.file for variant in report.variants if report.of(variant).misses]
+    sentences += [f"To push the other files, delete {some(failing)}."] if report.variants[len(failing) :] else []
     raise RequirementError(" ".join(sentences))

@@ -9,9 +9,12 @@ from pydantic import ValidationError
 
 from hfquant.checkpoint.manifest import FORMAT_VERSION, Provenance
 from hfquant.hub.publish import Destination
-from hfquant.recipes.load import AnyRecipe, load_for_target
+from hfquant.recipes.gguf import GgufRecipe
+from hfquant.recipes.load import AnyRecipe
 from hfquant.recipes.requirements import Requirement
 from hfquant.report.results import REPORT_FILE, Report
+from hfquant.report.succession import with_defaults
+from hfquant.report.variants import conversions
 
 INPUT_NAMES = {
     "base_model": "the adapter's base model",
@@ -59,7 +62,10 @@ def _difference(
         report = Report.model_validate(read(REPORT_FILE))
     except ValidationError:
         return "its report is missing or damaged"
-    if _resolved(report.asked or record.get("recipe")) != recipe.resolved():
+    if (own := _fleets_part(report, recipe)) is None:
+        return "the recipe changed"
+    report = own
+    if with_defaults(report.asked or (report.recipe if recipe.to else record.get("recipe"))) != recipe.resolved():
         return "the recipe changed"
     if not recipe.to and record.get("format_version") != FORMAT_VERSION:
         return "the format changed"
@@ -81,12 +87,12 @@ def _record(read: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
     return report if report.get("exported") and isinstance(report.get("source"), dict) else None
 
 
-def _resolved(recorded: Any) -> dict[str, Any] | None:
-    """The recorded recipe with today's defaults filled in, so that a new option does not make every repo stale."""
-    try:
-        return load_for_target(dict(recorded)).resolved()
-    except (TypeError, ValueError):
-        return None
+def _fleets_part(report: Report, recipe: AnyRecipe) -> Report | None:
+    """The report of the conversion that made the fleet's GGUF types, beside which people may have added others."""
+    if not isinstance(recipe, GgufRecipe):
+        return report
+    found = (part for part in conversions(report) if [variant.name for variant in part.variants] == recipe.types)
+    return next(found, None)
 
 
 def _requirements_differ(report: Report, recipe: AnyRecipe) -> bool:

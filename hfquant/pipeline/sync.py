@@ -15,6 +15,7 @@ from hfquant.pipeline.fleet import Member
 from hfquant.pipeline.input_digests import InputDigests
 from hfquant.pipeline.staleness import staleness
 from hfquant.report.results import Report
+from hfquant.report.succession import SYNCED_TO
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Sync:
     plan_only: bool = False
     push: bool = True
     force: bool = False  # treat every member as stale
+    overwrite_repo: bool = False  # also replace what sync did not make
     digests: InputDigests = field(default_factory=InputDigests)
 
     def run(self, member: Member) -> Outcome:
@@ -44,12 +46,13 @@ class Sync:
         outcome = Outcome(member)
         try:
             files = member.conversion.locate(member.entry.source, member.entry.revision)
-            inputs = self.digests.of(member.conversion, files)
-            reason = staleness(member.destination(), files.provenance, member.recipe, inputs)
+            inputs, destination = self.digests.of(member.conversion, files), member.destination()
+            reason = staleness(destination, files.provenance, member.recipe, inputs)
             outcome.reason = reason or ("it was forced" if self.force else None)
             outcome.status = "stale" if outcome.reason else "current"
             if outcome.reason and not self.plan_only:
-                self._update(replace(member.conversion, inputs=inputs), files, outcome)
+                conversion = self.digests.with_downloads(member.conversion)
+                self._update(replace(conversion, inputs=inputs | {SYNCED_TO: destination.repo}), files, outcome)
         except Exception as error:
             outcome.status, outcome.error = "failed", error
             outcome.reason = printable(error if isinstance(error, HfquantError) else repr(error))
@@ -58,7 +61,7 @@ class Sync:
         return outcome
 
     def _update(self, conversion: Conversion, files: ModelFiles, outcome: Outcome) -> None:
-        destination = outcome.member.destination() if self.push else None
+        destination = replace(outcome.member.destination(), overwrite_repo=self.overwrite_repo) if self.push else None
         if destination:
             _refuse_to_open(destination)
         scratch = Path(tempfile.mkdtemp(prefix="hfquant-"))

@@ -6,8 +6,10 @@ block, and an edit inside shows. The second also lists the front matter entries 
 
 import hashlib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from typing import Any
 
 from hfquant.errors import InputError
 from hfquant.report.front_matter import FrontMatter, merge_front_matter
@@ -44,11 +46,17 @@ def mark_card(metadata: str, text: str) -> str:
     return str(Card(FrontMatter(metadata.rstrip("\n") + "\n").as_generated(), block=text, digest=_digest(text)))
 
 
-def merge_card(existing: str, fresh: str, recorded_digest: str | None) -> str:
+def card_metadata(card: str) -> dict[Any, Any]:
+    found = FRONT_MATTER.match(_plain(card))
+    return FrontMatter(found[1] or "" if found else "").data
+
+
+def merge_card(existing: str, fresh: str, recorded_digest: str | None, renewed: Collection[str] = ()) -> str:
     """`fresh`, with what a person added to `existing`. Additions that `fresh` has of its own are kept too.
 
     `recorded_digest` is the SHA-256 of README.md in the report beside `existing`. It tells whether a card without
-    markers was edited. Raises InputError if an edit cannot be told from generated text that has to be replaced.
+    markers was edited. The metadata keys in `renewed` are taken from `fresh`, whatever a person did to them.
+    Raises InputError if an edit cannot be told from generated text that has to be replaced.
     """
     existing, fresh = _plain(existing), _plain(fresh)
     if _lines(existing) in ([], _lines(fresh)):
@@ -61,7 +69,8 @@ def merge_card(existing: str, fresh: str, recorded_digest: str | None) -> str:
     if new.digest is None and SIGNATURE in fresh:
         new = Card(new.front.as_generated(), block=new.below)
     old = _parse_existing(existing, recorded_digest)
-    front = merge_front_matter(old.front, new.front)
+    stale, due = ({mark for mark, (key, _) in card.front.entries.items() if key in renewed} for card in (old, new))
+    front = merge_front_matter(replace(old.front, generated=old.front.generated - due | stale), new.front)
     above, below = _union(old.above, new.above, new.below), _union(old.below, new.below, new.above)
     merged = replace(new, front=front, above=above, block=_merged_block(old, new), below=below)
     return fresh if merged == new else str(merged)

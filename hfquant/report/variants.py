@@ -1,11 +1,13 @@
 """A result with a file for each GGUF type, in words: which file to take, and the tables that compare them."""
 
-from itertools import groupby
+import json
+import shlex
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from hfquant.recipes.figures import PARTS
 from hfquant.recipes.requirements import Requirement
-from hfquant.report.results import Measurements, Report, Variant
+from hfquant.report.results import RECIPE_FILE, Measurements, Report, Variant
 from hfquant.report.table import change, fidelity_figure, figure_of, megabytes, rate, times
 
 FAITHFUL = {  # how close to the source a file must be for its size to decide, and that in words
@@ -39,23 +41,93 @@ def by_size(report: Report) -> list[Variant]:
     return sorted(report.variants, key=lambda variant: -variant.bytes)
 
 
+def conversions(report: Report) -> list[Report]:
+    """A report for each conversion that made some of the result's files, with that conversion's settings and files."""
+    found: list[Report] = []
+    for variant in report.variants:
+        own = [other for other in report.variants if other.origin == variant.origin]
+        if variant is own[0]:
+            settings = dict(variant.origin or {}) | {"variants": own, "measurements": variant.measurements}
+            found.append(report.model_copy(update=settings))
+    return found
+
+
+def command(conversion: Report) -> str:
+    """The shell lines that repeat one conversion. Where a result has several, its recipe file is not any one's own."""
+    lines = [shlex.join(conversion.command)]
+    if conversion.variants[0].origin and RECIPE_FILE in conversion.command:
+        lines.insert(0, f"echo {shlex.quote(json.dumps(conversion.recipe))} > {RECIPE_FILE}")
+    return "\n".join(lines)
+
+
 def main_figure(report: Report) -> str | None:
-    """The fidelity figure that ranks the files, if they were measured."""
+    """The fidelity figure that ranks the files, if all were measured, and in the same way."""
+    if len(_methods(report.variants)) > 1:
+        return None
     return next((name for name in FAITHFUL if all(name in part.figures for part in report.parts)), None)
 
 
+def _methods(variants: list[Variant]) -> set[tuple[str | None, str | None]]:
+    """The data and the runtimes that these files' fidelity was measured with."""
+    return {(found.data, found.runtime) for variant in variants if (found := variant.measurements)}
+
+
 def recommend(report: Report) -> Recommendation:
-    """A file that misses a requirement is passed over, unless they all do."""
+    """A file that misses a requirement is passed over, unless they all do. So is one that was not measured."""
     passing = [variant for variant in report.variants if not report.of(variant).misses] or report.variants
     which = "file" if len(passing) == len(report.variants) else "file that meets the requirements"
-    if (figure := main_figure(report)) is None:
-        largest = max(passing, key=lambda variant: (variant.name != "F16", variant.bytes))
-        return Recommendation(largest, f"fidelity was not measured, and it is the largest quantized {which}")
-    (bound, words), values = FAITHFUL[figure], {v.name: report.of(v).figures[figure] for v in passing}
-    if faithful := [variant for variant in passing if bound.holds(values[variant.name])]:
+    figures = {variant.name: report.of(variant).figures for variant in passing}
+    if (figure := next((name for name in FAITHFUL for found in figures.values() if name in found), None)) is None:
+        return Recommendation(_largest(passing), f"fidelity was not measured, and it is the largest quantized {which}")
+    (bound, words), values = FAITHFUL[figure], {name: own[figure] for name, own in figures.items() if figure in own}
+    measured = [variant for variant in passing if variant.name in values]
+    which = which if len(measured) == len(passing) else f"measured {which}"
+    if faithful := [variant for variant in measured if bound.holds(values[variant.name])]:
         return Recommendation(min(faithful, key=lambda v: v.bytes), f"it is the smallest {which} with {words}")
-    closest = (min if figure == "kl" else max)(passing, key=lambda variant: values[variant.name])
+    if len(_methods(measured)) > 1:
+        return Recommendation(_largest(measured), f"no {which} has {words}, and it is the largest quantized one")
+    closest = (min if figure == "kl" else max)(measured, key=lambda variant: values[variant.name])
     return Recommendation(closest, f"no {which} has {words}, and it is the closest to the source")
+
+
+def _largest(variants: list[Variant]) -> Variant:
+    return max(variants, key=lambda variant: (variant.name != "F16", variant.bytes))
+
+
+def caveats(report: Report) -> list[str]:
+    """How the files behave unlike their source. A caveat that holds for only some of them names those."""
+    own = {variant.name: report.of(variant).caveats for variant in report.variants}
+    others = [caveat for caveat in report.caveats if not any(caveat in found for found in own.values())]
+    return [*_attributed(own), *others]
+
+
+def notes(report: Report) -> list[str]:
+    """What a reader of the table must know: what was not measured, and which figures cannot be compared."""
+    own = {
+        variant.name: variant.measurements.notes
+        if variant.measurements
+        else [f"Speed and fidelity were not measured, because {report.of(variant).unmeasured}."]
+        for variant in report.variants
+    }
+    found = _attributed(own)
+    if len(_methods(report.variants)) > 1:
+        found.append(
+            "The files were not all measured on the same data in the same runtime. "
+            "Compare the fidelity only of those that were."
+        )
+    speeds = [speed for variant in report.variants if variant.measurements for speed in variant.measurements.speeds]
+    if len({(speed.hardware, speed.threads, speed.kernel) for speed in speeds}) > 1:
+        found.append("The files were not all timed on the same machine. Compare the speeds only of those that were.")
+    return found
+
+
+def _attributed(sentences: dict[str, list[str]]) -> list[str]:
+    """Each of the files' sentences once. One that not every file has starts with the names of those that have it."""
+    found = []
+    for sentence in dict.fromkeys(chain.from_iterable(sentences.values())):
+        names = [name for name, own in sentences.items() if sentence in own]
+        found.append(sentence if len(names) == len(sentences) else f"{', '.join(names)}: {sentence}")
+    return found
 
 
 def verdict(report: Report) -> str:
@@ -63,7 +135,7 @@ def verdict(report: Report) -> str:
     variant = recommend(report).variant
     size = f"{megabytes(variant.bytes)}, {times(report.source_bytes / variant.bytes, 'smaller', 'larger')}"
     start = f"{variant.name}{', the recommended file,' if report.variants[1:] else ''} is {size} than its source"
-    if (figure := main_figure(report)) is None:
+    if (figure := main_figure(report.of(variant))) is None:
         return f"{start}; its fidelity has not been measured."
     value = fidelity_figure(figure, report.of(variant).figures[figure])
     fidelity = f"a KL divergence of {value} from it" if figure == "kl" else f"a cosine of {value} to its vectors"
@@ -75,7 +147,7 @@ def table(report: Report) -> Table:
     """The files, from the largest to the smallest. To keep it narrow, kinds of text and task metrics are sections."""
     files = by_size(report)
     measured = [(variant.file, variant.measurements) for variant in files if variant.measurements]
-    kinds = [{"KL divergence on": file} | _kind_cells(found) for file, found in measured if found.parts]
+    kinds = [_kind_cells(file, found) for file, found in measured if found.parts]
     metrics = [{"File": file} | _metric_cells(found, name) for file, found in measured for name in found.metrics]
     lines: list[list[str]] = []
     for cells in filter(None, (list(map(_cells, files)), kinds, metrics)):
@@ -84,9 +156,11 @@ def table(report: Report) -> Table:
     return Table(lines[1], lines[2:])
 
 
-def _kind_cells(measured: Measurements) -> dict[str, str]:
-    names = {f"{part}_kl": words.capitalize() for part, words in PARTS.items()}
-    return {names.get(name, name): fidelity_figure(name, value) for name, value in measured.parts.items()}
+def _kind_cells(file: str, measured: Measurements) -> dict[str, str]:
+    figure = "kl" if any(name.endswith("_kl") for name in measured.parts) else "cosine"
+    names = {f"{part}_{figure}": words.capitalize() for part, words in PARTS.items()}
+    cells = {names.get(name, name): fidelity_figure(name, value) for name, value in measured.parts.items()}
+    return {f"{COLUMNS[figure]} on": file} | cells
 
 
 def _metric_cells(measured: Measurements, name: str) -> dict[str, str]:

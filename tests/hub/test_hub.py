@@ -83,7 +83,7 @@ def test_stale_shards_go_in_the_same_commit_and_the_owners_files_stay(hub, folde
         patch.setattr("hfquant.checkpoint.writer.SHARD_BYTES", 30_000)
         run("convert", source("llama"), "--no-benchmark", "--push", "me/small")
     repo = hub.add("me/small", hub.repos["me/small"].files() | {"notes.md": b"mine"})
-    run("push", folder, "me/small")
+    run("push", folder, "me/small", "--overwrite-repo")
     assert repo.files().keys() == {*tiny.contents(folder), ".gitattributes", "notes.md"}
     assert len(repo.commits) == 4
 

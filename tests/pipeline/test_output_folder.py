@@ -43,6 +43,14 @@ def test_overwrite_spares_the_source_and_other_files(source, earlier, copy_of, r
     assert tiny.contents(tmp_path) == before
 
 
+def test_overwrite_spares_a_file_that_a_person_edited(source, earlier, run):
+    tiny.edit_json(earlier / "tokenizer_config.json", lambda config: config.update(chat_template="mine"))
+    command = ("convert", source("bert"), "-o", earlier, "--overwrite", "--no-benchmark")
+    assert "tokenizer_config.json" in run(*command, code=2).err
+    (earlier / "tokenizer_config.json").rename("mine.json")
+    run(*command)
+
+
 @pytest.mark.parametrize(("failure", "code"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 2)])
 def test_an_interruption_leaves_the_earlier_result(source, earlier, run, monkeypatch, failure, code):
     def fail(*arguments):

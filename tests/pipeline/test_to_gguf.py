@@ -151,14 +151,15 @@ def test_overwrite_is_atomic_and_keeps_a_persons_text(model, run, monkeypatch):
     with Path("out/README.md").open("a") as card:
         card.write("\nMy own words.\n")
     before = tiny.contents(Path("out"))
-    assert "--overwrite" in run(*command, "Q8_0", code=2).err
+    assert "--overwrite" in run(*command, "F16", code=2).err
     with monkeypatch.context() as patch:
         patch.setattr(build, "copy_licences", lambda *arguments: sys.exit(9))  # after the new file is written
         run(*command, "Q8_0", "--overwrite", code=9)
     assert tiny.contents(Path("out")) == before and [path.name for path in Path().iterdir()] == ["out"]
     run(*command, "Q8_0", "--overwrite")
     after = tiny.contents(Path("out"))
-    assert gguf_names(after) == ["llama-Q8_0.gguf"] and after["README.md"].endswith(b"My own words.\n")
+    assert gguf_names(after) == ["llama-F16.gguf", "llama-Q8_0.gguf"]
+    assert after["README.md"].endswith(b"My own words.\n")
 
 
 def test_a_damaged_file_is_not_pushed(hub, model, run):

@@ -1,0 +1,51 @@
+"""Says what a conversion will be before it starts, so that it can be compared with an earlier result."""
+
+import hashlib
+import json
+
+from hfquant.hub.adapters import ADAPTER_WEIGHTS, base_of, is_adapter
+from hfquant.hub.companions import companion_names, module_weights
+from hfquant.hub.licences import licence_files
+from hfquant.hub.model_files import ModelFiles
+from hfquant.recipes.gguf import GgufRecipe
+from hfquant.recipes.load import AnyRecipe
+from hfquant.report.results import Report, Variant, digests
+
+
+def planned_report(files: ModelFiles, recipe: AnyRecipe, inputs: dict[str, str]) -> Report:
+    """The report's source, recipe and GGUF types, with no sizes or figures. Nothing is downloaded but configs."""
+    types = recipe.types if isinstance(recipe, GgufRecipe) else []
+    models = with_base(files)
+    closed = {name: any(getattr(model.provenance, name) for model in models) for name in ("private", "gated")}
+    return Report(
+        name=files.name,
+        source=files.provenance.model_copy(update=closed),
+        source_digest=source_digest(models),
+        recipe=recipe.resolved(),
+        asked=recipe.resolved() | {"require": recipe.require} if recipe.search else {},
+        exported=recipe.to,
+        source_bytes=0,
+        weight_bytes=0,
+        variants=[Variant(name=name, label=name, file=f"{files.name}-{name}.gguf", bytes=0) for name in types],
+        require=recipe.require,
+        inputs=inputs,
+    )
+
+
+def with_base(files: ModelFiles) -> list[ModelFiles]:
+    """The source, after its base model if it is an adapter."""
+    return [base_of(files), files] if is_adapter(files) else [files]
+
+
+def source_digest(models: list[ModelFiles]) -> str:
+    """Identifies the float model: by its commit on the Hub, and in a folder by the bytes of its files."""
+    versions = [model.provenance.commit or _contents(model) for model in models]
+    return hashlib.sha256(json.dumps(versions, sort_keys=True).encode()).hexdigest()
+
+
+def _contents(files: ModelFiles) -> dict[str, str]:
+    """The SHA-256 of each file that decides what a local model computes. A card or a trainer's log does not."""
+    names = {"config.json", "adapter_config.json", *ADAPTER_WEIGHTS, *files.weight_names()}
+    names |= {*companion_names(files, False), *(name for own in module_weights(files).values() for name in own)}
+    names -= set(licence_files(files))
+    return digests(files.folder, (name for name in names if (files.folder / name).is_file()))
