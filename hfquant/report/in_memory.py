@@ -41,6 +41,8 @@ def benchmark(original: nn.Module, quantized: nn.Module, data: object = None) ->
     if data is None and not task.inputs.reads_text:
         raise InputError("Pass some real inputs of this model, such as one batch.")
     samples = built_in_text("probe") if data is None else task.read(Reader(task.inputs.modality), data)
+    if data is not None:
+        task.inputs.report_unused(samples)
     measured = Bench(task, samples, lambda dtype: original, "float32").measure(quantized)
     before, after = held_bytes(original), held_bytes(quantized)
     return {
