@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ from hfquant.data.pictures import Picture, holds_pixels, pictures_in, with_capti
 from hfquant.data.samples import Sample, Samples
 from hfquant.tasks.base import EVALUATED, TOKENS_PER_SAMPLE, Batch, Task, Workload, class_name, is_ready
 from hfquant.tasks.inputs import Images, Inputs, Text
+from hfquant.tasks.metrics import accuracy
 from hfquant.tasks.multimodal import Multimodal
 from hfquant.tasks.outputs import Outputs
-from hfquant.tasks.scores import Score, ratio_of_sums
+from hfquant.tasks.scores import Score, ratio_of_sums, shuffled
 
 CLASS_PROMPT = "This is a photo of {}."  # that of transformers' zero-shot-image-classification pipeline
 RECALL_AT = 10
@@ -137,8 +139,8 @@ class ImageText(Multimodal):
         if "accuracy" in names:
             classes = _classes(samples)
             similarity = images[classed] @ self._text_vectors(model, list(map(CLASS_PROMPT.format, classes))).T
-            expected = torch.tensor([classes.index(_class_of(pictures[i])) for i in classed])
-            found["accuracy"] = Score.of(similarity.argmax(1) == expected)
+            expected = [classes.index(_class_of(pictures[i])) for i in classed]
+            found["accuracy"] = accuracy(similarity.argmax(1).tolist(), expected, len(classes))
         if (captioned and "recall" not in names) or (classed and "accuracy" not in names):
             log.warning("Some of the labels are not used. %s", self.why_unmeasurable(samples))
         return found
@@ -238,7 +240,11 @@ def _recall(similarity: Tensor, texts: list[str], captions: list[tuple[str, ...]
         owned[[place[caption] for caption in own], image] = True
     best = similarity.masked_fill(~owned, -torch.inf).amax(1, keepdim=True)
     is_found = (~owned & ~(similarity < best - 1e-6)).sum(1) < RECALL_AT
-    return Score.of(torch.stack([(owned & is_found[:, None]).sum(0), owned.sum(0)], 1), ratio_of_sums)
+
+    def guess(random: Random) -> float:
+        return _recall(similarity, texts, shuffled(captions, random)).value
+
+    return Score.of(torch.stack([(owned & is_found[:, None]).sum(0), owned.sum(0)], 1), ratio_of_sums, guess)
 
 
 def _recall_problem(pictures: list[Picture]) -> str | None:

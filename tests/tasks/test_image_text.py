@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers as tf
 from PIL import Image
+from scipy.optimize import linear_sum_assignment
 from sentence_transformers import SentenceTransformer
 
 import hfquant
@@ -290,5 +291,12 @@ def test_convert_asks_for_real_images_to_fix_ranges_on(clip, tmp_path):
 
 
 def test_the_codec_gets_ranges_for_both_towers_vectors(clip, captioned, tmp_path):
-    folder = hfquant.convert(clip, output=tmp_path / "out", eval_data=captioned, require="recall_drop<=10%").folder
+    with pytest.raises(RequirementError, match="at chance"):  # its captions are any words
+        hfquant.convert(clip, output=tmp_path / "guessed", eval_data=captioned, require="recall_drop<=10%")
+    images = [Image.open(path).convert("RGB") for path in sorted(captioned.rglob("*.png"))]
+    inputs = tf.AutoProcessor.from_pretrained(clip)(text=WORDS, images=images, padding=True, return_tensors="pt")
+    ranks = tf.CLIPModel.from_pretrained(clip)(**inputs).logits_per_text.argsort(1, descending=True).argsort(1)
+    words = linear_sum_assignment(ranks.T)[1]  # for each image, a word of its own that ranks it highly
+    data = [(image, WORDS[word]) for image, word in zip(images, words, strict=True)]
+    folder = hfquant.convert(clip, output=tmp_path / "out", eval_data=data, require="recall_drop<=10%").folder
     assert len(hfquant.EmbeddingCodec.from_pretrained(folder).ranges[0]) == 32
