@@ -1,5 +1,5 @@
 description: int8 weights and per-token int8 activations for tensor cores. Uses SmoothQuant if given calibration data.
 method: row-int8
 rules:
-  - {kind: [embedding, head], skip: true, optional: true}
+  - {kind: [embedding, head, patches], skip: true, optional: true}
 expect: [cosine>=0.95, kl<=0.2, correlation>=0.95]

@@ -1,7 +1,7 @@
 """Applies a recipe to a model's shapes. That fixes each weight's format and the checkpoint's size in advance."""
 
 from dataclasses import dataclass, field
-from math import prod
+from math import isqrt, prod
 
 from torch import nn
 
@@ -115,8 +115,23 @@ def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = Fals
 def _traits(model: nn.Module, weight: Weight, model_size: int) -> Traits:
     head = getattr(model, "get_output_embeddings", lambda: None)()
     kinds: set[str] = {*weight.kinds, *("head" for use in weight.uses if use.module is head)}
+    if _embeds_patches(weight):
+        kinds.add("patches")
     names = [use.name for use in weight.uses]
     return Traits(names, kinds, prod(weight.geometry.shape), model_size, vars(weight.uses[0].module))
+
+
+def _embeds_patches(weight: Weight) -> bool:
+    """Whether the layer turns patches of raw pixels into tokens, as the first layer of a vision transformer does.
+
+    Most are convolutions over an image's few channels, with a long stride. Where the image processor cuts the patches,
+    it is a linear layer that is named for them, and reads a square of RGB pixels from one frame or from two.
+    """
+    module, columns = weight.uses[0].module, weight.geometry.columns
+    if isinstance(module, nn.Conv2d):
+        return module.in_channels <= 4 and min(module.stride) >= 4
+    is_named = any("patch" in part for part in weight.layer.split(".")[-2:])
+    return is_named and weight.kinds == {"linear"} and any(n * isqrt(columns // n) ** 2 == columns for n in (3, 6))
 
 
 def _check_rules(recipe: Recipe, traits: list[Traits]) -> None:

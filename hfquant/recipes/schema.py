@@ -24,7 +24,7 @@ def _known_method(name: str) -> str:
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 MethodName = Annotated[str, AfterValidator(_known_method)]
 Requirements = Annotated[list[Annotated[str, AfterValidator(lambda text: str(Requirement.parse(text)))]], OneOrMany]
-RuleKind = Literal["linear", "embedding", "conv", "experts", "recurrent", "head"]
+RuleKind = Literal["linear", "embedding", "conv", "experts", "recurrent", "head", "patches"]
 SameRecipe = TypeVar("SameRecipe", bound="BaseRecipe")
 
 
@@ -93,7 +93,7 @@ class BaseRecipe(Settings):
     sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
 
     require: Requirements = []
-    expect: Requirements = []  # a miss warns and blocks a push; figures that the model lacks are ignored
+    expect: Requirements = []  # as `require`, but a figure that was not measured is ignored
     source: str | None = None
     revision: str | None = None
     destination: str | None = None

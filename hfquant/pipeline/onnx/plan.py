@@ -11,10 +11,11 @@ from hfquant.layers.find import Weight
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
 from hfquant.methods.int8 import RoundInt8
+from hfquant.methods.rowwise import RoundRowInt8
 from hfquant.methods.uniform_int4 import RoundUniformInt4
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.plan import make_plan
-from hfquant.recipes.schema import Recipe, build_method
+from hfquant.recipes.schema import Recipe, Rule, build_method
 from hfquant.tasks import Task
 from hfquant.tasks.embedding import Embedding
 from hfquant.tasks.masked import MaskedLanguage
@@ -93,7 +94,9 @@ def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
     for job in jobs:
         # A plan gives int8 to the grouped convolutions of int8-static, which ONNX Runtime does run with fixed ranges.
         is_grouped = getattr(job.weight.uses[0].module, "groups", 1) > 1 and isinstance(job.method, RoundInt8)
-        if "conv" not in job.weight.kinds:
+        if isinstance(job.method, RoundRowInt8):
+            kept_float[job.weight.name] = "a patch embedding is multiplied in float"
+        elif "conv" not in job.weight.kinds:
             if isinstance(job.method, RoundUniformInt4) and job.weight.kinds == {"linear"}:
                 found.int4.append(job)
             else:
@@ -119,7 +122,8 @@ def _methods_of(recipe: Recipe) -> set[str]:
             "`hfquant export DIR --to onnx`."
         )
     steps = [(recipe.method, recipe.options)]
-    steps += [(rule.method or recipe.method, rule.options) for rule in recipe.rules if not rule.skip]
+    rules = [rule for rule in recipe.rules if not (rule.skip or _keeps_pixels_float(rule))]
+    steps += [(rule.method or recipe.method, rule.options) for rule in rules]
     for name, options in steps:
         if name not in METHODS:
             raise InputError(f"Recipe {recipe.name} uses the method {name}, which has no form in ONNX. {ADVICE}")
@@ -127,3 +131,8 @@ def _methods_of(recipe: Recipe) -> set[str]:
         if name == "int8-static" and (changed := [key for key in given if given[key] != default[key]]):
             raise InputError(f"With --to onnx, int8-static takes no options. Remove {some(changed)} from the recipe.")
     return {name for name, _ in steps}
+
+
+def _keeps_pixels_float(rule: Rule) -> bool:
+    """Whether it is the built-in recipes' rule for patch embeddings, which a graph follows by leaving them float."""
+    return (rule.kind, rule.method, rule.options) == (["patches"], "row-int8", {"weight_only": True})
