@@ -4,7 +4,7 @@ A base that is itself quantized is decoded. The adapter was trained against thos
 float model that they came from.
 """
 
-import shutil
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,14 @@ from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json
 from hfquant.common.progress import log
 from hfquant.errors import InputError, optional_package, some
-from hfquant.hub.companions import companion_names, copy_companions
-from hfquant.hub.model_files import ModelFiles, locate
+from hfquant.hub.adapter_files import copy_adapter_files
+from hfquant.hub.companions import companion_names
+from hfquant.hub.licences import base_licence_caveats, cards_of
+from hfquant.hub.model_files import ADAPTER_WEIGHTS, ModelFiles, locate
 from hfquant.layers.view import WeightView
 from hfquant.loader.skeleton import model_class, read_config
 
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MERGE_TOLERANCE = 1e-2  # of the output's norm: far above float32's rounding, and below what an adapter changes
 # The layers that end a head, and have a row for each label.
 LABEL_LAYERS = ("classifier", "classifier.1", "classifier.out_proj", "classification_head.out_proj", "score")
 HEADS = {
@@ -73,7 +75,9 @@ def merge_adapter(adapter: ModelFiles, scratch: Path, trust_remote_code: bool) -
     saved = {
         name.removeprefix("base_model.model."): stored for name, stored in open_tensors(adapter.fetch(weights)).items()
     }
-    with torch.random.fork_rng(devices=[]):
+    # PEFT warns of ties and of tensors that do not fit. `_merge` deals with both, and checks the outcome.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.manual_seed(0)  # a head that is in neither the base nor the adapter is initialised at random
         model = _load_base(base, adapter, saved, trust_remote_code)
         stored_dtype = model.dtype
@@ -84,18 +88,15 @@ def merge_adapter(adapter: ModelFiles, scratch: Path, trust_remote_code: bool) -
             raise InputError(f"The adapter {adapter.name} cannot be merged into {base.name}: {error}") from None
     folder = scratch / "merged"
     merged.to(stored_dtype).save_pretrained(folder)
-    for files in (base, adapter):
-        copy_companions(files, folder, trust_remote_code)
-    if "README.md" in base.listing:
-        shutil.copyfile(base.fetch(["README.md"])[0], folder / "BASE_README.md")
-    if "README.md" in adapter.listing:
-        shutil.copyfile(adapter.fetch(["README.md"])[0], folder / "README.md")
+    copy_adapter_files(base, adapter, folder, trust_remote_code)
     sources = [adapter.provenance, base.provenance]
     if (quantized := _quantization_of(base)).get("quant_method") == "hfquant":
         sources.append(Manifest.parse(quantized).source)
     restrictions = {name: any(getattr(source, name) for source in sources) for name in ("private", "gated")}
     provenance = adapter.provenance.model_copy(update=restrictions)
-    return ModelFiles(adapter.name, provenance, locate(folder).listing, folder)
+    caveats = [f"Its source is an adapter, which was merged into {base.provenance.id or 'its base model'}."]
+    caveats += base_licence_caveats(cards_of(locate(folder)))
+    return ModelFiles(adapter.name, provenance, locate(folder).listing, folder, base=base.provenance, caveats=caveats)
 
 
 def _load_base(
@@ -159,6 +160,7 @@ def _merge(peft: Any, model: PreTrainedModel, adapter: ModelFiles) -> PreTrained
     if misfits := [*report.missing_keys, *(name for name in report.unexpected_keys if prefix in name)]:
         raise ValueError(f"its tensors do not match the model's layers, as with {some(misfits)}.")
 
+    expected = _trial_output(adapted.eval().base_model.model)
     # An adapter on one side of a tie, such as the head, must not reach the other side when it is merged.
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
@@ -170,4 +172,20 @@ def _merge(peft: Any, model: PreTrainedModel, adapter: ModelFiles) -> PreTrained
     merged = adapted.merge_and_unload(safe_merge=True)
     if tied:
         merged.config.tie_word_embeddings = tied
+    if expected is not None and (_trial_output(merged) - expected).norm() > MERGE_TOLERANCE * expected.norm():
+        raise ValueError(f"the merged weights give other outputs than {settings.peft_type.value} does unmerged.")
     return merged.dequantize() if getattr(merged, "hf_quantizer", None) else merged
+
+
+@torch.no_grad()
+def _trial_output(model: PreTrainedModel) -> Any:
+    """The output for a few tokens. None for a model that takes other inputs, or whose kernels round what they read."""
+    if model.main_input_name != "input_ids" or getattr(model, "hf_quantizer", None):
+        return None
+    ids = torch.randint(
+        len(model.get_input_embeddings().weight) // 2, (1, 8), generator=torch.Generator().manual_seed(0)
+    )
+    try:
+        return model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))[0]
+    except (AttributeError, TypeError, ValueError):  # it needs an image too
+        return None

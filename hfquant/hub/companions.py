@@ -12,16 +12,15 @@ from safetensors.torch import save_file
 from hfquant import __version__
 from hfquant.checkpoint.reader import open_tensors, read_json, sentence_modules
 from hfquant.checkpoint.writer import write_json
+from hfquant.hub.licences import copy_licences
 from hfquant.hub.model_files import ModelFiles
 
-LICENCE = r"(.*[-_.])?(licen[cs]e|copying|notice|use_policy)([-_][\w-]*)?(\.(txt|md|rst|pdf))?"
 COMPANION = re.compile(
-    rf"""
+    r"""
     .*(tokenizer|vocab|merges|processor|chat_template|tokens).*\.(json|txt|jinja|src|tgt)
     | .*\.(model|spm|bpe|tiktoken|tokenizer|codes) | tokenizer\.model\.v\d+ | dict(\.\w+)?\.txt
-    | (generation|feature_extractor|sentence_\w+)_config\.json | config_sentence_transformers\.json | modules\.json
+    | (generation|feature_extractor|sentence_[\w-]+)_config\.json | config_sentence_transformers\.json | modules\.json
     | (normalizer|tekken|emoji|byte_maps|word_shape|word_pronunciation|alphabet)\.json
-    | {LICENCE}
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -60,7 +59,8 @@ def module_weights(files: ModelFiles) -> dict[str, list[str]]:
 
 
 def copy_companions(files: ModelFiles, output: Path, trust_remote_code: bool) -> None:
-    """Also copies the sentence-transformers modules' weights, converting pickled ones to safetensors."""
+    """Also copies the licences, and the sentence-transformers modules' weights, pickled ones as safetensors."""
+    copy_licences(files, output)
     weights = module_weights(files)
     pickled = {folder: names for folder, names in weights.items() if not names[0].endswith(".safetensors")}
     as_they_are = [name for folder, names in weights.items() if folder not in pickled for name in names]
@@ -71,13 +71,6 @@ def copy_companions(files: ModelFiles, output: Path, trust_remote_code: bool) ->
         (output / folder).mkdir(parents=True, exist_ok=True)
         tensors = {name: stored.load().contiguous() for name, stored in open_tensors(files.fetch(names)).items()}
         save_file(tensors, output / folder / "model.safetensors", {"format": "pt"})
-
-
-def copy_licences(files: ModelFiles, output: Path) -> None:
-    """The only companions of a file that holds its own tokenizer."""
-    for name in files.listing:
-        if "/" not in name and re.fullmatch(LICENCE, name, re.IGNORECASE):
-            shutil.copyfile(files.fetch([name])[0], output / name)
 
 
 def require_hfquant(folder: Path, required: bool = True) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import NoReturn
@@ -18,6 +18,7 @@ from hfquant.errors import InputError, some
 from hfquant.hub.network import explained, is_unreachable, retrying, status_of
 
 FOLDER_DEPTH = 3
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 OTHER_FORMATS = {
     ".gguf": "GGUF",
     ".onnx": "ONNX",
@@ -35,6 +36,8 @@ class ModelFiles:
     provenance: Provenance
     listing: dict[str, int | None]  # each file's name, and its size where that is known
     folder: Path
+    base: Provenance | None = field(default=None, kw_only=True)  # of the model that an adapter was merged into
+    caveats: list[str] = field(default_factory=list, kw_only=True)  # for the card, on how the files were made
 
     def fetch(self, names: Iterable[str]) -> list[Path]:
         return [self.folder / name for name in names]
@@ -71,6 +74,11 @@ class ModelFiles:
             raise InputError(f"{self.name} has no config.json, so it is not a transformers model.{advice}")
         if not self.weight_names():
             raise InputError(f"{self.name} has no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or in shards.")
+        if "adapter_config.json" in self.listing and any(name in self.listing for name in ADAPTER_WEIGHTS):
+            raise InputError(
+                f"{self.name} holds both a model and an adapter, and nothing says whether the adapter is merged "
+                "already. Give a folder without the adapter_ files if it is, or with only those if it is not."
+            )
 
     def _is_diffusers_component(self) -> bool:
         return not self.weight_names() and any(name.startswith("diffusion_pytorch_model") for name in self.listing)

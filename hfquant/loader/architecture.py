@@ -27,14 +27,10 @@ OTHER_HEADS = (
 
 
 def infer_head_class(base: PreTrainedModel, tensors: dict[str, Stored], generates: bool) -> str | None:
-    """The name of the class with a head that these tensors were saved from, or None for the bare `base` model.
-
-    A language head that is tied to the embedding has no tensor of its own. It shows only in the prefix on the base
-    model's names, or in other signs that the model generates, such as a generation_config.json.
-    """
-    config, prefix = base.config, f"{base.base_model_prefix}."
-    if not (generates or any(name.startswith(prefix) for name in tensors) or _has_extra_matrix(base, tensors)):
+    """The name of the class with a head that these tensors were saved from, or None for the bare `base` model."""
+    if not _may_have_head(base, tensors, generates):
         return None
+    config = base.config
     language = LANGUAGE_HEADS[::-1] if _is_decoder(config) else LANGUAGE_HEADS
     fitting = {cls: used for cls in _classes(config, language) if (used := _tensors_used(cls, config, tensors))}
     fitting = dict(list(fitting.items())[:1])  # a masked and a causal head hold the same tensors
@@ -46,6 +42,36 @@ def infer_head_class(base: PreTrainedModel, tensors: dict[str, Stored], generate
             f'Add the right one, such as "architectures": ["{best[0]}"].'
         )
     return best[0] if best else None
+
+
+def language_model_class(trunk: PreTrainedModel) -> type[PreTrainedModel] | None:
+    """The class that generates with this trunk, if it is a decoder such as Llama, and not an encoder such as BERT."""
+    config = trunk.config
+    if getattr(config, "is_encoder_decoder", False) or _classes(config, ("MASKED_LM",)):
+        return None
+    return next(iter(_classes(config, ("CAUSAL_LM",))), None) if trunk.main_input_name == "input_ids" else None
+
+
+def saved_with_head(
+    trunk: PreTrainedModel, head: type[PreTrainedModel], tensors: dict[str, Stored], generates: bool
+) -> bool:
+    """Whether tensors whose config.json names the bare `trunk` were really saved from the class `head`."""
+    return _may_have_head(trunk, tensors, generates) and holds_all_of(head, trunk.config, tensors)
+
+
+def holds_all_of(cls: type[PreTrainedModel], config: PreTrainedConfig, tensors: dict[str, Stored]) -> bool:
+    """Whether the tensors include every matrix that the class needs."""
+    return bool(_tensors_used(cls, config, tensors))
+
+
+def _may_have_head(base: PreTrainedModel, tensors: dict[str, Stored], generates: bool) -> bool:
+    """A language head that is tied to the embedding has no tensor of its own.
+
+    It shows only in the prefix on the base model's names, or in other signs that the model generates, such as a
+    generation_config.json.
+    """
+    prefix = f"{base.base_model_prefix}."
+    return generates or any(name.startswith(prefix) for name in tensors) or _has_extra_matrix(base, tensors)
 
 
 def _is_decoder(config: PreTrainedConfig) -> bool:

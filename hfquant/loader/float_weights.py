@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import Stored
-from hfquant.common.progress import log
 from hfquant.errors import InputError, some
 from hfquant.layers.find import distinct, tied_groups
 from hfquant.layers.lazy import LazyTensor
@@ -30,6 +29,7 @@ class FloatWeights:
     tensors: dict[str, Stored]  # tied tensors once, under their first name; includes those the model has no place for
     groups: list[list[str]]  # for each of the model's tensors, all the names that it is tied under
     dropped: list[str] = field(default_factory=list)  # stored buffers that the model now computes itself
+    missing: list[str] = field(default_factory=list)  # the head's tensors that the files lack
     folded: dict[str, str] = field(default_factory=dict)  # convolution -> the batch norm folded into it
     dtype: str = ""  # the dtype that most of the source's weights are stored in
 
@@ -85,7 +85,7 @@ class FloatWeights:
                         f"{group[0]} is {list(tensor.shape)} in the weights, but config.json makes it "
                         f"{list(expected[group[0]].shape)}. The two files do not belong together."
                     )
-        _report_missing(skeleton, missing)
+        float_weights.missing = _missing_from_head(skeleton, missing)
 
         computed = {name for name, _ in skeleton.named_buffers()} - expected.keys()
         for name, tensor in named.items():
@@ -127,8 +127,8 @@ def _differ(a: Stored, b: Stored) -> bool:
     return not all(torch.equal(x, y) for x, y in zip(a.pieces(), b.pieces(), strict=True))
 
 
-def _report_missing(model: PreTrainedModel, missing: list[str]) -> None:
-    """Raises if the files lack a tensor of the base model, and warns if they lack one of the head.
+def _missing_from_head(model: PreTrainedModel, missing: list[str]) -> list[str]:
+    """Raises if the files lack a tensor of the base model, and returns those that they lack of the head.
 
     transformers initialises missing tensors at random. That is normal for a head that is yet to be trained, or an
     unused pooler. Anywhere else, the model would load and compute garbage.
@@ -138,5 +138,4 @@ def _report_missing(model: PreTrainedModel, missing: list[str]) -> None:
     in_base = [name for name in missing if model.base_model is model or name.startswith(f"{model.base_model_prefix}.")]
     if in_base:
         raise InputError(f"The weights lack {some(in_base)}, which {type(model).__name__} needs.")
-    if missing:
-        log.warning("The weights lack %s. It will start at random when loaded, as in the source.", some(missing))
+    return missing

@@ -35,9 +35,9 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     return transformers.AutoModel
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(folder: Path, trust_remote_code: bool, changes: dict[str, Any] | None = None) -> PreTrainedConfig:
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, **changes or {})
     except ImportError as error:
         raise _missing_package(error) from None
     except Exception as error:  # config classes validate in many ways, and raise many types

@@ -146,11 +146,15 @@ class Build:
         source, files = self.source, self.source.files
         samples = source.calibration_samples
         ranges_from = samples.name if samples and self.fits_embedding_ranges else None
+        caveats = source.caveats(plan.float_weights)
+        for caveat in caveats:
+            log.warning("%s", caveat)
         return Report(
             name=files.name,
             source=manifest.source,
             recipe=manifest.recipe,
             command=self.command(plan),
+            caveats=caveats,
             calibration=source.calibrated_on if plan.needs_data else ranges_from,
             only_ranges=not plan.needs_data,
             metadata=inherited_metadata(source),

@@ -3,10 +3,9 @@
 import hashlib
 import json
 
-from hfquant.hub.adapters import ADAPTER_WEIGHTS, base_of, is_adapter
+from hfquant.hub.adapters import base_of, is_adapter
 from hfquant.hub.companions import companion_names, module_weights
-from hfquant.hub.licences import licence_files
-from hfquant.hub.model_files import ModelFiles
+from hfquant.hub.model_files import ADAPTER_WEIGHTS, ModelFiles
 from hfquant.recipes.gguf import GgufRecipe
 from hfquant.recipes.load import AnyRecipe
 from hfquant.report.results import Report, Variant, digests
@@ -47,5 +46,4 @@ def _contents(files: ModelFiles) -> dict[str, str]:
     """The SHA-256 of each file that decides what a local model computes. A card or a trainer's log does not."""
     names = {"config.json", "adapter_config.json", *ADAPTER_WEIGHTS, *files.weight_names()}
     names |= {*companion_names(files, False), *(name for own in module_weights(files).values() for name in own)}
-    names -= set(licence_files(files))
     return digests(files.folder, (name for name in names if (files.folder / name).is_file()))

@@ -108,7 +108,9 @@ def calibrator(
     def read() -> tuple[Task, Samples]:
         task = task_for(model, getattr(model, "name_or_path", None), hub_arguments=hub_arguments)
         if data is not None:
-            return task, task.read(Reader(task.inputs.modality), data)
+            samples = task.read(Reader(task.inputs.modality), data)
+            task.inputs.report_unused(samples)
+            return task, samples
         if task.inputs.reads_text:
             return task, task.built_in_calibration()
         raise InputError("This recipe needs data for this model. Pass calibration=, with a hundred or so real inputs.")

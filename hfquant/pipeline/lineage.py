@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hfquant.hub.licences import cards_of
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.inherit import source_metadata
 
@@ -9,8 +10,9 @@ from hfquant.report.inherit import source_metadata
 def inherited_metadata(source: SourceModel) -> dict[str, Any]:
     files = source.files
     metadata: dict[str, Any] = {"pipeline_tag": source.task.pipeline_tag} if source.task.pipeline_tag else {}
-    for card in files.fetch(name for name in ("BASE_README.md", "README.md") if name in files.listing):
-        metadata |= source_metadata(card)
+    metadata |= source_metadata(*cards_of(files))
+    if files.base and files.base.id:  # a card names an adapter itself instead, if that is on the Hub
+        metadata |= {"base_model": files.base.id, "base_model_relation": "finetune"}
     return metadata
 
 

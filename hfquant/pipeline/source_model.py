@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json
@@ -17,17 +17,18 @@ from hfquant.common.progress import log
 from hfquant.data import Reader, built_in_text
 from hfquant.data.pictures import has_images
 from hfquant.data.samples import Samples
-from hfquant.errors import InputError
+from hfquant.errors import InputError, some
 from hfquant.hub.adapters import is_adapter, merge_adapter
 from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, not_fetched
-from hfquant.loader.architecture import infer_head_class
+from hfquant.loader.architecture import holds_all_of, infer_head_class, language_model_class, saved_with_head
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, model_class, read_config
 from hfquant.methods.calibration.batches import Calibration, work_device
 from hfquant.pipeline.sampled_text import Mixture, calibration_mixture, complete_in_int8
 from hfquant.report.bench import Bench, free_memory
-from hfquant.tasks import Task, task_for
+from hfquant.source.client import Client
+from hfquant.tasks import Task, task_of
 
 HELD_OUT = 8  # with no evaluation data, one calibration sample in this many is held out to measure on
 HEADROOM = 1.3  # memory needed per byte of tensors, allowing for activations and for copies made while loading
@@ -59,10 +60,15 @@ class SourceModel:
             if isinstance(settings, dict) and (settings.get("quantization_config") or settings.get("quantization")):
                 raise InputError(f"{files.name} is already quantized. Start from its float source.")
         files.fetch(companion_names(files, trust_remote_code))
-        self.config = read_config(files.folder, trust_remote_code)
+        files.fetch(name for names in module_weights(files).values() for name in names)
+        self.client = Client(files.folder, trust_remote_code)
+        self.config = self.client.config
+        self.raw_config |= self.client.config_changes
         self.skeleton = build_skeleton(self.config, trust_remote_code)
-        if type(self.skeleton).__name__ not in (self.config.architectures or ()):
-            self._restore_head()
+        if (name := self._saved_class()) is not None:
+            log.info("The weights are those of %s, which config.json does not say", name)
+            self.config.architectures = self.raw_config["architectures"] = [name]
+            self.skeleton = build_skeleton(self.config, trust_remote_code)
         self.lacks_head = False  # whether the files hold a head that `without_head` left out
         self.data = DataOptions()
         self.calibration_samples: Samples | None = None
@@ -70,18 +76,34 @@ class SourceModel:
         self.calibrated_on: str | None = None  # what the latest calibration read, for the card
         self._mixtures: dict[tuple[int, bool], Mixture] = {}
 
-    def _restore_head(self) -> None:
-        """The config names no class that transformers knows, so the skeleton may lack a head that the weights hold."""
-        if self.skeleton.base_model is not self.skeleton or not type(self.config).__module__.startswith(
-            "transformers."
-        ):
-            return
-        tensors = self.files.headers() or open_tensors(self.files.fetch(self.files.weight_names()))
-        generates = "generation_config.json" in self.files.listing or getattr(self.config, "is_encoder_decoder", False)
-        if name := infer_head_class(self.skeleton, tensors, generates and "modules.json" not in self.files.listing):
-            log.info("config.json has no usable `architectures`. The weights are those of %s", name)
-            self.config.architectures = self.raw_config["architectures"] = [name]
-            self.skeleton = build_skeleton(self.config, self.trust_remote_code)
+    def _saved_class(self) -> str | None:
+        """The class that the weights fit, where config.json names another one or none.
+
+        transformers' Auto classes never read `architectures`, so a wrong one goes unnoticed by a model's users.
+        """
+        skeleton, listing, trunk = self.skeleton, self.files.listing, self.skeleton.base_model
+        if not type(self.config).__module__.startswith("transformers."):
+            return None
+        if trunk is not skeleton:  # sentence-transformers saves an embedder without the head that it came with
+            embeds = self.client.sentence is not None and self.client.sentence.runs_trunk
+            is_headless = embeds and not holds_all_of(type(skeleton), self.config, self._stored())
+            return type(trunk).__name__ if is_headless else None
+        generates = "generation_config.json" in listing or getattr(self.config, "is_encoder_decoder", False)
+        if type(skeleton).__name__ not in (self.config.architectures or ()):
+            return infer_head_class(trunk, self._stored(), generates and "modules.json" not in listing)
+        head = None if "modules.json" in listing else language_model_class(trunk)
+        return head.__name__ if head and saved_with_head(trunk, head, self._stored(), generates) else None
+
+    def _stored(self) -> dict[str, Stored]:
+        names = self.files.weight_names()
+        headers = None if self.files.has_fetched(names) else self.files.headers()
+        return headers or open_tensors(self.files.fetch(names))
+
+    def caveats(self, weights: FloatWeights) -> list[str]:
+        """What a downloader should know of the source itself, for the card of any target."""
+        missing = some(weights.missing)
+        lacking = [f"The source's weights lack {missing}, which starts at random when loaded, here as there."]
+        return [*self.files.caveats, *(lacking if weights.missing else [])]
 
     def without_head(self) -> "SourceModel":
         """The base model alone, with the same files and data."""
@@ -95,8 +117,7 @@ class SourceModel:
 
     @cached_property
     def task(self) -> Task:
-        self.files.fetch(name for names in module_weights(self.files).values() for name in names)
-        return task_for(self.skeleton, self.files.folder, self.trust_remote_code)
+        return task_of(self.skeleton, self.client)
 
     @cached_property
     def module_bytes(self) -> int:
@@ -115,6 +136,7 @@ class SourceModel:
         )
         for samples in filter(None, (calibration, evaluation)):
             next(self.task.encode(samples.at_most(1)))  # so that data of the wrong kind is refused now
+            inputs.report_unused(samples)
         if calibration and evaluation:
             evaluation, given = evaluation.without(calibration), len(evaluation)
             if not evaluation:
@@ -156,8 +178,8 @@ class SourceModel:
     def runnable(self, device: torch.device, weights: FloatWeights | None = None) -> PreTrainedModel:
         """A float model that leaves its matrices on disk, and reads each one when an operation needs it."""
         model = build_skeleton(self.config, self.trust_remote_code)
-        if "generation_config.json" in self.files.listing and model.can_generate():
-            model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
+        if model.can_generate():
+            model.generation_config = deepcopy(self.client.generation)
         (weights or self.float_weights).fill(model, device)
         return model
 
@@ -192,6 +214,8 @@ class SourceModel:
     def load(self, folder: Path, dtype: str = "float32") -> PreTrainedModel:
         """Loads the source or a checkpoint of it. The seed is fixed, so that missing weights start alike in both."""
         options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
+        if changes := self.client.config_changes:
+            options["config"] = read_config(folder, self.trust_remote_code, changes)
         verbosity = logging.get_verbosity()
         try:
             if self.lacks_head:  # transformers would list the head's tensors as unexpected

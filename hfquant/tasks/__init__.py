@@ -10,26 +10,26 @@ from typing import Any
 
 from torch import nn
 
+from hfquant.source.client import Client
 from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.base import Batch, Task
 from hfquant.tasks.causal import CausalLanguage
 from hfquant.tasks.classification import Classification, Transcription
-from hfquant.tasks.embedding import Embedding, TokenEmbedding
+from hfquant.tasks.embedding import Embedding, TokenEmbedding, missing_step
 from hfquant.tasks.image_text import ImageText
-from hfquant.tasks.inputs import inputs_for
+from hfquant.tasks.inputs import Inputs, inputs_for
 from hfquant.tasks.masked import MaskedLanguage
-from hfquant.tasks.reranking import Reranking
-from hfquant.tasks.sentence_files import fetch_sentence_files
+from hfquant.tasks.reranking import ModularReranking, Reranking
+from hfquant.tasks.sentence_text import SentenceText
 from hfquant.tasks.seq2seq import SequenceToSequence
 from hfquant.tasks.tagging import Tagging
 from hfquant.tasks.vision_language import VisionLanguage
 
-__all__ = ["Batch", "Task", "task_for"]
+__all__ = ["Batch", "Task", "task_for", "task_of"]
 
 TASKS: tuple[type[Task], ...] = (  # tried in this order; the plain Task fits anything
     MaskedLanguage,
     ImageText,
-    TokenEmbedding,
     Embedding,
     Transcription,
     Reranking,
@@ -53,8 +53,29 @@ def task_for(
 
     `hub_arguments`, such as `token`, `revision` and `subfolder`, go to every load of a tokenizer or a processor.
     """
-    inputs = inputs_for(model, location, trust_remote_code, hub_arguments)
-    if location and inputs.reads_text and not Path(location).is_dir():
-        location = fetch_sentence_files(str(location), hub_arguments or {}) or location
-    chosen = next(task for task in TASKS if task.fits(model, location)) if hasattr(model, "main_input_name") else Task
-    return chosen(model, inputs, location)
+    if not location:
+        return _chosen(model, None)(model, inputs_for(model, None), None)
+    return task_of(model, Client(location, trust_remote_code, hub_arguments))
+
+
+def task_of(model: nn.Module, client: Client) -> Task:
+    """The task that fits `model`, when its users load it through `client`."""
+    location = client.modules_folder or client.location
+    chosen = _chosen(model, location)
+    is_text = getattr(model, "main_input_name", None) == "input_ids"
+    sentence = client.sentence if chosen not in (Task, ImageText) else None
+    if sentence and is_text and (chosen is Embedding or sentence.is_reranker):
+        inputs: Inputs = SentenceText(model, client)
+    else:
+        inputs = inputs_for(model, client.location, client.trust_remote_code, client.hub_arguments)
+    if isinstance(inputs, SentenceText) and inputs.sentence.is_reranker and inputs.sentence.head:
+        return ModularReranking(model, inputs, location)
+    if chosen is not Embedding or client.modules_folder is None:
+        return chosen(model, inputs, location)
+    if step := client.unread_step or (sentence and missing_step(sentence, inputs.modality)):
+        return TokenEmbedding(model, inputs, location, step)
+    return Embedding(model, inputs, location, sentence)
+
+
+def _chosen(model: nn.Module, location: str | Path | None) -> type[Task]:
+    return next(task for task in TASKS if task.fits(model, location)) if hasattr(model, "main_input_name") else Task

@@ -1,31 +1,38 @@
 """Models whose output is a vector for each text, image or clip."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfquant.checkpoint.reader import read_json, sentence_modules
+from hfquant.checkpoint.reader import sentence_modules
 from hfquant.codec import PRECISIONS, EmbeddingCodec
 from hfquant.data import Reader
 from hfquant.data.columns import as_number
 from hfquant.data.relevance import Collection
 from hfquant.data.retrieval import read_retrieval
 from hfquant.data.samples import Sample, Samples
+from hfquant.source.texts import overlong_text
 from hfquant.tasks import ranking
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
 from hfquant.tasks.inputs import Inputs, Text
 from hfquant.tasks.metrics import rank_correlation
 from hfquant.tasks.outputs import Outputs
-from hfquant.tasks.pooling import SentenceHead, UnknownModuleError
 from hfquant.tasks.scores import Score
 from hfquant.tasks.search import SearchSettings
+from hfquant.tasks.sentence_text import shared_prompt
 
+if TYPE_CHECKING:
+    from hfquant.source.sentence_model import SentenceModel
+
+LONGEST = 2048  # tokens of the long text at most, since attention's time and memory grow with the square of the length
 # For snippets whose library would choose by itself. On a Mac it takes mps, where there are no kernels.
 CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
 
@@ -36,14 +43,20 @@ class Embedding(Task):
     metrics: tuple[str, ...] = ("spearman", *ranking.METRICS)
     labels_needed = ranking.LABELS_NEEDED
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        inputs: Inputs,
+        location: str | Path | None,
+        sentence: "SentenceModel | None" = None,
+    ) -> None:
+        """With a `sentence`, the vectors are that library's own. Without, they are the mean of the last states."""
         super().__init__(model, inputs, location)
-        self.sentence_folder = Path(location) if location and _has_pooling(location) else None
-        self.head, self.search = self.make_head(), SearchSettings.read(self.sentence_folder)
-        if self.sentence_folder and isinstance(inputs, Text):
-            settings = self.sentence_folder / "sentence_bert_config.json"
-            longest = read_json(settings).get("max_seq_length") if settings.is_file() else None
-            inputs.max_tokens = min(inputs.max_tokens, longest or inputs.max_tokens)
+        self.sentence, self.search = sentence, SearchSettings.of(sentence)
+        self.has_modules = bool(location and _has_pooling(location))
+        self.parts = ("long",) if inputs.reads_text else ()
+        if isinstance(inputs, Text):
+            inputs.joins_pairs = False
 
     @classmethod
     def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
@@ -52,9 +65,12 @@ class Embedding(Task):
         is_bare = class_name(model).endswith("Model") and not class_name(model).endswith("HeadModel")
         return is_bare and hasattr(model, "base_model") and not getattr(model.config, "is_encoder_decoder", False)
 
-    def make_head(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def head(self, states: Tensor, mask: Tensor) -> Tensor:
         """From token states [samples, tokens, width] and their mask, to the vectors that are compared."""
-        return SentenceHead(self.sentence_folder)
+        if self.sentence:
+            features = {"token_embeddings": states, "attention_mask": mask.long()}
+            return self.sentence.run_head(features)["sentence_embedding"]
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         is_text = self.inputs.modality == "text"
@@ -81,25 +97,44 @@ class Embedding(Task):
         return super().calibration_batches(samples, model, tokens)
 
     def encode(self, samples: Samples) -> Iterator[Batch]:
-        return super().encode(self.texts(samples))
+        """A batch has one prompt, as a call to sentence-transformers has."""
+        texts = self.texts(samples)
+        for prompt in dict.fromkeys(sample.prompt or "" for sample in texts.items):
+            yield from super().encode(replace(texts, items=[s for s in texts.items if (s.prompt or "") == prompt]))
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
-        batch = super().batch([replace(sample, second=None) for sample in samples])
-        if not self.search.pools_prompt and any(sample.prompt for sample in samples):
-            batch.extras["prompt_tokens"] = torch.tensor([self._prompt_tokens(sample.prompt) for sample in samples])
-        return batch
+        return super().batch([replace(sample, second=None) for sample in samples])
 
-    def _prompt_tokens(self, prompt: str | None) -> int:
-        """With any special token before the prompt, and without the one that the tokenizer ends a text with."""
-        ids = self.inputs.processor(prompt).input_ids if prompt else []
-        return len(ids) - (bool(ids) and ids[-1] in self.inputs.processor.all_special_ids)
+    def probe_batches(self, samples: Samples) -> list[Batch]:
+        """One text of twice the model's limit, which the client has to cut."""
+        if not self.inputs.reads_text:
+            return []
+        task = self.at_full_length()
+        text = self.search.text(Sample(overlong_text(self.inputs.processor, cast(Text, task.inputs).limit)))
+        return [replace(task.batch([text]), part="long")]
+
+    def at_full_length(self) -> "Embedding":
+        """This task with the client's own limit on a text's tokens. Other texts are cut sooner, to save time."""
+        task, inputs = copy(self), copy(cast(Text, self.inputs))
+        stated = self.sentence.max_length if self.sentence else inputs.processor.model_max_length
+        task.inputs, inputs.max_tokens = inputs, min(stated or LONGEST, LONGEST)
+        return task
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
-        return self.pooled(Embedding.run(self, model, batch), batch)
+        if not (self.sentence and isinstance(model, PreTrainedModel)):
+            return self.pooled(Embedding.run(self, model, batch), batch)
+        prompt = shared_prompt(batch.samples)
+        features = batch.run(self.sentence.around(self.used_module(model), self.inputs.modality, prompt))
+        states, mask = features.get("token_embeddings"), features.get("attention_mask")
+        if states is not None:
+            states = (
+                states[mask.bool()] if mask is not None and mask.shape == states.shape[:2] else states.flatten(0, 1)
+            )
+        return Outputs(vectors=features["sentence_embedding"], states=states)
 
     def used_module(self, model: PreTrainedModel) -> torch.nn.Module:
         """A sentence-transformers repo never runs its model's head, or its decoder."""
-        if not self.sentence_folder:
+        if not self.has_modules:
             return model
         return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
 
@@ -123,15 +158,14 @@ class Embedding(Task):
             return Outputs(vectors=states.flatten(2).mean(2) if states.ndim > 3 else states)
         masks = [mask.to(states.device) for mask in batch.masks if mask.shape == states.shape[:2]]
         mask = masks[0] if masks else states.new_ones(states.shape[:2], dtype=torch.bool)
-        prompts = batch.extras.get("prompt_tokens")  # [samples]
-        pooled = mask if prompts is None else mask & (mask.cumsum(1) > prompts.to(mask.device)[:, None])
-        return Outputs(vectors=self.head(states, pooled), states=states[mask])
+        return Outputs(vectors=self.head(states, mask), states=states[mask])
 
     def embed(self, model: PreTrainedModel, samples: list[Sample]) -> Tensor:
         """[samples, width], in the order given. They run sorted by length, so that batches need little padding."""
-        order = sorted(range(len(samples)), key=lambda i: len(str(samples[i].value)))
-        batches = (self.batch([samples[i] for i in some]) for some in torch.tensor(order).split(self.inputs.batch_size))
-        vectors = [Embedding.outputs(self, model, batch).vectors for batch in batches]
+        order = sorted(range(len(samples)), key=lambda i: (samples[i].prompt or "", len(str(samples[i].value))))
+        by_prompt = (torch.tensor(list(same)) for _, same in groupby(order, lambda i: samples[i].prompt or ""))
+        rows = (some for same in by_prompt for some in same.split(self.inputs.batch_size))
+        vectors = [Embedding.outputs(self, model, self.batch([samples[i] for i in some])).vectors for some in rows]
         return torch.cat(vectors)[torch.tensor(order).argsort()]  # type: ignore[arg-type]
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
@@ -176,7 +210,7 @@ class Embedding(Task):
         return [(f"Nearest to: {describe(items[i])}", f"{describe(items[which[i]])} ({best[i]:.3f})") for i in chosen]
 
     def usage(self) -> tuple[list[str], list[str]]:
-        if self.sentence_folder is None:
+        if not self.has_modules:
             return super().usage()
         imports = ["import torch", "from sentence_transformers import SentenceTransformer"]
         load = [CHOOSE_DEVICE, "model = SentenceTransformer(model_id, device=device)"]
@@ -209,19 +243,16 @@ class TokenEmbedding(Embedding):
     name = "token embedding"
     metrics = ()
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None, step: str) -> None:
         super().__init__(model, inputs, location)
+        self.step = step
         self.notes = (
             f"Fidelity is that of the transformer's token vectors, and not of the repo's final output: hfquant does "
-            f"not reproduce its {_unknown_step(location)}.",
+            f"not reproduce its {step}.",
         )
 
-    @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return Embedding.fits(model, location) and _unknown_step(location) is not None
-
-    def make_head(self) -> Callable[[Tensor, Tensor], Tensor]:
-        return lambda states, mask: states[mask]
+    def head(self, states: Tensor, mask: Tensor) -> Tensor:
+        return states[mask]
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
         return ()
@@ -266,14 +297,12 @@ def _once_each(embed: Callable[[list[Sample]], Tensor]) -> Callable[[list[Sample
     return remembering
 
 
-def _unknown_step(location: str | Path | None) -> str | None:
-    if not (location and sentence_modules(Path(location))[1:]):
-        return None
-    try:
-        SentenceHead(Path(location))
-    except UnknownModuleError as error:
-        return str(error)
-    return None
+def missing_step(sentence: "SentenceModel", modality: str) -> str | None:
+    """What keeps a sentence-transformers repo from giving one vector for an input of this modality, if anything."""
+    if not {modality, "message"} & sentence.transformer.modality_config.keys():
+        return f"reading of {modality} inputs"
+    gives_vectors = sentence.pooling or sentence.transformer.module_output_name == "sentence_embedding"
+    return None if gives_vectors and sentence.runs_trunk else "vector for each token"
 
 
 def _has_pooling(location: str | Path) -> bool:

@@ -17,8 +17,11 @@ from hfquant.tasks import ranking
 from hfquant.tasks.base import Batch, class_name
 from hfquant.tasks.candidates import with_candidates
 from hfquant.tasks.classification import Classification
+from hfquant.tasks.embedding import CHOOSE_DEVICE
 from hfquant.tasks.inputs import Inputs
+from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.scores import Score
+from hfquant.tasks.sentence_text import SentenceText
 
 CROSS_ENCODER_SETTINGS = ("sentence_transformers", "sbert_ce_default_activation_function")  # in config.json
 EXAMPLES = 4  # pairs on the card: the first built-in query's
@@ -121,6 +124,41 @@ class Reranking(Classification):
             "    queries = [query] * len(passages)",
             '    pairs = tokenizer(queries, passages, padding=True, truncation=True, return_tensors="pt")',
             "    scores = model(**pairs).logits[:, 0].tolist()",
+        ]
+
+
+class ModularReranking(Reranking):
+    """A `CrossEncoder` whose score comes from modules after its transformer.
+
+    Those pool an encoder's states and project them, or compare a language model's logits for yes and no.
+    """
+
+    inputs: SentenceText
+
+    def __init__(self, model: PreTrainedModel, inputs: SentenceText, location: str | Path | None) -> None:
+        super().__init__(model, inputs, location)
+        self.metrics, self.reads_pairs, self.labels_whole_input = ranking.METRICS, inputs.reads_text, False
+
+    def used_module(self, model: PreTrainedModel) -> nn.Module:
+        return model.base_model if self.inputs.sentence.runs_trunk else model
+
+    def run(self, model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+        sentence = self.inputs.sentence
+        return batch.run(sentence.around(self.used_module(model), prompt=sentence.default_prompt))["scores"]
+
+    def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
+        scores = self.run(model, batch).reshape(batch.size, -1)
+        return Outputs(scores=scores[:, 0]) if scores.shape[1] == 1 else Outputs(logits=scores)
+
+    def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
+        pairs = built_in_pairs().items[:EXAMPLES]
+        return [(self.inputs.describe(pair), f"{self.run(model, self.batch([pair])).max():.3f}") for pair in pairs]
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        return ["import torch", "from sentence_transformers import CrossEncoder"], [
+            CHOOSE_DEVICE,
+            "model = CrossEncoder(model_id, device=device)",
+            'print(model.predict([("When does the ferry leave?", "The ferry leaves at noon.")]))',
         ]
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from hfquant.checkpoint.reader import sentence_modules
 from hfquant.data.samples import Sample
-from hfquant.tasks.pooling import read_settings
+
+if TYPE_CHECKING:
+    from hfquant.source.sentence_model import SentenceModel
 
 DISTANCES = {"euclidean": 2.0, "manhattan": 1.0}  # each one's p
 QUERIES_AT_ONCE = 64
@@ -25,17 +26,13 @@ class SearchSettings:
     similarity: str = "cosine"
 
     @classmethod
-    def read(cls, folder: Path | None) -> "SearchSettings":
+    def of(cls, sentence: "SentenceModel | None") -> "SearchSettings":
         """sentence-transformers fills in an empty `query` and `document`, so neither falls back on another prompt."""
-        if folder is None:
+        if sentence is None:
             return cls()
-        config = read_settings(folder / "config_sentence_transformers.json")
-        given = config["prompts"] if isinstance(config.get("prompts"), dict) else {}
-        names = ("query", "document", str(config.get("default_prompt_name")))
-        query, document, default = (str(given.get(name) or "") for name in names)
-        poolings = (folder / path for kind, path in sentence_modules(folder) if kind == "Pooling")
-        pools_prompt = all(read_settings(path / "config.json").get("include_prompt", True) for path in poolings)
-        return cls(query, document, default, pools_prompt, str(config.get("similarity_fn_name") or "cosine"))
+        query, document = (sentence.prompts.get(name, "") for name in ("query", "document"))
+        pools_prompt = sentence.pooling is None or sentence.pooling.include_prompt
+        return cls(query, document, sentence.default_prompt, pools_prompt, sentence.client.similarity_fn_name)
 
     def query(self, text: str) -> Sample:
         return Sample(self.query_prompt + text, prompt=self.query_prompt)
@@ -52,7 +49,7 @@ class SearchSettings:
     def similarities(self, queries: Tensor, documents: Tensor) -> Iterator[Tensor]:
         """[documents], for each query. In float64, so that rounding here decides no near tie."""
         queries, documents = queries.cpu().double(), documents.cpu().double()
-        if self.similarity not in ("dot", "dot_product", *DISTANCES):
+        if self.similarity not in ("dot", *DISTANCES):
             queries, documents = normalize(queries), normalize(documents)
         power = DISTANCES.get(self.similarity)
         for some in queries.split(QUERIES_AT_ONCE):

@@ -2,12 +2,14 @@
 
 import io
 import json
+from copy import deepcopy
 from functools import cache
 
 import sentencepiece
 import torch
 import transformers
 from gguf import GGMLQuantizationType
+from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from hfquant.checkpoint.reader import open_tensors, weight_files
@@ -15,6 +17,7 @@ from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.writer import GgufWriter
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, read_config
+from hfquant.source.client import Client
 
 PROSE = "The ferry leaves at noon, and it's 1234567 metres to the island. WE'LL see McDonald's boat; they've said so."
 CODE = 'def f(x):\n    if x >= 10_000:\n\t\treturn {"a": [1, 2.50]}  # and/or\r\n\n\n  print(f"{x!r}")   ;//\n/ end'
@@ -211,18 +214,23 @@ def save(folder, family, style=None, kind=None, pooling=None, **options):
     """Saves a model with its tokenizer, and returns the model. With `pooling`, it is a sentence-transformers repo."""
     model = build(family, style, kind, **options)
     model.save_pretrained(folder)
-    tokenizer(style or FAMILIES[family][1]).save_pretrained(folder)
+    words = deepcopy(tokenizer(style or FAMILIES[family][1]))
+    words.pad_token = words.pad_token or (words.eos_token if pooling else None)  # sentence-transformers always pads
+    words.save_pretrained(folder)
     if pooling:
         add_sentence_modules(folder, {"Pooling": {"pooling_mode": pooling}})
     return model
 
 
 def add_sentence_modules(folder, configs):
-    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    modules = [{"name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
     for index, (kind, config) in enumerate(configs.items(), 1):
-        modules.append({"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"})
-        (folder / f"{index}_{kind}").mkdir(exist_ok=True)
-        (folder / f"{index}_{kind}" / "config.json").write_text(json.dumps(config))
+        modules.append({"name": str(index), "path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"})
+        (place := folder / f"{index}_{kind}").mkdir(exist_ok=True)
+        sizes = {"Pooling": {"word_embedding_dimension": 64}, "Dense": {"in_features": 64, "out_features": 8}}
+        (place / "config.json").write_text(json.dumps(sizes.get(kind, {}) | config))
+        if kind == "Dense":
+            save_file({"linear.weight": torch.ones(8, 64), "linear.bias": torch.ones(8)}, place / "model.safetensors")
     (folder / "modules.json").write_text(json.dumps(modules))
 
 
@@ -244,4 +252,4 @@ def write_float(path, layout, weights, kind="F16"):
 
 def float_gguf(folder, name="tiny", kind="F16"):
     weights = float_weights(folder)
-    return write_float(folder / f"model-{kind}.gguf", describe(weights, folder, name), weights, kind)
+    return write_float(folder / f"model-{kind}.gguf", describe(weights, Client(folder), name), weights, kind)

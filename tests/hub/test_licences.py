@@ -156,6 +156,25 @@ def test_an_adapter_answers_for_its_bases_licence_commit_and_privacy(hub, source
     assert "another version of its base" in run(*convert, code=2).err
 
 
+def test_an_adapter_with_a_licence_of_its_own_keeps_its_bases_too(hub, source, adapter, run):
+    hub.add("them/base", tiny.contents(source("llama")) | {"README.md": CUSTOM_CARD.encode(), "LICENSE": b"base"})
+    adapter({"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"own"})
+    run("convert", "them/lora", "--no-benchmark", "--push", "me/m")
+    files = hub.repos["me/m"].files()
+    assert pushed_licence(hub) == {"license": "mit"} and b"also applies: other, mine-1.0" in files["README.md"]
+    assert (files["LICENSE"], files["BASE_LICENSE"]) == (b"own", b"base")
+
+
+def test_the_file_that_a_card_links_to_is_copied_and_exported(source, copy_of, run):
+    model = copy_of(source("bert"), "m")
+    (model / "README.md").rename(model / "readme.md")
+    (model / "readme.md").write_text(CUSTOM_CARD.replace("LICENSE", "./our%20terms.pdf"))
+    (model / "our terms.pdf").write_text("terms")
+    run("convert", model, "--no-benchmark", "-o", "out")
+    run("export", "out", "--to", "float", "-o", "float")
+    assert Path("float/our terms.pdf").read_text() == "terms" and "mine-1.0" in Path("float/README.md").read_text()
+
+
 def test_the_actions_cache_keeps_only_public_repos(hub, tmp_path):
     from huggingface_hub import hf_hub_download
 

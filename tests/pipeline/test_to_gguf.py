@@ -100,6 +100,19 @@ def test_auto_fits_its_size_under_a_name_that_ollama_knows(model, run):
     assert "a search chose" in card and result.figures["kl"] > 0
 
 
+def taught(folder, text):
+    """A copy of the model that has learnt enough of the text to beat a guess, so that its perplexity can judge."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[0, :1024].view(8, -1)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(copy := shutil.copytree(folder, Path(folder.name)))
+    return copy
+
+
 @pytest.mark.parametrize(("goal", "bound"), [("code_kl", 0.002), ("perplexity_drop", 0.005)])
 def test_auto_aims_at_a_kind_of_text_or_at_a_drop(model, run, goal, bound):
     Path("own.txt").write_text("\n".join(sample.value for sample in built_in_text("probe").items))
@@ -112,7 +125,8 @@ def test_auto_aims_at_a_kind_of_text_or_at_a_drop(model, run, goal, bound):
         "--require",
         f"{goal}<={bound:%}" if "drop" in goal else f"{goal}<={bound}",
     )
-    done = run("convert", model("llama"), *TO, *options, "-o", "out", "--json")
+    source = taught(model("llama"), Path("own.txt").read_text()) if "drop" in goal else model("llama")
+    done = run("convert", source, *TO, *options, "-o", "out", "--json")
     figures = done.json["figures"]
     assert figures[goal] <= bound and f"MB, {goal} {figures[goal]:.4g}" in done.err
     assert figures["compression"] > 2.5 and set(KIND_FIGURES) <= figures.keys()
@@ -260,7 +274,7 @@ def test_an_embedder_gets_the_retrieval_metrics_of_its_checkpoint(tmp_path, runt
     prompts = {"prompts": {"query": "hello there: ", "document": "the island: "}}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     texts = [sample.value[:60] for sample in built_in_text("probe").items[:12]]
-    rows = [{"query": a[:20], "passage": b, "relevance": int(a == b)} for a in texts for b in texts]
+    rows = [{"query": a, "passage": b, "relevance": int(a == b)} for a in texts for b in texts]
     options = {"eval_data": rows, "benchmark": False, "require": ["ndcg_drop<=90%"]}
     expected = hfquant.convert(folder, output=tmp_path / "checkpoint", **options).figures
     result = hfquant.convert(folder, "F16", tmp_path / "gguf", to="gguf", **options)

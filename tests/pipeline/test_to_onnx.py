@@ -22,7 +22,7 @@ from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.onnx import repo
 from hfquant.pipeline.onnx.check import check_graph, run_probes
-from hfquant.pipeline.onnx.processor_files import complete_image_processor, complete_tokenizer
+from hfquant.pipeline.onnx.processor_files import complete_image_processor, token_limit, write_tokenizer
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.results import Report
 
@@ -281,7 +281,8 @@ def test_an_old_tokenizer_gets_the_files_that_other_clients_read(source, copy_of
     (folder / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": true}')
     expected = transformers.AutoTokenizer.from_pretrained(folder)(QUESTIONS[0], TEXTS[0])
-    complete_tokenizer(folder, SourceModel(locate(folder)).task.inputs)
+    model = SourceModel(locate(folder))
+    write_tokenizer(folder, model.task.inputs, token_limit(model.skeleton, model.task.inputs))
     found = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(QUESTIONS[0], TEXTS[0])
     assert (found.ids, found.type_ids) == (expected.input_ids, expected.token_type_ids)
     settings, special = (

@@ -7,35 +7,36 @@ import gguf
 from transformers import PreTrainedModel
 
 from hfquant.errors import InputError
+from hfquant.exports.gguf.client_settings import is_embedder, with_client_settings
 from hfquant.exports.gguf.families import FAMILIES, Family
+from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.hyperparameters import add_hyperparameters
 from hfquant.exports.gguf.layout import Layout
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
 from hfquant.exports.gguf.rope import add_rope
-from hfquant.exports.gguf.sentence_pooling import pooling_type
 from hfquant.exports.gguf.tensor_names import file_tensors, require_every_weight
 from hfquant.exports.gguf.tokenizer import add_tokenizer
-from hfquant.exports.gguf.vocabulary import WORDPIECE
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.source.client import Client
 
 
-def describe(float_weights: FloatWeights, folder: Path, name: str) -> Layout:
-    """`folder` holds the tokenizer's and sentence-transformers' files. Refuses what llama.cpp would run differently."""
+def describe(float_weights: FloatWeights, client: Client | Path, name: str) -> Layout:
+    """The layout of a family that hfquant knows. Refuses what llama.cpp would run differently."""
     model: PreTrainedModel = float_weights.model
+    client = client if isinstance(client, Client) else Client(client)
     family = _family(model)
-    is_embedder = model.base_model is model or (folder / "modules.json").is_file()
-    header = gguf.GGUFWriter(None, family.architecture)  # with no path, it only collects keys
+    header, embeds = Header(family.architecture), is_embedder(model, client)
     header.add_type(gguf.GGUFType.MODEL)
 
     add_hyperparameters(header, model.config, family)
-    tensors = file_tensors(float_weights, family)
-    require_every_weight(float_weights, tensors, is_embedder)
+    tensors = file_tensors(float_weights, family, embeds)
+    require_every_weight(float_weights, tensors, embeds)
     header.add_size_label(gguf.size_label(sum(prod(tensor.shape) for tensor in tensors), 0, 0, 0))
     tensors += add_rope(header, model.config, family)
-    algorithm = add_tokenizer(header, folder, model.config, name, generates=not is_embedder)
-    if is_embedder:
-        header.add_pooling_type(pooling_type(folder, lowers_case=algorithm == WORDPIECE))
-    return Layout(family.architecture, header.kv_data[0], tensors)
+    add_tokenizer(header, client, name)
+    if embeds:
+        header.add_pooling_type(gguf.PoolingType.MEAN)  # unless sentence-transformers' modules name another
+    return with_client_settings(Layout(family.architecture, header.metadata, tensors, header.caveats), model, client)
 
 
 def _family(model: PreTrainedModel) -> Family:

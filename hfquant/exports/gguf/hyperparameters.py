@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from gguf import GGUFWriter
 from transformers import PreTrainedConfig
 
-from hfquant.common.progress import log
 from hfquant.exports.gguf.families import Family
+from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
 
 # Options that llama.cpp has no key for, with the value that it behaves as. They are checked wherever a config has them.
@@ -33,10 +32,10 @@ def first_position(config: PreTrainedConfig) -> int:
     return config.pad_token_id + 1 if config.model_type == "xlm-roberta" else 0
 
 
-def add_hyperparameters(header: GGUFWriter, config: PreTrainedConfig, family: Family) -> None:
+def add_hyperparameters(header: Header, config: PreTrainedConfig, family: Family) -> None:
     _check_options(config, family)
     header.add_block_count(config.num_hidden_layers)
-    header.add_context_length(_context_length(config, family))
+    header.add_context_length(_context_length(header, config, family))
     header.add_embedding_length(config.hidden_size)
     header.add_head_count(config.num_attention_heads)
     if family.architecture == "gpt2":
@@ -78,7 +77,7 @@ def _check_options(config: PreTrainedConfig, family: Family) -> None:
         )
 
 
-def _context_length(config: PreTrainedConfig, family: Family) -> int:
+def _context_length(header: Header, config: PreTrainedConfig, family: Family) -> int:
     """The longest input on which llama.cpp and transformers compute the same function."""
     length = config.max_position_embeddings - first_position(config)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -88,15 +87,15 @@ def _context_length(config: PreTrainedConfig, family: Family) -> int:
         config.model_type in ("qwen2", "qwen3") and "sliding_attention" in config.layer_types
     )
     if slides and config.sliding_window and config.sliding_window < length:
-        log.warning(
-            "llama.cpp's %s has no sliding window, so the file's context length is the sliding_window of %d, not %d.",
-            *(family.architecture, config.sliding_window, length),
+        header.caveats.append(
+            f"llama.cpp's {family.architecture} has no sliding window, so the file's context length is the "
+            f"sliding_window of {config.sliding_window}, not {length}."
         )
         return config.sliding_window
     return length
 
 
-def _add_gemma(header: GGUFWriter, config: PreTrainedConfig, architecture: str) -> None:
+def _add_gemma(header: Header, config: PreTrainedConfig, architecture: str) -> None:
     period, depth_of_27b = GEMMA_PERIOD_AND_27B_DEPTH[architecture]
     depth = config.num_hidden_layers
     pattern = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(depth)]

@@ -1,7 +1,7 @@
 """What a model's GGUF file holds, whatever its tensors' types: the metadata, and where each tensor comes from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gguf import GGUFValue
 from torch import Tensor
@@ -38,3 +38,4 @@ class Layout:
     architecture: str  # as llama.cpp names it
     metadata: dict[str, GGUFValue]  # all but general.file_type and general.quantization_version
     tensors: list[FileTensor]  # in the file's order
+    caveats: list[str] = field(default_factory=list)  # how llama.cpp will still differ from the source, for the card

@@ -17,12 +17,12 @@ from hfquant.loader.float_weights import FloatWeights
 FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")
 
 
-def file_tensors(float_weights: FloatWeights, family: Family) -> list[FileTensor]:
+def file_tensors(float_weights: FloatWeights, family: Family, is_embedder: bool = False) -> list[FileTensor]:
     model: PreTrainedModel = float_weights.model
     keys = {name: names[0] for names in float_weights.groups for name in names}
     paths = {module: path for path, module in model.named_modules()}
     tensors: list[FileTensor] = []
-    for prefix, role, module in _modules(model, family):
+    for prefix, role, module in _modules(model, family, is_embedder):
         has_bias = getattr(module, "bias", None) is not None and (family.biased is None or role in family.biased)
         for part in ("weight", "bias") if has_bias else ("weight",):
             if (key := keys.get(f"{paths[module]}.{part}")) is None:
@@ -47,7 +47,7 @@ def file_tensors(float_weights: FloatWeights, family: Family) -> list[FileTensor
     return tensors
 
 
-def _modules(model: PreTrainedModel, family: Family) -> Iterator[tuple[str, str, nn.Module]]:
+def _modules(model: PreTrainedModel, family: Family, is_embedder: bool) -> Iterator[tuple[str, str, nn.Module]]:
     """Each module, after the two halves of its name in the file: "blk.0." and "attn_q"."""
     base = model.base_model
     for role, path in family.before.items():
@@ -57,7 +57,7 @@ def _modules(model: PreTrainedModel, family: Family) -> Iterator[tuple[str, str,
             yield f"blk.{index}.", role, layer.get_submodule(path)
     for role, path in family.after.items():
         yield "", role, base.get_submodule(path)
-    if family.own_head and (head := model.get_output_embeddings()) is not None:
+    if family.own_head and not is_embedder and (head := model.get_output_embeddings()) is not None:
         yield "", "output", head
 
 

@@ -5,11 +5,13 @@ from base64 import b64decode
 from collections import Counter
 from dataclasses import dataclass
 
-from gguf import GGUFWriter, TokenType
+from gguf import TokenType
 from tokenizers import AddedToken
+from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from hfquant.common.progress import log
 from hfquant.errors import some
+from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.pre_tokenizers import Step, merge_pairs, pre_tokenizer_name, steps
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
 
@@ -27,7 +29,7 @@ class Vocabulary:
     types: list[TokenType]
 
 
-def add_vocabulary(header: GGUFWriter, definition: Step, added: dict[int, AddedToken], size: int) -> str:
+def add_vocabulary(header: Header, definition: Step, added: dict[int, AddedToken], size: int) -> str:
     """`definition` is a tokenizer.json, and `size` counts the embedding's rows. Returns the algorithm's name."""
     algorithm = _algorithm(definition)
     vocabulary = _vocabulary(definition["model"], added, size)
@@ -80,7 +82,7 @@ def _unsupported(step: Step, algorithm: str) -> NotInLlamaCppError:
     return NotInLlamaCppError(f"its tokenizer has the step {shown}, which llama.cpp's {algorithm} tokenizer lacks")
 
 
-def _byte_level(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> None:
+def _byte_level(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
     for step in steps(definition["normalizer"]):
         if step["type"] != "NFC":
             raise _unsupported(step, "byte-level BPE")
@@ -90,10 +92,10 @@ def _byte_level(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) ->
     header.add_token_merges([f"{left} {right}" for left, right in merges])
 
 
-def _sentencepiece(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> None:
+def _sentencepiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
     """llama.cpp joins the neighbours that make the highest-scoring token, so a token scores minus its merge's rank."""
     model = definition["model"]
-    header.add_add_space_prefix(_prefixes_space(definition, vocabulary))
+    header.add_add_space_prefix(_prefixes_space(header, definition, vocabulary))
     known = model["vocab"]
     # Gemma 2 has a plain tab in place of <0x09>. Bytes from 0xF5 never occur in UTF-8.
     has_bytes = all(f"<0x{byte:02X}>" in known or (byte < 0x80 and chr(byte) in known) for byte in range(0xF5))
@@ -119,7 +121,7 @@ def _sentencepiece(header: GGUFWriter, definition: Step, vocabulary: Vocabulary)
     header.add_token_scores([scores.get(text, LOWEST_SCORE) for text in vocabulary.texts])
 
 
-def _prefixes_space(definition: Step, vocabulary: Vocabulary) -> bool:
+def _prefixes_space(header: Header, definition: Step, vocabulary: Vocabulary) -> bool:
     """Whether SentencePiece-style BPE puts a space before the text. It must do no more than that and mark spaces."""
     marks = prefixes = False
     for step in (*steps(definition["normalizer"]), *steps(definition["pre_tokenizer"])):
@@ -132,7 +134,7 @@ def _prefixes_space(definition: Step, vocabulary: Vocabulary) -> bool:
                 _require_single_words(vocabulary)
             marks, prefixes = True, prefixes or _prepend_scheme(step) != "never"
             if _prepend_scheme(step) != "never":
-                log.warning(
+                header.caveats.append(
                     "llama.cpp puts a space before a text, and after each special token, in places where this "
                     "tokenizer puts none. Prompts can differ by that space, as in every GGUF file of this model."
                 )
@@ -154,15 +156,20 @@ def _require_single_words(vocabulary: Vocabulary) -> None:
             raise NotInLlamaCppError(f"its tokenizer splits at spaces, and llama.cpp would join {text!r} across one")
 
 
-def _wordpiece(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> None:
+def _wordpiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
     """llama.cpp marks the tokens that start a word, where WordPiece marks those that continue one."""
     normalizers, splitters = steps(definition["normalizer"]), steps(definition["pre_tokenizer"])
+    lowers_first = normalizers[:1] == [{"type": "Lowercase"}]  # as sentence-transformers' do_lower_case does
+    normalizers = normalizers[lowers_first:]
     if (kinds := [step["type"] for step in (*normalizers, *splitters)]) != ["BertNormalizer", "BertPreTokenizer"]:
         raise NotInLlamaCppError(f"its WordPiece tokenizer has the steps {kinds}, and llama.cpp has only BERT's")
+    options = dict(normalizers[0])
+    options["strip_accents"] = options["lowercase"] if options["strip_accents"] is None else options["strip_accents"]
+    options["lowercase"] |= lowers_first
     for option in ("lowercase", "strip_accents", "handle_chinese_chars", "clean_text"):
-        if normalizers[0].get(option) is False:
+        if not options[option]:
             raise NotInLlamaCppError(f"its tokenizer turns {option} off, and llama.cpp's WordPiece always has it on")
-    log.warning(
+    header.caveats.append(
         "llama.cpp's WordPiece strips accents in its own way. Korean, Indic scripts and text with combining marks get "
         "other tokens than in transformers, as in every GGUF file of this model."
     )
@@ -171,9 +178,29 @@ def _wordpiece(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> 
         if vocabulary.types[index] == TokenType.NORMAL:
             continues = text.startswith(continuation) and text != continuation
             vocabulary.texts[index] = text.removeprefix(continuation) if continues else SPACE + text
+    if words := [token for token in definition["added_tokens"] if not token["special"] and token["normalized"]]:
+        _add_words(header, {token["id"]: token["content"] for token in words}, vocabulary)
 
 
-def _unigram(header: GGUFWriter, definition: Step, vocabulary: Vocabulary) -> None:
+def _add_words(header: Header, words: dict[int, str], vocabulary: Vocabulary) -> None:
+    """Words that were added to a WordPiece vocabulary, which transformers finds in any case and anywhere in a text.
+
+    llama.cpp can find a token in any case if it starts a word, or anywhere if the case is the same. A plain word is
+    given the first. One with punctuation or a space in it spans llama.cpp's words, so it is left with the second.
+    """
+    taken = set(vocabulary.texts)
+    for index, text in words.items():
+        pieces = BertPreTokenizer().pre_tokenize_str(BertNormalizer().normalize_str(text))
+        if index < len(vocabulary.texts) and len(pieces) == 1 and (word := SPACE + pieces[0][0]) not in taken:
+            vocabulary.texts[index], vocabulary.types[index] = word, TokenType.NORMAL
+            taken.add(word)
+    header.caveats.append(
+        f"llama.cpp finds the words that were added to the vocabulary ({some(words.values())}) where they stand "
+        "alone. It can miss one inside a longer word, and one with punctuation or a space if its case differs."
+    )
+
+
+def _unigram(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
     model, charsmap, collapses, scheme = definition["model"], b"", False, None
     if model.get("byte_fallback"):
         raise NotInLlamaCppError("it sets byte_fallback, which llama.cpp's Unigram tokenizer lacks")

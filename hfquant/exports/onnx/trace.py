@@ -17,6 +17,8 @@ from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.causal import CausalLanguage
 from hfquant.tasks.classification import Classification
 from hfquant.tasks.embedding import Embedding, TokenEmbedding
+from hfquant.tasks.reranking import ModularReranking
+from hfquant.tasks.sentence_text import SentenceText
 
 OPSET = 20  # the first with Gelu; ONNX Runtime has read it since 1.17
 PREFIX = "model."  # of a weight's name in the graph
@@ -34,6 +36,17 @@ def require_exportable(model: nn.Module, task: Task) -> None:
         raise InputError(f"hfquant writes ONNX for encoders of texts or of images alone, and {name} is neither.")
     if task.inputs.modality == "text" and task.inputs.processor is None:
         raise InputError(f"{name} cannot be exported, because {task.inputs.missing}.")
+    if cause := _beyond_a_graph(task):
+        raise InputError(f"This model cannot be written as ONNX: {cause}.")
+
+
+def _beyond_a_graph(task: Task) -> str | None:
+    """What sentence-transformers does for this repo that the graph and its tokenizer's files cannot."""
+    if isinstance(task, TokenEmbedding):
+        return f"the graph would lack its {task.step}"
+    if isinstance(task, ModularReranking):
+        return "its score comes from sentence-transformers modules after the transformer, which the graph would lack"
+    return task.inputs.sentence.beyond_other_runtimes() if isinstance(task.inputs, SentenceText) else None
 
 
 class Exported(nn.Module):
@@ -53,7 +66,7 @@ class Exported(nn.Module):
         outputs = {"last_hidden_state": result[0]}
         if task.inputs.modality == "image" and result.get("pooler_output") is not None:
             outputs["pooler_output"] = result["pooler_output"]
-        elif task.sentence_folder and not isinstance(task, TokenEmbedding):
+        elif task.sentence:
             mask = arguments.get("attention_mask", torch.ones_like(result[0][:, :, 0]))
             outputs["sentence_embedding"] = task.head(result[0], mask.bool())
         return outputs

@@ -18,7 +18,7 @@ def remeasure_files(report: Report, result: ModelFiles, source: SourceModel, scr
         raise InputError(
             "These files were made with --gguf-base, which only `convert` takes. Convert again to measure."
         )
-    layout = describe(source.float_weights, source.files.folder, source.files.name)
+    layout = describe(source.float_weights, source.client, source.files.name)
     probe = probe_for(source, layout)
     if not llama_cpp.is_installed(probe.program):
         raise InputError(f"GGUF files are benchmarked in llama.cpp. Install it, so that {probe.program} is on PATH.")

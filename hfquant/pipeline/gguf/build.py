@@ -12,9 +12,10 @@ import yaml
 from hfquant.common.progress import log
 from hfquant.errors import InputError, some
 from hfquant.exports.gguf.base_file import layout_from_base
+from hfquant.exports.gguf.client_settings import with_client_settings
 from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.layout import Layout
-from hfquant.hub.companions import copy_licences
+from hfquant.hub.licences import copy_licences
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.pipeline.auto.goals import Goals
 from hfquant.pipeline.gates import check_gates
@@ -93,11 +94,12 @@ class GgufBuild:
     def outline(self) -> Layout:
         """The layout, before the download. A base file is compared with the weights, so that fetches them."""
         if self.recipe.gguf_base is None:
-            return describe(self._headers, self.source.files.folder, self.source.files.name)
+            return describe(self._headers, self.source.client, self.source.files.name)
         base = Path(self.recipe.gguf_base).expanduser()
         if not base.is_file():
             raise InputError(f"--gguf-base {base} is not a file. Give the path of a float GGUF of the same model.")
-        return layout_from_base(base, self.source.float_weights)
+        layout = layout_from_base(base, self.source.float_weights)
+        return with_client_settings(layout, self.source.skeleton, self.source.client)
 
     @cached_property
     def layout(self) -> Layout:
@@ -106,7 +108,7 @@ class GgufBuild:
         is_same = weights.groups == headers.groups and weights.tensors.keys() == headers.tensors.keys()
         if is_same or self.recipe.gguf_base is not None:
             return self.outline
-        return describe(weights, self.source.files.folder, self.source.files.name)
+        return describe(weights, self.source.client, self.source.files.name)
 
     def preview(self) -> Report:
         plans = [plan_mix(self.outline, name) for name in self.recipe.types]
@@ -121,6 +123,9 @@ class GgufBuild:
             [self._variant(plan, size, layers) for (plan, layers), size in zip(written, sizes, strict=True)]
         )
         report.calibration = self.source.calibrated_on if any(plan.needs_data for plan, _ in written) else None
+        report.caveats += [*self.source.files.caveats, *self.layout.caveats, *self.recipe.caveats]
+        for caveat in report.caveats:
+            log.warning("%s", caveat)
         report.command, report.metadata = self._command(), self._metadata(probe)
         copy_licences(self.source.files, folder)
         (folder / RECIPE_FILE).write_text(yaml.safe_dump(self.recipe.resolved(), sort_keys=False), encoding="utf-8")
@@ -178,7 +183,8 @@ class GgufBuild:
 
     def _command(self) -> list[str]:
         recipe = self.recipe
-        options = ["--to", "gguf", "--recipe", RECIPE_FILE if recipe.calibration_tokens else ",".join(recipe.types)]
+        needs_file = recipe.calibration_tokens or recipe.rescale_weights
+        options = ["--to", "gguf", "--recipe", RECIPE_FILE if needs_file else ",".join(recipe.types)]
         options += [word for goal in recipe.require for word in ("--require", goal)] if recipe.search else []
         options += ["--effort", recipe.effort] if recipe.effort else []
         options += [] if recipe.sampled_text else ["--no-sampled-text"]

@@ -6,16 +6,20 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
+import gguf
 import torch
 from torch import Tensor, nn
 
 from hfquant.data.samples import Sample
 from hfquant.errors import HfquantError, InputError
+from hfquant.exports.gguf.reader import read_gguf
 from hfquant.pipeline.gguf import llama_cpp
 from hfquant.pipeline.gguf.fidelity import Probe, Quality
 from hfquant.pipeline.source_model import SourceModel
-from hfquant.tasks.base import is_ready
+from hfquant.source.texts import overlong_text
+from hfquant.tasks.base import Batch, is_ready
 from hfquant.tasks.embedding import Embedding
+from hfquant.tasks.inputs import Processor, Text
 from hfquant.tasks.outputs import Fidelity, Outputs
 from hfquant.tasks.scores import Score
 
@@ -52,14 +56,33 @@ class EmbeddingProbe(Probe):
                 raise HfquantError(f"{path.name} gives vectors of {width} values, and its source of {expected}.")
             return vectors
 
-        return self._quality(embed)
+        found = self._quality(embed)
+        return replace(found, parts=self._long_in_llama_cpp(path, scratch)) if parts else found
 
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality:
-        return self._quality(partial(self.task.embed, model))
+        found = self._quality(partial(self.task.embed, model))
+        if not parts:
+            return found
+        [batch] = self.task.probe_batches(self.samples)
+        return replace(found, parts=self._long_figures(batch, self.task.outputs(model, batch)))
 
     @cached_property
     def _source(self) -> tuple[Tensor, dict[str, Score]]:
         return self._measured(partial(self.task.embed, self.source.bench.reference))
+
+    def _long_in_llama_cpp(self, path: Path, scratch: Path) -> dict[str, float]:
+        """The source's client cuts a long text itself. For llama.cpp it is cut where the file says, as Ollama would."""
+        task = self.task.at_full_length()
+        limit = cast(Text, task.inputs).limit
+        length = _context_length(path) if task.sentence and task.sentence.max_length == limit else limit
+        whole, cut = _with_clean_cut(self.inputs.processor, overlong_text(self.inputs.processor, limit), length)
+        vectors = llama_cpp.embeddings(path, [cut], length, self.pooling, scratch)
+        return self._long_figures(task.batch([Sample(whole)]), Outputs(vectors=vectors))
+
+    def _long_figures(self, batch: Batch, found: Outputs) -> dict[str, float]:
+        fidelity = Fidelity()
+        fidelity.add(self.task.outputs(self.source.bench.reference, batch), found)
+        return {f"long_{name}": value for name, value in fidelity.figures().items()}
 
     def _quality(self, embed: Embed) -> Quality:
         fidelity, (vectors, scores) = Fidelity(), self._measured(embed)
@@ -85,3 +108,28 @@ class EmbeddingProbe(Probe):
         while text and (length := len(self.inputs.processor(text, verbose=False).input_ids)) > room:
             text = text[: int(len(text) * room / length)]
         return text
+
+
+def _with_clean_cut(tokenizer: Processor, text: str, length: int) -> tuple[str, str]:
+    """A long text, and the part of it that has exactly the `length` tokens which truncation keeps.
+
+    llama.cpp takes text and not tokens, and half a word may be tokenized anew. So words are dropped from both ends
+    until the cut falls well.
+    """
+    words = text.split(" ")
+    for dropped in range(len(words) // 8 + 1):
+        whole = " ".join(words[dropped : len(words) - dropped])
+        kept = tokenizer(whole, truncation=True, max_length=length, return_offsets_mapping=True)
+        starts, ends = zip(*(span for span in kept.offset_mapping if span[1]), strict=True)  # a special token has none
+        cut = whole[min(starts) : max(ends)]
+        if tokenizer(cut, verbose=False).input_ids == kept.input_ids:
+            return whole, cut
+    while len(tokenizer(cut, verbose=False).input_ids) > length:
+        cut = cut[:-1]
+    return whole, cut
+
+
+def _context_length(path: Path) -> int:
+    metadata = read_gguf(path).metadata
+    architecture = metadata[gguf.Keys.General.ARCHITECTURE].value
+    return int(metadata[gguf.Keys.LLM.CONTEXT_LENGTH.format(arch=architecture)].value)

@@ -18,13 +18,14 @@ from hfquant.pipeline.memory import fits_in_memory
 from hfquant.pipeline.onnx import usage
 from hfquant.pipeline.onnx.check import check_graph, run_probes
 from hfquant.pipeline.onnx.plan import source_bytes
-from hfquant.pipeline.onnx.processor_files import complete_image_processor, complete_tokenizer
+from hfquant.pipeline.onnx.processor_files import CORE, complete_image_processor, token_limit, write_tokenizer
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.pipeline.stream_to_disk import portable
 from hfquant.report.results import ONNX_COPY, ONNX_DATA, ONNX_FILE, FloatLayer, Report, weight_bytes
 from hfquant.tasks import Batch
 from hfquant.tasks.embedding import Embedding
 from hfquant.tasks.inputs import Text
+from hfquant.tasks.sentence_text import SentenceText
 
 BYTES_PER_WEIGHT = 6  # in memory: the float32 model, and the graph that is made from it
 SHOWN_OUTPUTS = ("sentence_embedding", "pooler_output")  # the snippets print these, or else the graph's first
@@ -54,16 +55,18 @@ def write_repo(
     copy_companions(source.files, folder, source.trust_remote_code)
     write_json(folder / "config.json", portable(source.raw_config) | {"dtype": "float32"})
     if isinstance(task.inputs, Text):
-        complete_tokenizer(folder, task.inputs)
+        write_tokenizer(folder, task.inputs, token_limit(source.skeleton, task.inputs))
     else:
         complete_image_processor(folder, task.inputs)
+    report.caveats += _caveats(source, folder)
     outputs = list(probes[0].expected)
     shown = next((name for name in SHOWN_OUTPUTS if name in outputs), outputs[0])
     report.install = usage.install_line(task)
     report.usage = usage.python_snippet(task, shown, source.trust_remote_code)
     if not (folder / ONNX_DATA).exists():  # WebAssembly cannot hold a model that needs external data
         shutil.copyfile(path, folder / ONNX_COPY)
-        report.javascript = usage.javascript_snippet(task, shown, architecture)
+        has_tokenizer = (folder / CORE).is_file() or not isinstance(task.inputs, Text)
+        report.javascript = usage.javascript_snippet(task, shown, architecture) if has_tokenizer else ""
 
     weights, quantized = source.float_weights, {layer.name for layer in report.layers}
     reason = "the graph does not use it in a product or a lookup that can be quantized"
@@ -71,6 +74,13 @@ def write_repo(
     report.source_bytes, report.weight_bytes = source_bytes(source, weights), weight_bytes(folder, "onnx")
     if isinstance(task, Embedding) and report.metadata.get("pipeline_tag") == "fill-mask":
         report.metadata["pipeline_tag"] = str(task.pipeline_tag)
+
+
+def _caveats(source: SourceModel, folder: Path) -> list[str]:
+    inputs, found = source.task.inputs, source.caveats(source.float_weights)
+    if isinstance(inputs, Text) and not (folder / CORE).is_file():
+        found.append("Its tokenizer has no tokenizer.json form, so transformers.js and fastembed cannot load it.")
+    return found + (inputs.sentence.client_duties() if isinstance(inputs, SentenceText) else [])
 
 
 def float_layers(weights: FloatWeights, reasons: dict[str, str]) -> list[FloatLayer]:

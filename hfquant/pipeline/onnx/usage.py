@@ -35,13 +35,13 @@ def python_snippet(task: Task, output: str, trust_remote_code: bool) -> str:
     use, has_labels = _python_use(task, output), isinstance(task, Tagging) or _has_classes(task)
     outputs = ["start_logits", "end_logits"] if isinstance(task, QuestionAnswering) else [output]
     config = "AutoConfig, " if has_labels else ""
-    if isinstance(inputs := task.inputs, Text):
+    if isinstance(task.inputs, Text):
         imports = [f"from transformers import {config}AutoTokenizer"]
         feed = [
             f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})",
             *use.given,
             f"inputs = tokenizer({use.texts},",
-            f'                   padding=True, truncation=True, max_length={inputs.limit}, return_tensors="np")',
+            '                   padding=True, truncation=True, return_tensors="np")',
         ]
     else:
         imports = ["from PIL import Image", f"from transformers import {config}AutoImageProcessor"]

@@ -13,7 +13,7 @@ from gguf_models import CODE, FAMILIES, PROSE
 from hfquant.errors import InputError
 from hfquant.exports.gguf.describe import describe
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.tasks.pooling import pool
+from hfquant.source.client import Client
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -73,7 +73,7 @@ def error(actual, expected):
 
 
 def layout_of(folder):
-    return describe(gguf_models.float_weights(folder), folder, "tiny")
+    return describe(gguf_models.float_weights(folder), Client(folder), "tiny")
 
 
 @pytest.mark.parametrize("case", DECODERS)
@@ -114,8 +114,8 @@ def test_the_tolerance_notices_a_lost_rope_scaling(tmp_path):
 def test_embeddings_in_llama_cpp(family, kind, pooling, tmp_path):
     model = gguf_models.save(tmp_path, family, kind=kind, pooling=pooling)
     ids, vector = llama_cpp_tools.embedding(gguf_models.float_gguf(tmp_path), TEXT)
-    states = model.base_model(torch.tensor([ids])).last_hidden_state
-    assert error(vector, pool(pooling or "mean", states, torch.ones(1, len(ids), dtype=torch.bool))[0]) < TOLERANCE
+    states = model.base_model(torch.tensor([ids])).last_hidden_state[0]
+    assert error(vector, {"cls": states[0], "lasttoken": states[-1]}.get(pooling, states.mean(0))) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -123,7 +123,7 @@ def test_no_weight_is_read(family, tmp_path):
     gguf_models.save(tmp_path, family)
     weights = gguf_models.float_weights(tmp_path)
     weights.tensors = {key: replace(stored, read=pytest.fail) for key, stored in weights.tensors.items()}
-    written = {tensor.source for tensor in describe(weights, tmp_path, "tiny").tensors}
+    written = {tensor.source for tensor in describe(weights, Client(tmp_path), "tiny").tensors}
     assert written == {key for key in weights.tensors if not key.startswith("pooler.")}
 
 
@@ -131,11 +131,11 @@ def test_no_weight_is_read(family, tmp_path):
     ("family", "options"),
     [("mistral", {}), ("phi3", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})],
 )
-def test_a_window_that_llama_cpp_lacks_limits_the_context(family, options, tmp_path, caplog):
+def test_a_window_that_llama_cpp_lacks_limits_the_context(family, options, tmp_path):
     gguf_models.save(tmp_path, family, sliding_window=100, **options)
     layout = layout_of(tmp_path)
     assert layout.metadata[f"{layout.architecture}.context_length"].value == 100
-    assert "sliding_window of 100" in caplog.text
+    assert "sliding_window of 100" in " ".join(layout.caveats)
 
 
 @pytest.mark.parametrize(
@@ -195,4 +195,4 @@ def test_sentence_modules_that_llama_cpp_lacks_are_refused(modules, settings, ca
 
 def test_another_architecture_is_pointed_to_gguf_base(tmp_path):
     with pytest.raises(InputError, match=r"for vit.*--gguf-base"):
-        describe(FloatWeights.in_memory(tiny.build("vit")), tmp_path, "tiny")
+        describe(FloatWeights.in_memory(tiny.build("vit")), Client(tmp_path), "tiny")

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from hfquant.errors import InputError
 from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.pre_tokenizers import PRE_TOKENIZERS
+from hfquant.source.client import Client
 
 PLAIN = "\n".join([PROSE, CODE, SCRIPTS, UNSEEN])
 CHAT = "<|im_start|>user\nhello there<|im_end|>\n<|im_start|> assistant\n<think>\n\nhello<|im_end|><|endoftext|> so"
@@ -27,7 +28,7 @@ def save(folder, style):
 
 
 def layout_of(folder, name="tiny"):
-    return describe(gguf_models.float_weights(folder), folder, name)
+    return describe(gguf_models.float_weights(folder), Client(folder), name)
 
 
 def edit(path, change):
@@ -79,9 +80,8 @@ def test_phi3_in_the_name_does_not_change_another_tokenizer(style, tmp_path):
 
 
 @pytest.mark.parametrize(("style", "words"), [("metaspace", "after each special token"), ("wordpiece", "Korean")])
-def test_differences_that_no_file_can_avoid_are_reported(style, words, tmp_path, caplog):
-    layout_of(save(tmp_path, style))
-    assert words in caplog.text
+def test_differences_that_no_file_can_avoid_are_reported(style, words, tmp_path):
+    assert words in " ".join(layout_of(save(tmp_path, style)).caveats)
 
 
 def test_generation_stops_at_every_eos(tmp_path):
@@ -156,3 +156,19 @@ def test_a_model_with_no_tokenizer_is_refused(tmp_path):
     gguf_models.build("llama").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="holds its tokenizer"):
         layout_of(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["the Quayside boat", "a QUAYSIDE, so", "the tide-table", "hello ferry.", "Größe"])
+def test_words_added_to_a_wordpiece_vocabulary(text, tmp_path):
+    words = AutoTokenizer.from_pretrained(save(tmp_path, "wordpiece"))
+    words.add_tokens(["Quayside", "tide-table", "ferry", "hello", "Größe"])  # some are in the vocabulary already
+    words.save_pretrained(tmp_path)
+    assert llama_cpp_tools.tokens(gguf_models.float_gguf(tmp_path), text) == words(text).input_ids
+    assert "Quayside" in " ".join(layout_of(tmp_path).caveats)
+
+
+def test_the_tokenizer_s_class_overrules_its_file(tmp_path):
+    """transformers builds a family's tokenizer from tokenizer_config.json, and takes only the tokens from the file."""
+    edit(save(tmp_path, "smollm") / "tokenizer_config.json", lambda c: c.update(tokenizer_class="GPT2Tokenizer"))
+    expected = AutoTokenizer.from_pretrained(tmp_path)(PLAIN).input_ids
+    assert llama_cpp_tools.tokens(gguf_models.float_gguf(tmp_path), PLAIN) == expected

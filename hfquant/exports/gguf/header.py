@@ -1,0 +1,15 @@
+"""Collects a GGUF file's metadata, and the ways in which llama.cpp will still differ from the source."""
+
+from gguf import GGUFValue, GGUFWriter
+
+
+class Header(GGUFWriter):
+    """The gguf package's writer with no file, for its typed `add_` methods."""
+
+    def __init__(self, architecture: str) -> None:
+        super().__init__(None, architecture)
+        self.caveats: list[str] = []  # sentences for the card
+
+    @property
+    def metadata(self) -> dict[str, GGUFValue]:
+        return self.kv_data[0]
