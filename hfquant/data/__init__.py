@@ -25,6 +25,7 @@ TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 TEXTS = {".txt", ".md", ".text", ".raw"}
 UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".gz", *SUFFIXES["image"], *SUFFIXES["audio"]}
 LONGEST_LINE = 1_000_000  # characters; a longer line of a text file is read as several
+SURROGATE = re.compile("[\ud800-\udfff]")
 DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
 
 
@@ -44,6 +45,7 @@ class Reader:
             samples = self._named(data, splits) if isinstance(data, str | PathLike) else self._iterable(data)
         except RecursionError:
             raise InputError("A record of the data nests too deeply.") from None
+        samples = _without_broken_text(samples)
         notes = "; ".join(samples.notes)
         if not samples:
             raise InputError(f"{samples.name} holds no {self.modality} samples{notes and f': {notes}'}.")
@@ -151,6 +153,17 @@ class Reader:
         empty = [f"{counted(found.count([]), 'empty item')} skipped"] if [] in found else []
         samples = Samples(name, [sample for each in found for sample in each])
         return replace(samples, notes=(*empty, *tables.rest_unread(is_cut)))
+
+
+def _without_broken_text(samples: Samples) -> Samples:
+    """JSON can escape half of a surrogate pair, as when a text was cut inside an emoji. No tokenizer takes that."""
+
+    def is_broken(text: Any) -> bool:
+        return isinstance(text, str) and not text.isascii() and bool(SURROGATE.search(text))
+
+    kept = [sample for sample in samples.items if not (is_broken(sample.value) or is_broken(sample.second))]
+    note = f"{counted(len(samples) - len(kept), 'text')} with half of a surrogate pair skipped"
+    return samples if len(kept) == len(samples) else replace(samples, items=kept, notes=(*samples.notes, note))
 
 
 def _lines(file: TextFile) -> Samples:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from hfquant.common.progress import log
 from hfquant.common.text_files import TextFile
 from hfquant.data.columns import KNOWN_NAMES, as_number, plain_name
 from hfquant.data.samples import counted
@@ -46,6 +47,8 @@ def read_delimited(file: TextFile, usual_delimiter: str, wanted: list[str]) -> T
             del rows, body  # one column, whose texts hold the delimiter unquoted
             rows, is_cut = _read_rows(file, NO_DELIMITER)
             header, body = _split_header(rows, names)
+    if body and (titles := len(rows) - len(body) - bool(header)):
+        log.info("Skipping %s above the table in %s", counted(titles, "line"), file.name)
     notes = rest_unread(is_cut or len(body) > MAX_ROWS)
     return _table(file.name, header, body[:MAX_ROWS], delimiter, notes)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from hfquant.common.progress import log
 from hfquant.common.text_files import TextFile
 from hfquant.data.columns import KNOWN_NAMES, plain_name
 from hfquant.data.messages import is_chat
@@ -157,7 +158,10 @@ def _document(whole: Any, name: str, notes: list[str]) -> Table:
     if any(map(is_chat, nested.values())) or has_own_ids or is_one_record or not lists:
         return _rows([whole], notes)
     if "data" in nested or len(nested) == 1:  # table, or any wrapper
-        return _rows(nested.get("data") or next(iter(nested.values())), notes)
+        key = "data" if "data" in nested else next(iter(nested))
+        if others := [repr(other) for other in lists if other != key]:
+            log.warning("Only the list %r is read from %s, and not %s", key, name, some(others))
+        return _rows(nested[key], notes)
     if nested:
         raise InputError(f"{name} has several lists of records: {some(map(repr, nested))}. Save one in its own file.")
     if not notes and len({len(value) for value in lists.values()}) > 1:

@@ -48,6 +48,8 @@ def read_turns(cell: Any, unused: set[str]) -> list[Turn]:
             turns[-1] = Turn(turn.role, content, reasoning, last.calls + turn.calls, {**last.fields, **turn.fields})
         elif turn.text or turn.role == "tool":
             turns.append(turn)
+        else:
+            unused.add("messages with no text")
     return turns
 
 

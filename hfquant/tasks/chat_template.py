@@ -86,16 +86,10 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template
-        self._words = set(
-            re.findall(r"\w+", " ".join(self.source.values()) if isinstance(self.source, dict) else self.source)
-        )
-        # Data may set a template's variables, and not the other parameters, one of which replaces the template.
-        self._reserved = {
-            *inspect.signature(tokenizer.apply_chat_template).parameters,
-            "messages",
-            "conversations",
-            "self",
-        } - {"documents"}
+        sources = self.source.values() if isinstance(self.source, dict) else [self.source]  # by name, if it has several
+        # Data may set a template's variables, but not the other parameters, one of which replaces the template.
+        reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+        self._names = set(re.findall(r"\w+", " ".join(sources))) - (reserved - {"documents"})
         self._fits: dict[int, Fit | None] = {}  # by the hash of a stand-in
         self._refusal, self._has_warned = "", False
 
@@ -130,7 +124,7 @@ class ChatTemplate:
 
     def reads(self, name: str) -> bool:
         """Whether the template mentions this variable, or this field of a message."""
-        return name in self._words and name not in self._reserved
+        return name in self._names
 
     def _forms(self) -> Iterator[Form]:
         yield Form.AS_GIVEN
@@ -154,11 +148,10 @@ class ChatTemplate:
         """The kinds of marker in a stand-in that the template does not write. None if it refuses the stand-in."""
         if (text := self._written(turns, arguments, form)) is None:
             return None
-        written = set(re.findall(r"mark\d+x", text))
+        written = set(re.findall(r"mark\d+x", text.lower()))
+        lost = {kind for marker, kind in kinds.items() if marker not in written}
         is_repr = "{'argument': " in text  # a template that expects JSON text prints a mapping as Python does
-        return {kind for marker, kind in kinds.items() if marker not in written} | (
-            {"tool calls"} if is_repr else set()
-        )
+        return lost | {"tool calls"} if is_repr else lost
 
     def _written(self, turns: Sequence[Turn], arguments: Mapping[str, Any], form: Form) -> str | None:
         options = {name: value for name, value in arguments.items() if self.reads(name)}
@@ -177,9 +170,8 @@ def conversation_findings(samples: Sequence[Sample], template: ChatTemplate | No
     lost, as_text, plain = Counter[str](), Counter[str](), 0
     for sample in filter(lambda sample: sample.turns, samples):
         fit = template.fit(sample.turns, sample.template_arguments) if template else None
-        names = {name for turn in sample.turns for name in turn.fields} - LINKS | sample.template_arguments.keys() - {
-            "tools"
-        }
+        names = {name for turn in sample.turns for name in turn.fields if name not in LINKS}
+        names |= sample.template_arguments.keys() - {"tools"}
         lost.update(f"{name!r:.40}" for name in sorted(names) if not (template and fit and template.reads(name)))
         if fit:
             lost.update(sorted(fit.lost))

@@ -1,7 +1,7 @@
 """From samples to a model's arguments, one class for each modality."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,15 +13,15 @@ import transformers
 from torch import Tensor, nn
 
 from hfquant.common.progress import log
-from hfquant.data.samples import Sample, Samples
+from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import InputError
 from hfquant.tasks.chat_template import ChatTemplate, conversation_findings
-from hfquant.tasks.media import read_image, read_waveform
+from hfquant.tasks.media import MAX_SECONDS, read_image, read_waveform
 
 MAX_TOKENS = 512
 MAX_GIVEN_TOKENS = 8192
 CLIPPED_PER_TOKEN = 24  # characters kept for each token of the limit, since a tokenizer truncates only after the work
-CHECKED_TEXTS = 1000  # the most that are tokenized to count those that are cut
+CHECKED_TEXTS, CHECKED_CLIPS = 1000, 32  # the most that are read to count those that are cut
 SENTENCE_END = re.compile(r"(?<=[a-z]{2}[.?!]) (?=[A-Z])")
 
 # A tokenizer, an image processor or a feature extractor, or None if none loads. They share no typed base class.
@@ -155,7 +155,7 @@ class Text(Inputs):
         """What writes conversations for this model. None if it reads them as plain text."""
         if not (self.reads_chats and (source := getattr(self.processor, "chat_template", None))):
             return None
-        if self._template is None or self._template.source != source:
+        if self._template is None or self._template.tokenizer is not self.processor or self._template.source != source:
             self._template = ChatTemplate(self.processor)
         return self._template
 
@@ -166,6 +166,9 @@ class Text(Inputs):
         return template.render(sample.turns, sample.template_arguments)
 
     def report_unused(self, samples: Samples) -> None:
+        given = (s.value["input_ids"] for s in samples.items if isinstance(s.value, Mapping) and "input_ids" in s.value)
+        if self.truncates and (long := sum(len(ids) for ids in given if not self.fits(ids.shape[-1]))):
+            _warn_of_cuts(samples, f"the token ids of {counted(long, 'text')} are cut to {self.limit}")
         if self.processor is None:
             return
         for finding in conversation_findings(samples.items, self.template):
@@ -173,9 +176,7 @@ class Text(Inputs):
         texts = replace(samples, items=[sample for sample in samples.items if isinstance(sample.value, str)])
         some = texts.at_most(CHECKED_TEXTS).items if self.truncates else []
         if cut := sum(map(self._is_cut, some)):
-            among = f"{len(some):,}{' sampled' if len(some) < len(texts) else ''}"
-            found = f"{cut:,} of {among} texts are cut to {self.limit} tokens"
-            log.warning("In %s, %s, and the rest of each is not used to calibrate or compare.", samples.name, found)
+            _warn_of_cuts(samples, f"{_share(cut, some, texts)} texts are cut to {self.limit} tokens")
 
     def _is_cut(self, sample: Sample) -> bool:
         chat = self.chat_text(sample)
@@ -233,10 +234,7 @@ class Images(Inputs):
     batch_size = 8
 
     def load(self, location: str | Path, **options: Any) -> Processor:
-        # transformers 5.17 hides the top-level name without torchvision, though its Pillow processors work.
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-        return AutoImageProcessor.from_pretrained(location, **options)
+        return transformers.AutoImageProcessor.from_pretrained(location, **options)
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         if self.processor is None:
@@ -265,10 +263,32 @@ class Audio(Inputs):
         waves = [read_waveform(sample.value, rate) for sample in samples]
         return dict(self.processor(waves, sampling_rate=rate, return_tensors="pt"))
 
+    def pieces(self, sample: Sample) -> list[Sample]:
+        """The whole of a clip, in equal pieces that are short enough for `encode`."""
+        rate = self.processor.sampling_rate
+        wave = read_waveform(sample.value, rate, None)
+        return [Sample(piece) for piece in np.array_split(wave, -(-len(wave) // (MAX_SECONDS * rate)))]
+
+    def report_unused(self, samples: Samples) -> None:
+        first = samples.items[0].value
+        if self.processor is None or isinstance(first, Tensor) or (isinstance(first, Mapping) and "array" not in first):
+            return  # ready-made batches are used as they are
+        some, rate = samples.at_most(CHECKED_CLIPS).items, self.processor.sampling_rate
+        if cut := sum(len(read_waveform(s.value, rate, MAX_SECONDS + 1)) > MAX_SECONDS * rate for s in some):
+            _warn_of_cuts(samples, f"{_share(cut, some, samples)} clips are cut to {MAX_SECONDS} seconds")
+
     def stand_in(self, count: int) -> dict[str, Tensor] | None:
         if self.processor is None:
             return None
         return self.encode([Sample(np.random.default_rng(0).normal(0, 0.05, 5 * self.processor.sampling_rate))] * count)
+
+
+def _share(count: int, checked: Sized, samples: Samples) -> str:
+    return f"{count:,} of {len(checked):,}{' sampled' if len(checked) < len(samples) else ''}"
+
+
+def _warn_of_cuts(samples: Samples, finding: str) -> None:
+    log.warning("In %s, %s, and the rest of each is not used to calibrate or compare.", samples.name, finding)
 
 
 def inputs_for(

@@ -59,8 +59,8 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
     return scaled.round().clip(0, 255).astype(np.uint8)
 
 
-def read_waveform(value: Any, rate: int) -> np.ndarray:
-    """The first `MAX_SECONDS`, in mono at the given rate. A bare array is taken to be at that rate."""
+def read_waveform(value: Any, rate: int, seconds: int | None = MAX_SECONDS) -> np.ndarray:
+    """The first `seconds`, or with None all, in mono at the given rate. A bare array is taken to be at that rate."""
     if isinstance(value, Mapping):
         wave, own_rate = np.asarray(value["array"]), value.get("sampling_rate", rate)
     elif isinstance(value, np.ndarray):
@@ -68,7 +68,7 @@ def read_waveform(value: Any, rate: int) -> np.ndarray:
     else:
         try:
             with optional_package("soundfile", "data").SoundFile(_file(value)) as file:
-                wave, own_rate = file.read(MAX_SECONDS * file.samplerate), file.samplerate
+                wave, own_rate = file.read(seconds * file.samplerate if seconds else -1), file.samplerate
         except (RuntimeError, TypeError) as error:
             raise InputError(f"{_name(value)} is not readable audio: {error}") from None
     if not wave.size:
@@ -78,7 +78,7 @@ def read_waveform(value: Any, rate: int) -> np.ndarray:
     wave = wave.mean(int(np.argmin(wave.shape))) if wave.ndim == 2 else wave
     if own_rate != rate:
         wave = optional_package("scipy.signal", "data").resample_poly(wave, rate, own_rate)
-    return wave[: MAX_SECONDS * rate].astype(np.float32)
+    return wave[: seconds and seconds * rate].astype(np.float32)
 
 
 def _file(value: Any) -> Any:

@@ -15,14 +15,14 @@ from hfquant.common.progress import log, track
 from hfquant.data import Reader
 from hfquant.data.parallel import ParallelSchema, Target, pairs_as_targets
 from hfquant.data.samples import Sample, Samples, counted
-from hfquant.tasks.base import EVALUATED, Batch, Task, Workload, is_ready, spread
+from hfquant.tasks.base import Batch, Task, Workload, is_ready, spread
 from hfquant.tasks.causal import DECODED_TOKENS, generate
 from hfquant.tasks.chrf import chrf
 from hfquant.tasks.inputs import CLIPPED_PER_TOKEN, Inputs, Text
-from hfquant.tasks.metrics import word_errors
 from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.prompting import Prompt, Prompting
 from hfquant.tasks.scores import Score
+from hfquant.tasks.transcripts import word_error_rate
 
 EVALUATED_TEXTS = 64
 TRANSCRIPT_TOKENS = 160
@@ -148,9 +148,7 @@ class SequenceToSequence(Task):
     def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
         if isinstance(self.inputs, Text):
             return {"chrf": self._chrf(model, _with_targets(samples), self.inputs.limit)}
-        batches = list(self.encode(samples.labelled().at_most(EVALUATED["audio"])))
-        transcripts = [text for batch in batches for text in self.generate_text(model, batch, TRANSCRIPT_TOKENS)]
-        return {"wer": word_errors([sample.label for batch in batches for sample in batch.samples], transcripts)}
+        return {"wer": word_error_rate(self, samples, partial(self.generate_text, model, tokens=TRANSCRIPT_TOKENS))}
 
     def _length(self, text: str) -> int:
         """In tokens, counted no further than any model here reads or writes."""

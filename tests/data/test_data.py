@@ -1,6 +1,7 @@
 """Data as people really save it reads as the clean file does."""
 
 import json
+import logging
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -19,8 +20,10 @@ import hfquant
 from hfquant.data import Reader, built_in_text
 from hfquant.data.samples import Sample
 from hfquant.report.results import Report
+from hfquant.tasks import Task
 from hfquant.tasks.inputs import Audio, Images
 from hfquant.tasks.metrics import spearman, word_errors
+from hfquant.tasks.transcripts import word_error_rate
 
 TEXTS = ["It was cold, wet and long.", 'She said "never" again; twice.', "Un café très noir."]
 CLEAN = 'text,label\n"It was cold, wet and long.",0\n"She said ""never"" again; twice.",1\nUn café très noir.,1\n'
@@ -179,6 +182,28 @@ def test_audio_is_mixed_down_resampled_and_labelled(tmp_path):
     assert np.allclose(
         Audio(None, tmp_path, False).encode([sample])["input_values"][0, 100:-100], tone(16000)[100:-100], atol=2e-3
     )
+
+
+def test_a_long_clip_is_transcribed_to_its_end(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hfquant"), "propagate", True)
+    # Each second is one word, which the level of the signal stands for.
+    soundfile.write(tmp_path / "a.wav", np.repeat(np.arange(75) / 100, 100), 100)
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(75))))
+    transformers.Wav2Vec2FeatureExtractor(sampling_rate=100, do_normalize=False).save_pretrained(tmp_path)
+    task, samples = Task(torch.nn.Identity(), Audio(None, tmp_path, False), None), Reader("audio").read(tmp_path)
+
+    def transcribe(batch):
+        return [" ".join(str(round(100 * level)) for level in batch.arguments["input_values"][0, 50::100].tolist())]
+
+    assert word_error_rate(task, samples, transcribe).value == 0
+    task.inputs.report_unused(samples)
+    assert "1 of 1 clips are cut to 30 seconds" in caplog.text
+
+
+def test_a_text_cut_inside_an_emoji_is_skipped_and_reported(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "Fine \\ud83d\\ude00"}\n{"text": "Cut \\ud83d"}\n')
+    samples = Reader("text").read(tmp_path / "a.jsonl")
+    assert [sample.value for sample in samples.items] == ["Fine 😀"] and "1 text with half" in samples.notes[0]
 
 
 def test_fidelity_is_never_measured_on_calibration_samples(source, run, tmp_path):
