@@ -184,7 +184,8 @@ def test_blank_labels_and_rows_are_left_out_and_reported(source, run, tmp_path):
     clean, gaps = (Report.read(tmp_path / name).measurements for name in ("clean", "gaps"))
     assert gaps.metrics["accuracy"] == clean.metrics["accuracy"]
     assert "Read 12 samples from clean.csv (text from 'text'; labels from 'label')" in " ".join(done[0].err.split())
-    assert "1 row with an empty input skipped" in gaps.notes[0] and "1 sample with no label" in gaps.notes[1]
+    for note in ("1 row with an empty input skipped", "1 sample with no label", "1 sample marked as unlabelled"):
+        assert note in " ".join(gaps.notes)
 
 
 def test_file_names_in_any_case(tmp_path):
