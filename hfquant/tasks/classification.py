@@ -17,11 +17,12 @@ from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.data.schema import Schema
 from hfquant.data.tables import Table
-from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, flat_labels, is_ready, spread
+from hfquant.tasks.base import Batch, Task, class_name, flat_labels, is_ready, spread
 from hfquant.tasks.inputs import Inputs, Text
-from hfquant.tasks.metrics import accuracy, misnumbering, rank_correlation, word_errors
+from hfquant.tasks.metrics import accuracy, misnumbering, rank_correlation
 from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.scores import Score
+from hfquant.tasks.transcripts import word_error_rate
 
 # How spreadsheets, R, SQL and the Hub's test splits write that there is no label, where the model has no such class.
 NO_LABEL = {"n/a", "na", "nan", "null", "none", "\\n", "-", "–", "—", "?", "-1", "-1.0", "-100"}
@@ -202,7 +203,7 @@ class Transcription(Classification):
         return self.metrics if samples.has_text_labels else ()
 
     def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
-        tokenizer = self.inputs.tokenizer
-        batches = list(self.encode(samples.labelled().at_most(EVALUATED["audio"])))
-        transcripts = [text for batch in batches for text in tokenizer.batch_decode(batch.run(model).logits.argmax(-1))]
-        return {"wer": word_errors([sample.label for batch in batches for sample in batch.samples], transcripts)}
+        def transcribe(batch: Batch) -> list[str]:
+            return self.inputs.tokenizer.batch_decode(batch.run(model).logits.argmax(-1))
+
+        return {"wer": word_error_rate(self, samples, transcribe)}
