@@ -15,8 +15,7 @@ from transformers import PreTrainedModel
 
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored
-from hfquant.common.progress import log
-from hfquant.errors import InputError
+from hfquant.errors import InputError, some
 from hfquant.exports import vllm_rules
 from hfquant.exports.file_names import published, renamings
 from hfquant.formats.int8 import Int8
@@ -26,6 +25,7 @@ from hfquant.formats.uniform_int4 import UniformInt4
 from hfquant.layers.find import tied_groups
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.methods.rowwise import RoundRowInt8
+from hfquant.tasks import Task
 
 BY_ROW = {"num_bits": 8, "symmetric": True, "strategy": "channel", "dynamic": False}
 PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
@@ -56,6 +56,7 @@ class Layout:
     formats: dict[str, str] = field(default_factory=dict)  # of each weight that stayed quantized
     left_float: dict[str, str] = field(default_factory=dict)  # the reason for each weight that was decoded to float
     rounded_again: int = 0  # how many weights were decoded and quantized a second time
+    caveats: list[str] = field(default_factory=list)
 
 
 def scheme_for(encoding: Encoding) -> Scheme | str:
@@ -89,12 +90,21 @@ def has_own_codes(encoding: Encoding, scheme: Scheme) -> bool:
 
 
 def compressed_layout(
-    manifest: Manifest, stored: dict[str, Stored], floats: dict[str, Stored], skeleton: PreTrainedModel
+    manifest: Manifest, stored: dict[str, Stored], floats: dict[str, Stored], skeleton: PreTrainedModel, task: Task
 ) -> Layout:
     """The export of a checkpoint whose decoded tensors are `floats`. Its tensors keep the model's names."""
     layout, renamed = Layout(dict(floats)), renamings(skeleton, floats)
     schemes: dict[str, Scheme] = {}
-    for name, scheme in _choose_schemes(manifest, skeleton, renamed).items():
+    choices = _choose_schemes(manifest, skeleton, renamed)
+    chosen = {name: scheme for name, scheme in choices.items() if isinstance(scheme, Scheme)}
+    must_decode = _must_decode_on_load(skeleton, task, chosen)
+    if must_decode and len(set(map(json.dumps, chosen.values()))) > 1:
+        choices |= dict.fromkeys(chosen, WEIGHT_ONLY_INT8)
+        layout.caveats.append(
+            "Every quantized layer is weight-only int8, whatever the recipe chose, since transformers runs this kind "
+            "of model only if they share one format."
+        )
+    for name, scheme in choices.items():
         if isinstance(scheme, str):
             layout.left_float[name] = scheme
             continue
@@ -107,15 +117,34 @@ def compressed_layout(
         schemes[layer] = scheme
     if not schemes:
         raise InputError(
-            "compressed-tensors can express no layer of this checkpoint. Convert with a cuda- recipe or int4-uniform."
+            f"compressed-tensors can express no layer of this checkpoint: {some(dict.fromkeys(choices.values()))}. "
+            "It holds nn.Linear layers that are quantized by a cuda- recipe or int4-uniform."
         )
     layout.config = _config(schemes, skeleton, floats, renamed)
-    if not _loads_packed(skeleton, [layer for layer, scheme in schemes.items() if scheme.format == "pack-quantized"]):
-        if len({json.dumps(scheme) for scheme in schemes.values()}) == 1:
-            layout.config["dequantize"] = True  # transformers then decodes as it loads, all by one scheme
-        else:
-            log.warning("transformers can load packed layers of this architecture only if all layers share one format.")
+    rounds_activations = any(scheme.input_activations for scheme in schemes.values())
+    # With one weight-only scheme, decoding on load changes no result, and lets any client run the model.
+    is_harmless = not rounds_activations and len(layout.config["config_groups"]) == 1 and not skeleton.can_generate()
+    if must_decode or is_harmless:
+        layout.config["dequantize"] = True
+    if must_decode and rounds_activations:
+        layout.caveats.append(
+            "transformers decodes the weights as it loads, and leaves the activations in float, so the figures here "
+            "are for the weights alone. vLLM also rounds the activations, which adds to the error."
+        )
     return layout
+
+
+def _must_decode_on_load(skeleton: PreTrainedModel, task: Task, schemes: dict[str, Scheme]) -> bool:
+    """Whether the card's snippet needs the config's `dequantize`, under which transformers knows only one scheme.
+
+    Without it, the weights are decoded by a hook on the first `model(...)`. An encoder-decoder's `generate`,
+    sentence-transformers and methods such as `get_text_features` all reach the layers before that hook.
+    """
+    snippet = "\n".join(line for lines in task.usage() for line in lines)
+    if skeleton.config.is_encoder_decoder or re.search(r"sentence_transformers|\.get_\w+_features\(", snippet):
+        return True
+    packed = [name.removesuffix(".weight") for name, scheme in schemes.items() if scheme.format == "pack-quantized"]
+    return not _loads_packed(skeleton, packed)
 
 
 def _loads_packed(skeleton: PreTrainedModel, packed: list[str]) -> bool:
@@ -180,6 +209,7 @@ def _config(
     is_expert = re.compile(vllm_rules.EXPERTS).match
     if any(map(is_expert, floats)) and not any(map(is_expert, schemes)):
         ignore = [*(name for name in ignore if not is_expert(name)), f"re:{vllm_rules.EXPERTS}.*"]
+    ignore += vllm_rules.tower_patterns(skeleton, [name for layer in schemes for name in names[layer]])
 
     by_scheme: dict[str, list[str]] = defaultdict(list)
     for layer, scheme in schemes.items():

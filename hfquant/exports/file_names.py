@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import Stored
-from hfquant.common.progress import log
 from hfquant.loader.internals import file_names
 from hfquant.loader.naming import under_model_names
 
@@ -36,8 +35,11 @@ def renamings(skeleton: PreTrainedModel, tensors: dict[str, Stored]) -> dict[str
     return {names[id(tensor)]: key for key, tensor in published(skeleton, on_meta).items() if id(tensor) in names}
 
 
-def under_file_names(skeleton: PreTrainedModel, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """The tensors as a file holds them. No values are read yet, and later at most one block's are held at a time."""
+def under_file_names(skeleton: PreTrainedModel, tensors: dict[str, Stored], caveats: list[str]) -> dict[str, Stored]:
+    """The tensors as a file holds them. No values are read yet, and later at most one block's are held at a time.
+
+    If they must keep the model's names, a sentence for the card is added to `caveats`.
+    """
     renamed = renamings(skeleton, tensors)
     named = {key: tensors[name] for name, key in renamed.items()}
     blocks: dict[str, dict[str, Stored]] = defaultdict(dict)  # a conversion never reaches outside its numbered block
@@ -60,6 +62,9 @@ def under_file_names(skeleton: PreTrainedModel, tensors: dict[str, Stored]) -> d
     read_back = under_model_names(skeleton, named)
     for name in tensors.keys() & skeleton.state_dict().keys():
         if name not in read_back or read_back[name].shape != tensors[name].shape:
-            log.warning("transformers cannot give %s its published name, so the export keeps transformers' own.", name)
+            caveats.append(
+                "The tensors keep the names that transformers gives them in memory, since it cannot read this "
+                "architecture's published names back. Other runtimes, such as vLLM, may not load them."
+            )
             return tensors
     return named

@@ -1,4 +1,4 @@
-"""What vLLM asks of a compressed-tensors checkpoint beyond the layout itself. Read from the source of vLLM 0.35.0.
+"""What vLLM asks of a compressed-tensors checkpoint beyond the layout itself. Read from the source of vLLM 0.36.0.
 
 vLLM builds its own modules for each architecture, and looks each one's name up in `ignore` and then in `targets`.
 """
@@ -29,16 +29,23 @@ EXPERTS = r".*\.experts\."
 # Model types whose output head vLLM builds with no way to quantize it.
 FLOAT_HEADS = {
     "bloom",
+    "dory",
     "exaone_moe",
     "falcon_h1",
     "gpt_oss",
     "mamba2",
     "opt",
+    "phimoe",
     "qwen3_next",
     "step3_text",
     "zamba2",
     "zaya",
 }
+# Modules that read images or sound, and those that hold a multimodal model's language model.
+TOWER = re.compile(r"(^|\.)((vision|visual|image|audio)(_\w+)?|\w+_tower)\.")
+LANGUAGE_MODEL = ("language_model", "text_model", "llm")
+# Model types that transcribe with an `encoder` that vLLM builds from plain torch layers.
+FLOAT_ENCODERS = {"cohere_asr"}
 
 
 def output_head(skeleton: PreTrainedModel) -> str | None:
@@ -47,20 +54,64 @@ def output_head(skeleton: PreTrainedModel) -> str | None:
     return next((name for name, module in skeleton.named_modules() if module is head), None)
 
 
+def towers(skeleton: PreTrainedModel) -> list[str]:
+    """The outermost modules of a multimodal model that are no part of its language model: towers and projectors.
+
+    Whether vLLM can quantize one depends on its class, and even on its width: SigLIP's MLP is float unless that is a
+    multiple of 64, and Gemma 3's is 4,304. Every class can read them in float.
+    """
+    modules = dict(skeleton.named_modules())
+    if not (skeleton.can_generate() or any(name.endswith("language_model") for name in modules)):
+        return []  # such as CLIP, which is nothing but its towers
+    text = type(skeleton.config.get_text_config())
+    language = [
+        f"{name}."
+        for name, module in modules.items()
+        if name.rpartition(".")[2] in LANGUAGE_MODEL
+        or (text is not type(skeleton.config) and type(getattr(module, "config", None)) is text)
+    ]
+    head, found = output_head(skeleton), []
+    for name in filter(None, modules):
+        path = f"{name}."
+        if path.startswith(tuple(f"{tower}." for tower in found)):
+            continue
+        is_apart = language and not any(path.startswith(root) or root.startswith(path) for root in language)
+        is_encoder = name.rpartition(".")[2] == "encoder" and skeleton.config.model_type in FLOAT_ENCODERS
+        if (is_apart or is_encoder or TOWER.search(path)) and not f"{head}.".startswith(path):
+            found.append(name)
+    return found
+
+
+def tower_patterns(skeleton: PreTrainedModel, quantized_names: list[str]) -> list[str]:
+    """Entries of `ignore` that cover each whole tower, whose layers vLLM often renames, fuses or nests otherwise."""
+    leaves = dict.fromkeys(tower.rpartition(".")[2] for tower in towers(skeleton))
+    patterns = (rf"(.*\.)?{re.escape(leaf)}\..*" for leaf in leaves)
+    return [f"re:{pattern}" for pattern in patterns if not any(re.match(pattern, name) for name in quantized_names)]
+
+
 def float_reasons(skeleton: PreTrainedModel, layers: Iterable[str]) -> dict[str, str]:
     """Those of `layers` that vLLM reads only in float, and why."""
     if skeleton.main_input_name == "pixel_values":  # vLLM serves no image classifier or backbone
         return {}
-    head, reasons = output_head(skeleton), {}
+    head, reasons, in_towers = output_head(skeleton), {}, tuple(f"{tower}." for tower in towers(skeleton))
     for layer in layers:
         if layer == head:
             if skeleton.config.model_type in FLOAT_HEADS:
                 reasons[layer] = "vLLM reads this architecture's output head only in float"
+        elif f"{layer}.".startswith(in_towers):
+            reasons[layer] = "vLLM needs vision and audio towers, and their projectors, in float"
         elif not any(part.isdigit() for part in layer.split(".")):
             reasons[layer] = "vLLM needs poolers, task heads and projectors in float"
         elif ROUTER.search(layer):
             reasons[layer] = "vLLM needs routers in float"
+        elif _is_in_odd_siglip_mlp(skeleton, layer):
+            reasons[layer] = "vLLM needs SigLIP's MLP in float unless its widths are multiples of 64"
     return reasons
+
+
+def _is_in_odd_siglip_mlp(skeleton: PreTrainedModel, layer: str) -> bool:
+    mlp = skeleton.get_submodule(layer.rpartition(".")[0])
+    return type(mlp).__name__ in ("SiglipMLP", "Siglip2MLP") and any(size % 64 for size in mlp.fc1.weight.shape)
 
 
 def fused_groups(skeleton: PreTrainedModel) -> list[list[str]]:
@@ -93,6 +144,8 @@ def lookup_names(skeleton: PreTrainedModel, in_file: dict[str, str]) -> dict[str
         # vLLM's BERT files its fused query, key and value under `attention.output`.
         own = re.sub(r"\.attention\.self\.(query|key|value)$", r".attention.output.\1", key)
         aliases = [key, own]
+        if skeleton.config.model_type == "whisper":  # vLLM nests these in an `mlp`, and renames only their tensors
+            aliases.append(re.sub(r"\.(fc[12])$", r".mlp.\1", key))
         if layer == head and hasattr(skeleton.base_model, "language_model"):
             aliases.append("language_model.lm_head")
         if not generates and "experts" not in key and _from_block(key) and len(tails[_from_block(key)]) == 1:

@@ -46,8 +46,8 @@ class CompressedTensorsBuild:
         manifest = plan.manifest(source.files.provenance)
         dtype, floats = getattr(torch, manifest.source.dtype), dict(plan.float_weights.tensors)
         floats |= {name: Stored(floats[name].shape, dtype, not_fetched) for name in manifest.weights}
-        layout = compressed_layout(manifest, {}, floats, source.skeleton)
-        tensors = under_file_names(source.skeleton, layout.tensors)
+        layout = compressed_layout(manifest, {}, floats, source.skeleton, source.task)
+        tensors = under_file_names(source.skeleton, layout.tensors, layout.caveats)
         report = self._export(Path()).describe(self.build.preview(), layout)
         slots = {name: Slot(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         report.weight_bytes = file_bytes(slots) + source.module_bytes

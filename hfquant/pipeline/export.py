@@ -24,6 +24,7 @@ from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.pipeline.benchmark import remeasure
+from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.inspect import inspect
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.pipeline.source_model import DataOptions, SourceModel
@@ -53,8 +54,10 @@ def export(
     Raises:
         InputError: `to` is unknown or does not suit this checkpoint, or `output` cannot be replaced.
         CheckpointError: The checkpoint is damaged, or too new for this version.
+        RequirementError: The export may be ruined: it misses a default requirement of its recipe. The folder is kept.
     """
-    Export(to, Path(output), overwrite).run(checkpoint)
+    if report := Export(to, Path(output), overwrite).run(checkpoint):
+        enforce_requirements(report, Path(output))
 
 
 @dataclass(frozen=True)
@@ -123,11 +126,12 @@ class Export:
         write_json(folder / "config.json", config)
         skeleton = build_skeleton(read_config(folder, self.trust_remote_code), self.trust_remote_code)
 
+        task = task_for(skeleton, folder, self.trust_remote_code)
         layout = Layout(float_tensors(manifest, stored, skeleton, getattr(torch, manifest.source.dtype)))
         if self.to == "compressed-tensors":
-            layout = compressed_layout(manifest, stored, layout.tensors, skeleton)
+            layout = compressed_layout(manifest, stored, layout.tensors, skeleton, task)
             write_json(folder / "config.json", config | {"quantization_config": layout.config})
-        tensors = under_file_names(skeleton, layout.tensors)
+        tensors = under_file_names(skeleton, layout.tensors, layout.caveats)
         slots = {name: Slot(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         require_space(folder, file_bytes(slots), "the export")
         writer = ShardWriter(folder, slots)
@@ -135,7 +139,6 @@ class Export:
             writer.write(name, tensor)
 
         loader = type(skeleton).__name__ if type(skeleton).__module__.startswith("transformers.") else "AutoModel"
-        task = task_for(skeleton, folder, self.trust_remote_code)
         report.usage, report.weight_bytes = usage_snippet(task, loader, self.trust_remote_code), weight_bytes(folder)
         return self.describe(report, layout)
 
@@ -153,11 +156,14 @@ class Export:
         report.float_layers += [
             FloatLayer(name=n, bytes=layout.tensors[n].nbytes, reason=why) for n, why in layout.left_float.items()
         ]
+        caveats = list(layout.caveats)
         if layout.rounded_again:
-            report.caveats.append(
+            caveats.append(
                 f"{layout.rounded_again} layers were rounded a second time, to plain int8 with a scale per row."
             )
-            log.warning("%s", report.caveats[-1])
+        for caveat in caveats:
+            log.warning("%s", caveat)
+        report.caveats += caveats
         return report
 
     def measure(self, report: Report, folder: Path) -> Report:

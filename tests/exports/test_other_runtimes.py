@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers as tf
 from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
 from vllm_checker import check, decoder, encoder, module
 
 import hfquant
@@ -30,6 +31,20 @@ MODELS = tiny.MODELS | {
     "llava": lambda: tf.LlavaForConditionalGeneration(
         tf.LlavaConfig(text_config=tf.LlamaConfig(**WIDE), vision_config=tf.CLIPVisionConfig(**VISION))
     ),
+    "gemma3": lambda: tf.Gemma3ForConditionalGeneration(
+        tf.Gemma3Config(text_config=WIDE | {"head_dim": 32}, vision_config=VISION, mm_tokens_per_image=4)
+    ),
+    "idefics2": lambda: tf.Idefics2ForConditionalGeneration(
+        tf.Idefics2Config(
+            text_config=WIDE | {"model_type": "mistral"},
+            vision_config=VISION,
+            perceiver_config={"hidden_size": 64, "resampler_depth": 1, "resampler_n_latents": 4},
+        )
+    ),
+    "bart": lambda: tf.BartForConditionalGeneration(
+        tf.BartConfig(vocab_size=tiny.VOCABULARY, d_model=64, encoder_layers=1, decoder_layers=1)
+    ),
+    "siglip": lambda: tf.SiglipModel(tf.SiglipConfig(text_config=tiny.TEXT, vision_config=VISION)),
     "modernbert": lambda: tf.ModernBertModel(tf.ModernBertConfig(**tiny.TEXT)),
     "neox": lambda: tf.GPTNeoXForCausalLM(tf.GPTNeoXConfig(**tiny.TEXT)),
     "nomic": lambda: tf.NomicBertModel(tf.NomicBertConfig(**tiny.TEXT)),
@@ -50,6 +65,18 @@ LLAVA = [
     *decoder("language_model.model.", head="language_model.lm_head"),
     module("linear", "vision_tower.vision_model.encoder.layers.0.self_attn.", "q_proj", "k_proj", "v_proj"),
     module("linear", "multi_modal_projector.", "linear_1"),
+]
+TOWER = "vision_tower.vision_model.encoder.layers.0."
+GEMMA3 = [
+    *decoder("language_model.model.", head=None),
+    module("linear", f"{TOWER}self_attn.", "q_proj", "k_proj", "v_proj"),
+    module("linear", f"{TOWER}self_attn.", "out_proj", looked_up="vision_tower.under.another.name."),
+    module("plain", f"{TOWER}mlp.", "fc1", "fc2"),
+]
+IDEFICS2 = [
+    *decoder("model.text_model."),
+    module("plain", "model.connector.perceiver_resampler.layers.0.mlp.", "down_proj"),
+    module("plain", "model.vision_model.encoder.layers.0.mlp.", "fc1"),
 ]
 
 
@@ -85,7 +112,9 @@ def exported(run, tmp_path):
         ("roberta", MIXED_BERT, encoder("roberta.", "bert.", "classifier.dense", "classifier.out_proj"), 6),
         ("mixtral", UNIFORM, decoder(experts=("block_sparse_moe", "w1", "w2", "w3")), 9),
         ("qwen-moe", UNIFORM, decoder(experts=("mlp", "gate_proj", "up_proj", "down_proj")), 15),
-        ("llava", MIXED, LLAVA, 23),
+        ("llava", MIXED, LLAVA, 11),
+        ("gemma3", UNIFORM, GEMMA3, 14),
+        ("idefics2", UNIFORM, IDEFICS2, 15),
     ],
 )
 def test_vllm_finds_the_tensors_that_it_builds_for(exported, kind, recipe, modules, quantized):
@@ -135,8 +164,52 @@ def test_packed_layers_are_decoded_on_load_only_where_transformers_needs_a_weigh
     assert config.get("dequantize", False) == dequantize
 
 
+def test_siglips_mlp_stays_float_at_a_width_that_vllm_does_not_quantize(tmp_path):
+    source = tiny.save(MODELS["siglip"]().eval(), tmp_path / "source")
+    folder = hfquant.convert(source, UNIFORM, tmp_path / "out", to="compressed-tensors", benchmark=False).folder
+    blocks = [f"{tower}_model.encoder.layers.0." for tower in ("text", "vision")]
+    check(folder, [module("plain", f"{block}mlp.", "fc1", "fc2") for block in blocks])
+    check(folder, [module("linear", f"{block}self_attn.", "out_proj") for block in blocks])
+
+
+def in_sentence_transformers(cls, folder):
+    return SentenceTransformer(str(folder)).encode(["the town"], convert_to_tensor=True)
+
+
+def generating(cls, folder):
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    return cls.from_pretrained(folder).generate(torch.tensor([[5, 6, 7]]), **options).logits[0]
+
+
+def text_features(cls, folder):
+    return cls.from_pretrained(folder).get_text_features(torch.tensor([[5, 6, 7]])).pooler_output
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [("t5", generating), ("bart", generating), ("siglip", text_features), ("bert", in_sentence_transformers)],
+)
+@torch.no_grad()
+def test_an_export_runs_in_clients_that_never_call_the_model_itself(kind, use, mixed, tmp_path):
+    source = tiny.save(model := MODELS[kind]().eval(), tmp_path / "source")
+    if use is in_sentence_transformers:
+        SentenceTransformer(str(source)).save(str(source := tmp_path / "embedder"), create_model_card=False)
+    rules = [{"name": name, "method": "fp8", "optional": True} for name in ("wo", "out_proj", "intermediate")]
+    chosen = UNIFORM | {"rules": rules + UNIFORM["rules"]} if mixed else "cuda-int8"
+    checkpoint = hfquant.convert(source, chosen, tmp_path / "checkpoint", benchmark=False).folder
+    for to in ("compressed-tensors", "float"):
+        hfquant.export(checkpoint, to, tmp_path / to)
+    # A second rounding to int8 errs by 0.7% a layer, as above, and T5 has four in series.
+    bound = 0.028 if mixed else 1e-5
+    assert tiny.error(*(use(type(model), tmp_path / to) for to in ("compressed-tensors", "float"))) < bound
+    said = "whatever the recipe chose" if mixed else "vLLM also rounds the activations"
+    assert said in (tmp_path / "compressed-tensors" / "README.md").read_text()
+
+
 def test_names_that_transformers_could_not_read_back_are_not_used(monkeypatch):
     model = tiny.build("llama")
     tensors = {name: Stored.of(tensor) for name, tensor in model.state_dict().items()}
     monkeypatch.setattr(file_names, "file_names", lambda _, given: {f"old.{k}": v for k, v in given.items()})
-    assert file_names.under_file_names(model, tensors).keys() == tensors.keys()
+    assert file_names.under_file_names(model, tensors, caveats := []).keys() == tensors.keys()
+    assert "vLLM" in caveats[0]

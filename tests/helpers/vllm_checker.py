@@ -1,4 +1,4 @@
-"""Predicts whether vLLM 0.35.0 finds the tensors that it wants in an export. It shares no code with the exporter.
+"""Predicts whether vLLM 0.36.0 finds the tensors that it wants in an export. It shares no code with the exporter.
 
 Each family lists the modules that vLLM builds: the name that it looks up in the config, and the file's layers that it
 loads into that module.
