@@ -61,7 +61,7 @@ def fold(model: nn.Module, manifest: Manifest, rename: Callable[[str], str]) -> 
         if pair[0] in modules:
             folded[pair[0]] = pair[1]
     try:
-        remove_folded_norms(model, folded)
+        remove_folded_norms(model, folded, set(map(rename, manifest.tensors)))
     except AttributeError as error:
         raise CheckpointError(f"The checkpoint's folded norms do not fit this model: {error}.") from None
     return folded

@@ -17,6 +17,7 @@ from hfquant.common.atomic import replacing
 from hfquant.engine.attach import attach_engine
 from hfquant.errors import CheckpointError, InputError, some
 from hfquant.layers.find import distinct, tied_groups
+from hfquant.layers.folding import KEPT
 from hfquant.layers.swap import install, quantized_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -104,7 +105,8 @@ def _check_same_model(model: nn.Module, manifest: Manifest, shapes: dict[str, tu
     state = model.state_dict()
     expected = {names[0]: tuple(state[names[0]].shape) for names in distinct(tied_groups(model))}
     for convolution, norm in manifest.folded.items():
-        expected = {name: shape for name, shape in expected.items() if not name.startswith(f"{norm}.")}
+        kept = {f"{norm}.{name}" for name in KEPT} & shapes.keys()
+        expected = {name: shape for name, shape in expected.items() if name in kept or not name.startswith(f"{norm}.")}
         expected[f"{convolution}.bias"] = expected.get(f"{convolution}.weight", ())[:1]
     saved = shapes | {name: encoding.shape for name, encoding in manifest.weights.items()}
     if differing := sorted({name for name, _ in expected.items() ^ saved.items()}):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.verify import check_values, stored_matrix
+from hfquant.layers.folding import KEPT, pass_through_state
 from hfquant.layers.geometry import Encoding
 
 
@@ -32,17 +33,9 @@ def _decode(name: str, encoding: Encoding, tensors: dict[str, Stored], dtype: to
 
 
 def _unfolded(found: dict[str, Stored], convolution: str, norm: str, skeleton: nn.Module) -> dict[str, Stored]:
-    """Tensors for a batch norm that was folded into its convolution, since the stock model class still runs it.
-
-    The norm is made an identity: mean 0, variance 1 - eps, weight 1, bias 0. Folding gives the convolution a bias,
-    though, and the stock class may have no slot for one. That bias then moves here as running_mean = -bias, so that the
-    norm computes x + bias.
-    """
-    module = skeleton.get_submodule(norm)
-    state = {name: torch.zeros(tensor.shape, dtype=tensor.dtype) for name, tensor in module.state_dict().items()}
-    state["running_var"] += 1 - getattr(module, "eps", 1e-5)
-    if "weight" in state:
-        state["weight"] += 1
-    if skeleton.get_submodule(convolution).bias is None:
-        state["running_mean"] -= found.pop(f"{convolution}.bias").load()
+    """Tensors for a batch norm that was folded into its convolution, since the stock model class still runs it."""
+    kept = {name: found[f"{norm}.{name}"].load() for name in KEPT if f"{norm}.{name}" in found}
+    has_no_bias = skeleton.get_submodule(convolution).bias is None
+    lost_bias = found.pop(f"{convolution}.bias").load() if has_no_bias else None
+    state = pass_through_state(skeleton.get_submodule(norm), kept, lost_bias)
     return {f"{norm}.{name}": Stored.of(tensor) for name, tensor in state.items()}

@@ -19,6 +19,7 @@ from hfquant.checkpoint.manifest import Activation
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
+from hfquant.layers.folding import KEPT
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batch_norm import find_folds, scale_and_shift
@@ -85,14 +86,15 @@ def _settled(job: Job, observed: dict[Place, Observation]) -> Job:
 
 
 def _folded(float_weights: FloatWeights, model: nn.Module, folds: dict[str, str]) -> FloatWeights:
-    """Folds each norm into its convolution, as weight * scale and bias * scale + shift, and drops the norm."""
+    """Folds each norm into its convolution, as weight * scale and bias * scale + shift, and drops its statistics."""
     tensors = dict(float_weights.tensors)
     for convolution, norm in folds.items():
         scale, shift = scale_and_shift(model, convolution, norm)  # type: ignore[misc]
         weight, bias = tensors[f"{convolution}.weight"], tensors.get(f"{convolution}.bias")
         tensors[f"{convolution}.weight"] = Stored(weight.shape, torch.float32, partial(_scaled_rows, weight, scale))
         tensors[f"{convolution}.bias"] = Stored.of(shift if bias is None else shift + scale * bias.load().cpu())
-        tensors = {name: stored for name, stored in tensors.items() if not name.startswith(f"{norm}.")}
+        kept = {f"{norm}.{name}" for name in KEPT}
+        tensors = {name: stored for name, stored in tensors.items() if name in kept or not name.startswith(f"{norm}.")}
     return replace(float_weights, tensors=tensors, folded=folds)
 
 

@@ -46,6 +46,27 @@ def test_dequantize_gives_a_stock_float_model(converted, kind, tmp_path):
     assert error(output(hfquant.quantize(model)), output(stock)) < 0.07
 
 
+@torch.no_grad()
+def test_a_folded_norm_comes_back_fit_for_training(tmp_path):
+    """With running statistics that are those of the batch, training mode and evaluation mode agree."""
+    stock = tiny.build("resnet")
+    pixels = torch.cat([tiny.inputs(stock)["pixel_values"].roll(shift, -1) for shift in range(32)])
+    for norm in (module for module in stock.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.momentum = 1
+        norm.weight.mul_(torch.randn_like(norm.weight).sign())
+        norm.bias.normal_()
+    expected = stock.train()(pixels).logits
+    hfquant.quantize(stock.eval(), "int8-static", calibration=[{"pixel_values": pixels}]).save_pretrained(
+        tmp_path / "q"
+    )
+    hfquant.export(tmp_path / "q", "float", tmp_path / "float")
+    for model in (
+        hfquant.from_pretrained(tmp_path / "q").dequantize(),
+        type(stock).from_pretrained(tmp_path / "float"),
+    ):
+        assert error(model(pixels).logits, expected) < 0.05 and error(model.train()(pixels).logits, expected) < 0.05
+
+
 def test_dequantize_to_another_dtype(converted):
     model = hfquant.from_pretrained(converted("llama")).dequantize(torch.bfloat16)
     assert {parameter.dtype for parameter in model.parameters()} == {output(model).dtype} == {torch.bfloat16}
