@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from hfquant.common.progress import log
+from hfquant.errors import some
 from hfquant.recipes.targets import GGUF_TYPES
 from hfquant.report.card import CARD_FILE, PLOTS, SOME_REPO, render
 from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Origin, Report, Variant, digests
@@ -17,6 +19,7 @@ from hfquant.report.variants import recommend
 
 def with_earlier_files(new: Report, earlier: Report, kept: list[Variant]) -> Report:
     """The report of a place that holds the files of `new`, and the `kept` ones of `earlier`."""
+    log.info("Keeping %s, which the card also lists", some(variant.file for variant in kept))
     variants = [*_with_origins(earlier, kept), *_with_origins(new, new.variants)]
     return _listing(new, variants, new.files | {variant.file: earlier.files[variant.file] for variant in kept})
 
