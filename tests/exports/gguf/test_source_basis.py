@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import hfquant
+from hfquant.methods.ggml import round_matrix
 from hfquant.recipes.gguf import GgufRecipe
 
 TEXT = " ".join(gguf_models.CORPUS)
@@ -80,7 +81,21 @@ def test_an_adapter_for_the_source_fits_the_file(mix, tmp_path):
     path = ours(source, mix)
     error, their_error = (tiny.error(*logits(one, model, lora)) for one in (path, theirs(source, mix)))
     assert tiny.error(*logits(path, model)) > 2 * error, "the adapter is too weak to show anything"
-    assert error <= their_error
+    # Both files' errors include a random draw: llama.cpp's rounding of the inputs, which is most of Q8_0's. Over 4
+    # prompts of 64 channels, the ratio of two draws has a standard deviation of 1 / sqrt(256).
+    assert error <= their_error * (1 + 4 / 16 if mix == "Q8_0" else 1)
+
+
+def test_q8_0_spends_its_precision_on_the_large_inputs(tmp_path):
+    model, calls = with_uneven_channels(source := tmp_path / "source"), []
+    layer = model.model.layers[0].mlp.up_proj
+    with layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0], output))):
+        model(**gguf_models.tokenizer("qwen2")(gguf_models.PROSE, return_tensors="pt"))
+    ((inputs, expected),) = calls
+    tensor = tensors_in(ours(source, "Q8_0"))["blk.0.ffn_up.weight"]
+    weighted = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    unweighted = round_matrix("Q8_0", layer.weight).decode()
+    assert tiny.error(inputs @ weighted.T, expected) < tiny.error(inputs @ unweighted.T, expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "bert"])
