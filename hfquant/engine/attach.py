@@ -59,7 +59,7 @@ class Reduce(StandIn):
 
 
 def _blank_model(cls: type[PreTrainedModel], recipes: dict[str, tuple[type[StandIn], tuple[Any, ...]]]) -> nn.Module:
-    model = cls.__new__(cls)
+    model = object.__new__(cls)
     vars(model).update({name: stand_in(model, *arguments) for name, (stand_in, arguments) in recipes.items()})
     return model
 

@@ -70,7 +70,8 @@ def towers(skeleton: PreTrainedModel) -> list[str]:
         if name.rpartition(".")[2] in LANGUAGE_MODEL
         or (text is not type(skeleton.config) and type(getattr(module, "config", None)) is text)
     ]
-    head, found = output_head(skeleton), []
+    head = output_head(skeleton)
+    found: list[str] = []
     for name in filter(None, modules):
         path = f"{name}."
         if path.startswith(tuple(f"{tower}." for tower in found)):

@@ -21,7 +21,8 @@ _READ_MEMORY = {Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__}
 _SHARE_MEMORY = {Tensor.numpy, Tensor.__array__}
 _WRITE_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_}
 # Whoever gets an address or a storage may keep it and write through it, so these too need memory that lasts.
-_WRITE_MEMORY |= {Tensor.__dlpack__, Tensor.data_ptr, Tensor.const_data_ptr, Tensor.untyped_storage, Tensor.storage}
+_WRITE_MEMORY |= {Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
+_WRITE_MEMORY.add(Tensor.const_data_ptr)  # type: ignore[attr-defined]
 
 _slices: WeakValueDictionary[int, "Slice"] = WeakValueDictionary()
 

@@ -23,6 +23,7 @@ from hfquant.layers.lazy import LazyTensor, Slice, identity, materialized
 from hfquant.layers.peft_calls import COMPARES_ADDRESSES, called_by
 
 aten = torch.ops.aten
+_DEVICE, _META = torch.ops.prim.device.default, torch.device("meta")
 
 _views_in_use: WeakValueDictionary[tuple[Any, ...], "WeightView"] = WeakValueDictionary()
 
@@ -41,7 +42,7 @@ class WeightView(LazyTensor):
         # `other.data = view` takes a tensor's storage without asking it, and this one has none. torch refuses that
         # between a meta tensor and a real one. So the view is built on meta, and answers with its codes' device.
         self = Tensor._make_wrapper_subclass(
-            cls, encoding.shape, strides, dtype=matrix.dtype, device="meta", dispatch_device=True
+            cls, encoding.shape, strides, dtype=matrix.dtype, device=_META, dispatch_device=True
         )
         self.matrix, self.encoding = matrix, encoding
         torch._C._set_throw_on_mutable_data_ptr(self)  # for `to_dlpack` and C++ extensions, which do not ask either
@@ -49,9 +50,8 @@ class WeightView(LazyTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.prim.device.default:
-            weight = args[0].float_form if args[0].parent is None else None
-            return (args[0].codes if weight is None else weight).device
+        if func is _DEVICE:
+            return args[0].codes.device
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     @property
