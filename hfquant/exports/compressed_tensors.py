@@ -26,6 +26,8 @@ from hfquant.layers.find import tied_groups
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.methods.rowwise import RoundRowInt8
 from hfquant.tasks import Task
+from hfquant.tasks.embedding import Embedding
+from hfquant.tasks.reranking import Reranking
 
 BY_ROW = {"num_bits": 8, "symmetric": True, "strategy": "channel", "dynamic": False}
 PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
@@ -135,13 +137,15 @@ def compressed_layout(
 
 
 def _must_decode_on_load(skeleton: PreTrainedModel, task: Task, schemes: dict[str, Scheme]) -> bool:
-    """Whether the card's snippet needs the config's `dequantize`, under which transformers knows only one scheme.
+    """Whether the model's usual client needs the config's `dequantize`, under which transformers knows only one scheme.
 
     Without it, the weights are decoded by a hook on the first `model(...)`. An encoder-decoder's `generate`,
     sentence-transformers and methods such as `get_text_features` all reach the layers before that hook.
     """
-    snippet = "\n".join(line for lines in task.usage() for line in lines)
-    if skeleton.config.is_encoder_decoder or re.search(r"sentence_transformers|\.get_\w+_features\(", snippet):
+    is_sentence_model = (isinstance(task, Embedding) and task.has_modules) or (
+        isinstance(task, Reranking) and task.reads_pairs
+    )
+    if skeleton.config.is_encoder_decoder or is_sentence_model or hasattr(skeleton, "get_text_features"):
         return True
     packed = [name.removesuffix(".weight") for name, scheme in schemes.items() if scheme.format == "pack-quantized"]
     return not _loads_packed(skeleton, packed)

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers as tf
 from safetensors.torch import load_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from vllm_checker import check, decoder, encoder, module
 
 import hfquant
@@ -176,6 +176,10 @@ def in_sentence_transformers(cls, folder):
     return SentenceTransformer(str(folder)).encode(["the town"], convert_to_tensor=True)
 
 
+def in_cross_encoder(cls, folder):
+    return CrossEncoder(str(folder)).predict([("the town", "it was")], convert_to_tensor=True)
+
+
 def generating(cls, folder):
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     return cls.from_pretrained(folder).generate(torch.tensor([[5, 6, 7]]), **options).logits[0]
@@ -188,7 +192,13 @@ def text_features(cls, folder):
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize(
     ("kind", "use"),
-    [("t5", generating), ("bart", generating), ("siglip", text_features), ("bert", in_sentence_transformers)],
+    [
+        ("t5", generating),
+        ("bart", generating),
+        ("siglip", text_features),
+        ("bert", in_sentence_transformers),
+        ("reranker", in_cross_encoder),
+    ],
 )
 @torch.no_grad()
 def test_an_export_runs_in_clients_that_never_call_the_model_itself(kind, use, mixed, tmp_path):
