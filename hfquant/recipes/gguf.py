@@ -43,7 +43,7 @@ class GgufRecipe(BaseRecipe):
         DEFAULT_RECIPES["gguf"]
     ]
     gguf_base: str | None = None  # a float GGUF of the same model, which gives the metadata and the layout
-    rescale_weights: bool = False  # whether the file may leave the source's basis: see exports/gguf/equivalences.py
+    rescale_weights: bool = False  # whether the file may leave the source's basis: see methods/rescaling
 
     @model_validator(mode="before")
     @classmethod

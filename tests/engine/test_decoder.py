@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_checks import assert_same, ran_natively, with_engine
 from tiny_decoders import FAMILIES, WINDOW, agree, agree_throughout, cache_of, decoder, falls_back, ids, masks, pair
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -35,7 +36,7 @@ def test_an_embedder_equals_transformers_both_ways(family):
         agree(*both_ways, ids(3, 21), attention_mask=mask, is_causal=True, use_cache=False)
 
 
-@each_family
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family in CLASSIFIERS])
 @pytest.mark.parametrize("labels", [1, 3])
 def test_a_reranker_scores_the_last_token_that_is_not_padding(family, labels):
     native, plain = pair(family, "ForSequenceClassification", num_labels=labels)

@@ -10,7 +10,9 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType
 from safetensors.torch import save_file
+from tiny_decoders import LLAMA_LIKE
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_CLASSES
 
 from hfquant.checkpoint.reader import open_tensors, weight_files
 from hfquant.exports.gguf.describe import describe
@@ -176,6 +178,7 @@ FAMILIES = {  # the class, the tokenizer and the config
     "gemma2": ("Gemma2ForCausalLM", "gemma", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("Gemma3ForCausalLM", "gemma", GEMMA | {"num_hidden_layers": 6}),
     "phi3": ("Phi3ForCausalLM", "phi3", DECODER),
+    **{family: (CAUSAL_CLASSES[family], "llama-bpe", DECODER | options) for family, options in LLAMA_LIKE.items()},
     "gpt2": ("GPT2LMHeadModel", "gpt-2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "bert": ("BertModel", "wordpiece", ENCODER),
     "xlm-roberta": ("XLMRobertaModel", "unigram", ENCODER | {"type_vocab_size": 1}),

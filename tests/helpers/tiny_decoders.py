@@ -10,7 +10,11 @@ SIZES = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 GATED = {"intermediate_size": 136, "num_key_value_heads": 2}
 MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = {**GATED, **MIXED, "head_dim": 24, "query_pre_attn_scalar": 20}
+# A line here holds a family to transformers in the engine, in llama.cpp and under channel scales. It gives the options
+# that set the family apart from Llama.
+LLAMA_LIKE = {}
 FAMILIES = {
+    **{family: GATED | options for family, options in LLAMA_LIKE.items()},
     "gpt2": {},
     "llama": GATED,
     "mistral": {**GATED, "sliding_window": WINDOW},

@@ -11,7 +11,7 @@ from hfquant.engine.nodes import Value
 
 
 class Gemma(Llama):
-    """Llama with scaled embeddings, and norms whose weights are stored less one."""
+    """Llama with an embedding that scales itself, and a setting that makes it an encoder."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -32,18 +32,9 @@ class Gemma(Llama):
     def embed(self, graph: DecoderGraph) -> Value:
         return graph.embed(self.base.embed_tokens, self.embedding_gain)
 
-    def norm(self, graph: DecoderGraph, norm: Any, x: Value, residual: Value | None = None) -> Value:
-        return graph.rms_norm(x, norm.weight, norm.eps, residual, weight_offset=1.0)
-
 
 class Gemma2(Gemma):
-    """Adds a norm after each branch, and soft caps."""
-
-    def layer(self, graph: DecoderGraph, layer: Any, x: Value, angles: Value) -> Value:
-        attended = self.attention(graph, layer.self_attn, self.norm(graph, layer.input_layernorm, x), angles)
-        x = self.norm(graph, layer.post_attention_layernorm, attended, residual=x)
-        hidden = self.mlp(graph, layer.mlp, self.norm(graph, layer.pre_feedforward_layernorm, x))
-        return self.norm(graph, layer.post_feedforward_layernorm, hidden, residual=x)
+    """Adds soft caps, on attention's scores and on the logits."""
 
     def softcap(self, attention: Any) -> float:
         if attention.attn_logit_softcapping is not None and not self.is_eager:

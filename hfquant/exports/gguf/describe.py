@@ -1,14 +1,14 @@
 """Lays out a model's GGUF file from its config, its tokenizer and its weights' shapes. No weight is read."""
 
 from math import prod
-from pathlib import Path
 
 import gguf
 from transformers import PreTrainedModel
 
+from hfquant.architectures import architecture_of, architectures
+from hfquant.architectures.base import Architecture, LlamaCpp
 from hfquant.errors import InputError
 from hfquant.exports.gguf.client_settings import is_embedder, with_client_settings
-from hfquant.exports.gguf.families import FAMILIES, Family
 from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.hyperparameters import add_hyperparameters
 from hfquant.exports.gguf.layout import Layout
@@ -20,35 +20,35 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.source.client import Client
 
 
-def describe(float_weights: FloatWeights, client: Client | Path, name: str) -> Layout:
-    """The layout of a family that hfquant knows. Refuses what llama.cpp would run differently."""
+def describe(float_weights: FloatWeights, client: Client, name: str) -> Layout:
+    """The layout of a family that `architectures` describes. Refuses what llama.cpp would run differently."""
     model: PreTrainedModel = float_weights.model
-    client = client if isinstance(client, Client) else Client(client)
-    family = _family(model)
-    header, embeds = Header(family.architecture), is_embedder(model, client)
+    family, runtime = _family(model)
+    header, embeds = Header(runtime.name), is_embedder(model, client)
     header.add_type(gguf.GGUFType.MODEL)
 
     add_hyperparameters(header, model.config, family)
     tensors = file_tensors(float_weights, family, embeds)
     require_every_weight(float_weights, tensors, embeds)
     header.add_size_label(gguf.size_label(sum(prod(tensor.shape) for tensor in tensors), 0, 0, 0))
-    tensors += add_rope(header, model.config, family)
+    tensors += add_rope(header, model.config, runtime)
     add_tokenizer(header, client, name)
     if embeds:
         header.add_pooling_type(gguf.PoolingType.MEAN)  # unless sentence-transformers' modules name another
-    return with_client_settings(Layout(family.architecture, header.metadata, tensors, header.caveats), model, client)
+    return with_client_settings(Layout(runtime.name, header.metadata, tensors, header.caveats), model, client)
 
 
-def _family(model: PreTrainedModel) -> Family:
+def _family(model: PreTrainedModel) -> tuple[Architecture, LlamaCpp]:
     kind = model.config.model_type
     if kind == "gemma3":
         raise NotInLlamaCppError(
             "its vision tower would be lost", "Save its language model alone, as a Gemma3ForCausalLM, and convert that."
         )
-    is_stock = type(model).__module__.startswith("transformers.")
-    if kind not in FAMILIES or not is_stock:
+    if (family := architecture_of(model)) is None or family.llama_cpp is None:
+        is_stock = type(model).__module__.startswith("transformers.")
+        known = ", ".join(name for name, other in architectures().items() if other.llama_cpp)
         raise InputError(
             f"hfquant has no GGUF layout for {kind if is_stock else 'a model with its own code'}, only for "
-            f"{', '.join(FAMILIES)}. If llama.cpp runs this model, give an F16, BF16 or F32 GGUF of it as --gguf-base."
+            f"{known}. If llama.cpp runs this model, give an F16, BF16 or F32 GGUF of it as --gguf-base."
         )
-    return FAMILIES[kind]
+    return family, family.llama_cpp

@@ -1,10 +1,8 @@
 """A config as GGUF metadata. llama.cpp ignores what it does not know, so each option it lacks is refused here."""
 
-from typing import Any
-
 from transformers import PreTrainedConfig
 
-from hfquant.exports.gguf.families import Family
+from hfquant.architectures.base import Architecture, LlamaCpp
 from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
 
@@ -15,15 +13,9 @@ FIXED_OPTIONS = {
     "use_bidirectional_attention": False,
     "add_cross_attention": False,
 }
-FIXED_BY_ARCHITECTURE: dict[str, dict[str, Any]] = {
-    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
-    "bert": {"is_causal": False, "is_decoder": False, "position_embedding_type": "absolute"},
-}
-# For each Gemma: one layer in this many is global, and this many layers make llama.cpp take it for the 27B model.
-GEMMA_PERIOD_AND_27B_DEPTH = {"gemma2": (2, 46), "gemma3": (6, 62)}
 
 
-def head_width(config: PreTrainedConfig) -> int:
+def head_dim(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -32,73 +24,85 @@ def first_position(config: PreTrainedConfig) -> int:
     return config.pad_token_id + 1 if config.model_type == "xlm-roberta" else 0
 
 
-def add_hyperparameters(header: Header, config: PreTrainedConfig, family: Family) -> None:
-    _check_options(config, family)
+def add_hyperparameters(header: Header, config: PreTrainedConfig, family: Architecture) -> None:
+    runtime = family.llama_cpp
+    assert runtime is not None
+    _check_options(config, runtime)
     header.add_block_count(config.num_hidden_layers)
-    header.add_context_length(_context_length(header, config, family))
+    header.add_context_length(_context_length(header, config, family, runtime))
     header.add_embedding_length(config.hidden_size)
     header.add_head_count(config.num_attention_heads)
-    if family.architecture == "gpt2":
+    if runtime.name == "gpt2":
         header.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
         header.add_layer_norm_eps(config.layer_norm_epsilon)
         return
     header.add_feed_forward_length(config.intermediate_size)
-    if family.architecture == "bert":
+    if runtime.name == "bert":
         header.add_layer_norm_eps(config.layer_norm_eps)
         header.add_causal_attention(False)
         header.add_token_type_count(config.type_vocab_size)
         return
     header.add_head_count_kv(config.num_key_value_heads)
-    header.add_key_length(head_width(config))
-    header.add_value_length(head_width(config))
+    header.add_key_length(head_dim(config))
+    header.add_value_length(head_dim(config))
     header.add_layer_norm_rms_eps(config.rms_norm_eps)
     header.add_vocab_size(config.vocab_size)
-    if family.architecture in GEMMA_PERIOD_AND_27B_DEPTH:
-        _add_gemma(header, config, family.architecture)
-    elif family.architecture == "phi3":
+    multipliers = family.multipliers
+    for add, option in (
+        (header.add_embedding_scale, multipliers.embedding),
+        (header.add_attention_scale, multipliers.attention),
+        (header.add_residual_scale, multipliers.residual),
+        (header.add_logit_scale, multipliers.logit_divisor),
+    ):
+        if option:
+            add(float(getattr(config, option)))
+    if runtime.global_every:
+        _add_gemma(header, config, runtime)
+    elif runtime.name == "phi3":
         header.add_sliding_window(0)  # older releases require the key, and none applies a window correctly
 
 
-def _check_options(config: PreTrainedConfig, family: Family) -> None:
-    for option, fixed in (FIXED_OPTIONS | FIXED_BY_ARCHITECTURE.get(family.architecture, {})).items():
+def _check_options(config: PreTrainedConfig, runtime: LlamaCpp) -> None:
+    for option, fixed in {**FIXED_OPTIONS, **runtime.fixed_options}.items():
         if (value := getattr(config, option, None)) not in (None, fixed):
             raise NotInLlamaCppError(f"its config sets {option} to {value!r}, and llama.cpp always runs as {fixed!r}")
     options = ("activation_function", "hidden_activation", "hidden_act")
     option = next(option for option in options if hasattr(type(config), option))
-    if (activation := getattr(config, option)) not in family.activations:
+    if (activation := getattr(config, option)) not in runtime.activations:
         raise NotInLlamaCppError(
-            f"its {option} is {activation!r}, and llama.cpp's {family.architecture} always uses {family.activations[0]}"
+            f"its {option} is {activation!r}, and llama.cpp's {runtime.name} always uses {runtime.activations[0]}"
         )
-    is_square = head_width(config) * config.num_attention_heads == config.hidden_size
-    if family.architecture in ("qwen2", "phi3") and not is_square:
+    is_square = head_dim(config) * config.num_attention_heads == config.hidden_size
+    if runtime.derives_head_dim and not is_square:
         raise NotInLlamaCppError(
-            f"its head_dim is {head_width(config)}, and llama.cpp's {family.architecture} needs the heads to add up "
+            f"its head_dim is {head_dim(config)}, and llama.cpp's {runtime.name} needs the heads to add up "
             "to hidden_size"
         )
 
 
-def _context_length(header: Header, config: PreTrainedConfig, family: Family) -> int:
+def _context_length(header: Header, config: PreTrainedConfig, family: Architecture, runtime: LlamaCpp) -> int:
     """The longest input on which llama.cpp and transformers compute the same function."""
     length = config.max_position_embeddings - first_position(config)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs leave the unscaled length in place
         length = max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    slides = config.model_type in ("mistral", "phi3") or (
-        config.model_type in ("qwen2", "qwen3") and "sliding_attention" in config.layer_types
+    has_window = family.window == "always" or (
+        family.window == "by_layer_type" and "sliding_attention" in config.layer_types
     )
+    slides = has_window and not runtime.global_every
     if slides and config.sliding_window and config.sliding_window < length:
         header.caveats.append(
-            f"llama.cpp's {family.architecture} has no sliding window, so the file's context length is the "
+            f"llama.cpp's {runtime.name} has no sliding window, so the file's context length is the "
             f"sliding_window of {config.sliding_window}, not {length}."
         )
         return config.sliding_window
     return length
 
 
-def _add_gemma(header: Header, config: PreTrainedConfig, architecture: str) -> None:
-    period, depth_of_27b = GEMMA_PERIOD_AND_27B_DEPTH[architecture]
-    depth = config.num_hidden_layers
-    pattern = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(depth)]
+def _add_gemma(header: Header, config: PreTrainedConfig, runtime: LlamaCpp) -> None:
+    architecture, period = runtime.name, runtime.global_every or 1
+    layers = config.num_hidden_layers
+    pattern = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
     if list(config.layer_types) != pattern or not config.sliding_window:
         raise NotInLlamaCppError(
             f"llama.cpp's {architecture} has a sliding_window in all but the last of every {period} layers, and this "
@@ -106,7 +110,7 @@ def _add_gemma(header: Header, config: PreTrainedConfig, architecture: str) -> N
         )
     header.add_sliding_window(config.sliding_window)
 
-    scalar = config.hidden_size // config.num_attention_heads if depth == depth_of_27b else head_width(config)
+    scalar = config.hidden_size // config.num_attention_heads if layers == runtime.wide_scale_at else head_dim(config)
     if config.query_pre_attn_scalar != scalar:
         raise NotInLlamaCppError(
             f"its query_pre_attn_scalar is {config.query_pre_attn_scalar}, and llama.cpp would use {scalar}"

@@ -9,33 +9,33 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hfquant.exports.gguf.families import Family
-from hfquant.exports.gguf.hyperparameters import head_width
+from hfquant.architectures.base import LlamaCpp
+from hfquant.exports.gguf.hyperparameters import head_dim
 from hfquant.exports.gguf.layout import FileTensor
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
 
 FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def add_rope(header: GGUFWriter, config: PreTrainedConfig, family: Family) -> list[FileTensor]:
+def add_rope(header: GGUFWriter, config: PreTrainedConfig, runtime: LlamaCpp) -> list[FileTensor]:
     """Returns the tensors that the scaling needs: each holds a divisor for every frequency.
 
     Dynamic scaling needs nothing, since it only starts beyond the context length that the file declares.
     """
-    if not family.rope_types:
+    if not runtime.rope_types:
         return []
     rope = config.rope_parameters
-    if family.architecture == "gemma3":
+    if runtime.name == "gemma3":
         local, rope = rope["sliding_attention"], rope["full_attention"]
         if local.get("rope_type", "default") != "default":
             raise NotInLlamaCppError("its sliding layers' rope_type is not default, and llama.cpp never scales those")
         header.add_rope_freq_base_swa(local["rope_theta"])
     kind, fraction = rope.get("rope_type", "default"), rope.get("partial_rotary_factor") or 1.0
-    if kind not in family.rope_types:
-        raise NotInLlamaCppError(f"its rope_type is {kind!r}, which llama.cpp's {family.architecture} lacks")
-    if fraction != 1 and family.architecture != "phi3":
-        raise NotInLlamaCppError(f"it sets partial_rotary_factor, which llama.cpp's {family.architecture} lacks")
-    width = int(head_width(config) * fraction)
+    if kind not in runtime.rope_types:
+        raise NotInLlamaCppError(f"its rope_type is {kind!r}, which llama.cpp's {runtime.name} lacks")
+    if fraction != 1 and runtime.name != "phi3":
+        raise NotInLlamaCppError(f"it sets partial_rotary_factor, which llama.cpp's {runtime.name} lacks")
+    width = int(head_dim(config) * fraction)
     header.add_rope_dimension_count(width)
     header.add_rope_freq_base(rope["rope_theta"])
 
@@ -48,7 +48,7 @@ def add_rope(header: GGUFWriter, config: PreTrainedConfig, family: Family) -> li
         unscaled = rope["rope_theta"] ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
         return [_divisors("rope_freqs", unscaled / ROPE_INIT_FUNCTIONS[kind](config)[0])]
     elif kind == "longrope":
-        if family.architecture == "llama":  # phi3 looks for the tensors without being told
+        if runtime.name == "llama":  # phi3 looks for the tensors without being told
             header.add_rope_scaling_type(RopeScalingType.LONGROPE)
         header.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
         header.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])

@@ -15,9 +15,7 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
-from hfquant.exports.gguf.activations import input_squares, rounding_noise
 from hfquant.exports.gguf.blocks import pack
-from hfquant.exports.gguf.equivalences import easier_weights
 from hfquant.exports.gguf.layout import FileTensor, Layout
 from hfquant.exports.gguf.writer import GgufWriter
 from hfquant.formats import Matrix
@@ -27,10 +25,12 @@ from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
+from hfquant.methods.calibration.channel_sizes import input_squares, rounding_noise
 from hfquant.methods.calibration.effort import Effort, choose_effort
 from hfquant.methods.calibration.output_hessian import output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
+from hfquant.methods.rescaling import easier_weights
 from hfquant.pipeline.gguf.plan import FilePlan
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.gguf import GgufRecipe
@@ -93,7 +93,7 @@ class Encoder:
         """The source's own weights, unless the recipe has them rescaled."""
         self.source.require_calibration(self.recipe.name)
         floats = self.source.float_weights
-        return easier_weights(floats, self.layout, self.short_calibration) if self.recipe.rescale_weights else floats
+        return easier_weights(floats, self.short_calibration) if self.recipe.rescale_weights else floats
 
     @cached_property
     def input_squares(self) -> dict[str, Tensor]:

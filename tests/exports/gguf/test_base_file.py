@@ -18,6 +18,7 @@ from hfquant.exports.gguf.decode import decoded_weights
 from hfquant.exports.gguf.describe import describe
 from hfquant.exports.gguf.layout import FileTensor
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.source.client import Client
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -42,7 +43,7 @@ def facts(layout):
 def described(folder, family="llama", **options):
     gguf_models.save(folder, family, **options)
     weights = gguf_models.float_weights(folder)
-    return weights, describe(weights, folder, "tiny")
+    return weights, describe(weights, Client(folder), "tiny")
 
 
 def base_with(folder, weights, layout, name, change):
@@ -88,7 +89,7 @@ def test_equal_vectors_are_told_apart_by_name(family, tmp_path):
         if parameter.ndim == 1:
             parameter.data.fill_(0.5)
     weights = FloatWeights.in_memory(model)
-    layout = describe(weights, tmp_path, "tiny")
+    layout = describe(weights, Client(tmp_path), "tiny")
     base = gguf_models.write_float(tmp_path / "base.gguf", layout, weights)
     assert facts(layout_from_base(base, weights)) == facts(layout)
 

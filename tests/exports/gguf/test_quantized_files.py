@@ -19,6 +19,7 @@ from hfquant.pipeline.gguf.search import search, smallest_bytes
 from hfquant.pipeline.gguf.write import Encoder
 from hfquant.pipeline.source_model import DataOptions, open_source
 from hfquant.recipes.gguf import GgufRecipe
+from hfquant.source.client import Client
 from hfquant.tasks.outputs import divergence
 
 RECIPE = GgufRecipe(calibration_tokens=512, sampled_text=False)
@@ -28,7 +29,9 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 def encoder_of(folder, **options):
     source = open_source(locate(folder), folder, DataOptions(), False)
-    return Encoder(source, RECIPE.model_copy(update=options), describe(source.float_weights, folder, "tiny"), folder)
+    return Encoder(
+        source, RECIPE.model_copy(update=options), describe(source.float_weights, Client(folder), "tiny"), folder
+    )
 
 
 def outputs(encoder, weights=None):
@@ -55,7 +58,8 @@ def test_rescaling_changes_the_weights_and_not_the_function(family, tmp_path):
         for tensor in encoder.layout.tensors
         if not torch.equal(tensor.read(floats), tensor.read(easier))
     }
-    assert changed >= ({"attn_v", "attn_output"} if "bert" in family else {"attn_norm", "attn_output", "ffn_norm"})
+    held = {tensor.name.split(".")[-2] for tensor in encoder.layout.tensors}
+    assert changed >= held & {"attn_norm", "attn_v", "attn_qkv", "attn_output", "ffn_norm"}
     assert ("ffn_down" in changed) == (family not in ("bert", "xlm-roberta", "gpt2"))
     assert divergence(outputs(encoder), outputs(encoder, encoder.to_round)) < 1e-6
 
@@ -103,7 +107,10 @@ def test_llama_cpp_computes_what_the_gguf_package_decodes(wide, mix, tmp_path):
 def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
 
     gguf_models.save(tmp_path, family, **options)
-    base, layout = gguf_models.float_gguf(tmp_path), describe(gguf_models.float_weights(tmp_path), tmp_path, "tiny")
+    base, layout = (
+        gguf_models.float_gguf(tmp_path),
+        describe(gguf_models.float_weights(tmp_path), Client(tmp_path), "tiny"),
+    )
     (text := tmp_path / "text").write_text(gguf_models.PROSE)
     llama_cpp_tools.run("llama-imatrix", "-m", base, "-f", text, "-c", 16, "-o", tmp_path / "matrix.gguf")
     for mix in MIXES:
@@ -118,7 +125,7 @@ def their_types(base, mix):
 
 def test_a_model_as_deep_as_70b_has_llama_quantizes_types(tmp_path):
     gguf_models.save(tmp_path, "llama", hidden_size=256, head_dim=8, intermediate_size=32, num_hidden_layers=80)
-    layout = describe(gguf_models.float_weights(tmp_path), tmp_path, "tiny")
+    layout = describe(gguf_models.float_weights(tmp_path), Client(tmp_path), "tiny")
     assert plan_mix(layout, "Q4_K_M").types == their_types(gguf_models.float_gguf(tmp_path), "Q4_K_M")
 
 

@@ -1,0 +1,27 @@
+"""A file for each family of models, which says what its modules are for. These are data, and run nothing.
+
+The engine, the GGUF writer, channel scales and the rules for vLLM all read them. A model that none describes still
+converts to a checkpoint, since its layers are found by their structure.
+"""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from hfquant.architectures.base import Architecture
+
+
+@cache
+def architectures() -> dict[str, Architecture]:
+    """By `model_type`: every `Architecture` that a file of this package defines."""
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    found = (value for module in modules for value in vars(module).values() if isinstance(value, Architecture))
+    return dict(sorted({architecture.model_type: architecture for architecture in found}.items()))
+
+
+def architecture_of(model: Any) -> Architecture | None:
+    """None for a family with no file here, and for a model with its own code, which may be wired in any way."""
+    if not type(model).__module__.startswith("transformers."):
+        return None
+    return architectures().get(model.config.model_type)

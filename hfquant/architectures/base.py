@@ -1,0 +1,95 @@
+"""What the description of a family can say.
+
+A block computes the following, where each name is a role, and a role that the family lacks is skipped:
+
+    x = attention_sum_norm(x + attention_output_norm(attention_output(attend(query_norm(query(h)), key_norm(key(h)),
+                                                                             value(h)))))     h = attention_norm(x)
+    x = mlp_sum_norm(x + mlp_output_norm(down(activation(gate(h)) * up(h))))                  h = mlp_norm(x)
+
+`qkv` stands for query, key and value as one matrix, with their rows in that order, and `gate_up` for gate and up. So
+the roles alone tell what is fused, and what feeds what.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal[
+    "embedding",
+    "token_type_embedding",
+    "position_embedding",
+    "embedding_norm",
+    "attention_norm",
+    "query",
+    "key",
+    "value",
+    "qkv",
+    "query_norm",  # over each head, or over all of them, as the length of its weight says
+    "key_norm",
+    "attention_output",
+    "attention_output_norm",
+    "attention_sum_norm",
+    "mlp_norm",
+    "gate",
+    "up",
+    "gate_up",
+    "down",
+    "mlp_output_norm",
+    "mlp_sum_norm",
+    "final_norm",
+]
+Paths = Mapping[Role, str]
+
+SAME_INPUT: tuple[tuple[Role, ...], ...] = (("qkv", "query", "key", "value"), ("gate_up", "gate", "up"))
+
+SILU = ("silu", "swish")
+# llama.cpp computes all of these by the tanh formula, which is within 5e-4 of the exact one.
+GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python", "gelu_python_tanh", "gelu_accurate")
+USUAL_ROPE = ("default", "dynamic", "linear", "yarn")
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """The names of the config options that scale a family's activations, where it has any."""
+
+    embedding: str | None = None
+    attention: str | None = None  # replaces 1 / sqrt(head_dim)
+    residual: str | None = None  # scales each branch before it is added to the stream
+    logit_divisor: str | None = None
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    """How llama.cpp runs a family. It ignores what it does not know, so a model that needs more is refused."""
+
+    name: str  # the file's general.architecture
+    activations: tuple[str, ...] = SILU
+    rope_types: tuple[str, ...] = USUAL_ROPE
+    biased: tuple[Role, ...] | Literal["all"] = ()  # the modules whose bias it adds
+    head: Literal["optional", "required", "never"] = "optional"  # a tensor of its own; otherwise it uses the embedding
+    interleaved_rope: bool = False  # it rotates neighbouring channels, where transformers rotates halves
+    derives_head_dim: bool = False  # it takes hidden_size / num_attention_heads, whatever the file says
+    fixed_options: Mapping[str, Any] = field(default_factory=dict)  # config options, each with the value it assumes
+    global_every: int | None = None  # all layers slide but the last of every so many. None if it has no window
+    wide_scale_at: int | None = None  # with this many layers, it scales attention by hidden_size / heads
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One family. Paths start at the model without its head, and those of `block` at one of its blocks."""
+
+    model_type: str
+    before: Paths  # the modules that precede the blocks
+    blocks: str
+    block: Paths
+    after: Paths = field(default_factory=dict)
+    norm_offset: float = 0.0  # a norm multiplies by its weight plus this
+    multipliers: Multipliers = Multipliers()
+    # Which layers `config.sliding_window` applies to: none, all, or those that `config.layer_types` marks.
+    window: Literal["never", "always", "by_layer_type"] = "never"
+    engine: str = "llama"  # the file in engine/families that runs it
+    llama_cpp: LlamaCpp | None = None
+
+    def modules(self, block: Any, *roles: Role) -> list[Any]:
+        """A block's modules for those of the roles that this family has."""
+        return [block.get_submodule(self.block[role]) for role in roles if role in self.block]
