@@ -12,7 +12,9 @@ MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_at
 GEMMA = {**GATED, **MIXED, "head_dim": 24, "query_pre_attn_scalar": 20}
 # A line here holds a family to transformers in the engine, in llama.cpp and under channel scales. It gives the options
 # that set the family apart from Llama.
-LLAMA_LIKE = {}
+LLAMA_LIKE = {
+    "olmo2": {},
+}
 FAMILIES = {
     **{family: GATED | options for family, options in LLAMA_LIKE.items()},
     "gpt2": {},
