@@ -14,6 +14,12 @@ GEMMA = {**GATED, **MIXED, "head_dim": 24, "query_pre_attn_scalar": 20}
 # that set the family apart from Llama.
 LLAMA_LIKE = {
     "olmo2": {},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 4.0,
+    },
 }
 FAMILIES = {
     **{family: GATED | options for family, options in LLAMA_LIKE.items()},
