@@ -57,7 +57,7 @@ setup(
     package_dir={"hfquant.recipes.built_in": "recipes", "hfquant.report.templates": "model_cards"},
     package_data={
         "hfquant": ["py.typed"],
-        "hfquant.data": ["*.txt"],
+        "hfquant.data.built_in": ["*.txt"],
         "hfquant.recipes.built_in": ["*.yaml"],
         "hfquant.report.templates": ["*.jinja"],
     },

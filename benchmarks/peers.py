@@ -27,7 +27,7 @@ import hfquant
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.source_model import DataOptions, SourceModel
 from hfquant.report.results import Report
-from hfquant.tasks.metrics import word_errors
+from hfquant.tasks.metrics.basic import word_errors
 
 FLOAT = "float32"
 Times = dict[str, list[float]]  # each contender's seconds, in each round of one workload

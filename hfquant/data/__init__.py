@@ -9,12 +9,13 @@ from typing import Any
 
 from hfquant.common.progress import log
 from hfquant.common.text_files import TextFile, check_encoding
-from hfquant.data import iterables, records, remote, tables
+from hfquant.data import iterables, records, tables
 from hfquant.data.built_in import built_in_text
-from hfquant.data.conversations import with_request_opened
-from hfquant.data.delimited import read_delimited
-from hfquant.data.folders import SUFFIXES, passed_over, read_media_folder, visible_files
-from hfquant.data.json_files import read_json
+from hfquant.data.chats.conversations import with_request_opened
+from hfquant.data.files import remote
+from hfquant.data.files.delimited import read_delimited
+from hfquant.data.files.folders import SUFFIXES, passed_over, read_media_folder, visible_files
+from hfquant.data.files.json_files import read_json
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.data.schema import Schema
 from hfquant.errors import InputError, some

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from hfquant.data.chats.messages import is_chat
 from hfquant.data.columns import as_text, is_blank
-from hfquant.data.messages import is_chat
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.tables import MAX_ROWS
 from hfquant.data.tokens import holds_ids, token_samples

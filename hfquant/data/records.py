@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hfquant.data.chats.conversations import Conversation, find_layout
 from hfquant.data.columns import Columns, as_text, is_blank
-from hfquant.data.conversations import Conversation, find_layout
-from hfquant.data.folders import file_finder
+from hfquant.data.files.folders import file_finder
 from hfquant.data.samples import Sample, Samples, counted, plain_text
 from hfquant.data.tables import Table, rest_unread
 from hfquant.data.tokens import token_samples

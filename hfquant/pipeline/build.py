@@ -29,8 +29,8 @@ from hfquant.report.card import usage_snippet, write_card
 from hfquant.report.inherit import install_line
 from hfquant.report.inspection import describe_manifest, read_manifest
 from hfquant.report.results import RECIPE_FILE, FloatLayer, Report, weight_bytes
-from hfquant.tasks.embedding import Embedding
-from hfquant.tasks.image_text import ImageText
+from hfquant.tasks.multimodal.image_text import ImageText
+from hfquant.tasks.retrieval.embedding import Embedding
 
 RANGE_TOKENS = 32768  # calibration tokens for fitting the embedding ranges, unless the recipe sets a number
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from hfquant.data import DATASET_ID, Reader, remote
-from hfquant.data.folders import visible_files
+from hfquant.data import DATASET_ID, Reader
+from hfquant.data.files import remote
+from hfquant.data.files.folders import visible_files
 from hfquant.data.tables import MAX_BYTES
 from hfquant.errors import HfquantError, InputError
 from hfquant.hub.adapters import base_of, is_adapter

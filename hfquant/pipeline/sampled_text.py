@@ -26,8 +26,8 @@ from hfquant.methods.static import RoundStatic
 from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import Plan, make_plan
 from hfquant.tasks import Batch, Task
-from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.multimodal import Multimodal
+from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.multimodal.base import Multimodal
 
 Complete = Callable[[Tensor], Tensor]  # `sampling.complete`, on some copy of the model
 

@@ -15,7 +15,7 @@ from hfquant.checkpoint.reader import Stored, open_tensors, read_json
 from hfquant.common.arguments import DataLike
 from hfquant.common.progress import log
 from hfquant.data import Reader, built_in_text
-from hfquant.data.pictures import has_images
+from hfquant.data.images.pictures import has_images
 from hfquant.data.samples import Samples
 from hfquant.errors import InputError, some
 from hfquant.hub.adapters import is_adapter, merge_adapter

@@ -27,8 +27,8 @@ from hfquant.report.machine_load import BusyError, LoadWatch
 from hfquant.report.precisions import precisions
 from hfquant.report.results import Measurements, Speed
 from hfquant.tasks import Batch, Task
+from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs
-from hfquant.tasks.scores import Score
 
 KEPT_OUTPUT_BYTES = 1 << 30  # of the source's outputs are cached; the rest are recomputed for each model
 

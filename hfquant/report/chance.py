@@ -12,7 +12,7 @@ from typing import Any
 from hfquant.common.progress import log
 from hfquant.recipes.figures import METRICS, Figure
 from hfquant.recipes.requirements import LAST_BITS
-from hfquant.tasks.scores import Score
+from hfquant.tasks.metrics.scores import Score
 
 GUESSES = 199  # a source with no skill beats them all once in 200
 LEAST_SKILL = 0.02  # of the way from chance to a perfect score; enough samples make any trifle significant

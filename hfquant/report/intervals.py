@@ -5,7 +5,7 @@ import math
 import torch
 
 from hfquant.recipes.figures import METRICS, drop
-from hfquant.tasks.scores import Score, interval
+from hfquant.tasks.metrics.scores import Score, interval
 
 Pair = tuple[float, float]
 

@@ -5,7 +5,7 @@ import torch
 from hfquant.codec import PRECISIONS, EmbeddingCodec
 from hfquant.recipes.figures import METRICS
 from hfquant.report.results import Precision
-from hfquant.tasks.scores import Score
+from hfquant.tasks.metrics.scores import Score
 
 NEIGHBOURS = 10
 

@@ -11,19 +11,19 @@ from typing import Any
 from torch import nn
 
 from hfquant.source.client import Client
-from hfquant.tasks.answering import QuestionAnswering
 from hfquant.tasks.base import Batch, Task
-from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.classification import Classification, Transcription
-from hfquant.tasks.embedding import Embedding, TokenEmbedding, missing_step
-from hfquant.tasks.image_text import ImageText
-from hfquant.tasks.inputs import Inputs, inputs_for
-from hfquant.tasks.masked import MaskedLanguage
-from hfquant.tasks.reranking import ModularReranking, Reranking
-from hfquant.tasks.sentence_text import SentenceText
-from hfquant.tasks.seq2seq import SequenceToSequence
-from hfquant.tasks.tagging import Tagging
-from hfquant.tasks.vision_language import VisionLanguage
+from hfquant.tasks.inputs.modalities import Inputs, inputs_for
+from hfquant.tasks.inputs.sentence_text import SentenceText
+from hfquant.tasks.labelling.answering import QuestionAnswering
+from hfquant.tasks.labelling.classification import Classification, Transcription
+from hfquant.tasks.labelling.tagging import Tagging
+from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.language.masked import MaskedLanguage
+from hfquant.tasks.language.seq2seq import SequenceToSequence
+from hfquant.tasks.multimodal.image_text import ImageText
+from hfquant.tasks.multimodal.vision_language import VisionLanguage
+from hfquant.tasks.retrieval.embedding import Embedding, TokenEmbedding, missing_step
+from hfquant.tasks.retrieval.reranking import ModularReranking, Reranking
 
 __all__ = ["Batch", "Task", "task_for", "task_of"]
 

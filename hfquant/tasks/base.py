@@ -18,9 +18,9 @@ from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.schema import Schema
 from hfquant.errors import InputError
-from hfquant.tasks.inputs import Inputs, Text
+from hfquant.tasks.inputs.modalities import Inputs, Text
+from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Outputs, token_losses
-from hfquant.tasks.scores import Score
 
 EVALUATED = {"text": 1000, "image": 256, "audio": 32, "tensor": 64}  # the most samples that fidelity is measured on
 TOKENS_PER_SAMPLE = {"image": 256, "audio": 1024}  # how much of a recipe's calibration_tokens one sample uses up

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from hfquant.data.samples import Samples
 from hfquant.tasks.base import EVALUATED, Batch, Task, is_ready
-from hfquant.tasks.inputs import Audio
-from hfquant.tasks.metrics import word_errors
-from hfquant.tasks.scores import Score
+from hfquant.tasks.inputs.modalities import Audio
+from hfquant.tasks.metrics.basic import word_errors
+from hfquant.tasks.metrics.scores import Score
 
 MOST_PIECES = 4 * EVALUATED["audio"]  # of up to 30 seconds. No further clip is begun after this many
 

@@ -21,8 +21,8 @@ from hfquant.data import Reader, built_in_text
 from hfquant.data.samples import Sample
 from hfquant.report.results import Report
 from hfquant.tasks import Task
-from hfquant.tasks.inputs import Audio, Images
-from hfquant.tasks.metrics import spearman, word_errors
+from hfquant.tasks.inputs.modalities import Audio, Images
+from hfquant.tasks.metrics.basic import spearman, word_errors
 from hfquant.tasks.transcripts import word_error_rate
 
 TEXTS = ["It was cold, wet and long.", 'She said "never" again; twice.', "Un café très noir."]
@@ -148,7 +148,7 @@ def test_a_url_is_read_as_it_is_now_or_not_at_all(monkeypatch):
         body = [served.pop(0).encode()] if "good" in url else []
         yield SimpleNamespace(status_code=200 if body else 404, headers={}, iter_bytes=lambda: body)
 
-    monkeypatch.setattr("hfquant.data.remote.get_session", lambda: SimpleNamespace(stream=stream))
+    monkeypatch.setattr("hfquant.data.files.remote.get_session", lambda: SimpleNamespace(stream=stream))
     address = "https://data.test/good.csv?key=secret"
     first, second = (Reader("text").read(address) for _ in range(2))
     assert (first.name, len(first), len(second)) == ("good.csv", 3, 1)

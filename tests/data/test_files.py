@@ -15,7 +15,7 @@ import hfquant
 from hfquant.common import text_files
 from hfquant.data import Reader, tables
 from hfquant.report.results import Report
-from hfquant.tasks.media import read_image
+from hfquant.tasks.inputs.media import read_image
 
 ROWS = "".join(f"Sentence {i} is about the harbour.,{i % 2}\n" for i in range(12))
 PAIRS = [("A man is asleep.", "1"), ("It rains, today.", "0"), ("The ferry is late.", "1")]

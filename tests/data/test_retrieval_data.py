@@ -7,9 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from hfquant import InputError
-from hfquant.data import Reader, relevance
-from hfquant.data.relevance import Collection
-from hfquant.data.retrieval import read_retrieval
+from hfquant.data import Reader
+from hfquant.data.retrieval import relevance
+from hfquant.data.retrieval.relevance import Collection
+from hfquant.data.retrieval.rows import read_retrieval
 
 CORPUS = [{"_id": i, "title": "Title" if i == 1 else "", "text": f"passage number {i}"} for i in range(1, 41)]
 QUERIES = [{"_id": str(i), "text": f"query number {i}"} for i in range(1, 9)]

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from hfquant.data import Reader
-from hfquant.data.parallel import ParallelSchema, Target, pairs_as_targets
-from hfquant.data.questions import Answers, QuestionSchema
+from hfquant.data.answers.parallel import ParallelSchema, Target, pairs_as_targets
+from hfquant.data.answers.questions import Answers, QuestionSchema
+from hfquant.data.answers.tagged import TagSchema, whole_sentences
 from hfquant.data.samples import Sample
 from hfquant.data.tables import class_names
-from hfquant.data.tagged import TagSchema, whole_sentences
 from hfquant.errors import InputError
 
 MODEL_TAGS = ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"]

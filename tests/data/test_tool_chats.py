@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from hfquant.data import Reader
 from hfquant.tasks import task_for
-from hfquant.tasks.chat_template import ChatTemplate
+from hfquant.tasks.inputs.chat_template import ChatTemplate
 
 TEMPLATE = (
     "{{ '<plain>' if enable_thinking is false }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"

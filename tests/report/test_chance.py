@@ -6,13 +6,13 @@ from statistics import fmean
 import pytest
 import torch
 
-from hfquant.data.relevance import Collection
+from hfquant.data.retrieval.relevance import Collection
 from hfquant.data.samples import Sample, Samples
 from hfquant.report.chance import unfit_metrics
-from hfquant.tasks import ranking
-from hfquant.tasks.chrf import chrf
-from hfquant.tasks.metrics import accuracy, misnumbering, rank_correlation, word_errors
-from hfquant.tasks.squad import answer_scores
+from hfquant.tasks.metrics import ranking
+from hfquant.tasks.metrics.basic import accuracy, misnumbering, rank_correlation, word_errors
+from hfquant.tasks.metrics.chrf import chrf
+from hfquant.tasks.metrics.squad import answer_scores
 
 COUNT = 60
 

@@ -8,8 +8,8 @@ from scipy import stats
 from hfquant.report.intervals import paired_intervals
 from hfquant.report.results import Measurements
 from hfquant.report.table import change
-from hfquant.tasks.metrics import rank_correlation
-from hfquant.tasks.scores import Score
+from hfquant.tasks.metrics.basic import rank_correlation
+from hfquant.tasks.metrics.scores import Score
 
 
 def answers(random, count, lost, gained):
@@ -40,7 +40,7 @@ def test_a_rank_correlation_has_the_interval_of_scipys_paired_bootstrap():
 
 @pytest.mark.parametrize("count", [30, 400])
 def test_the_interval_of_a_drop_holds_the_true_drop(count, monkeypatch):
-    monkeypatch.setattr("hfquant.tasks.scores.RESAMPLES", 200)
+    monkeypatch.setattr("hfquant.tasks.metrics.scores.RESAMPLES", 200)
     random = np.random.default_rng(0)
     found = [intervals(*answers(random, count, 0.03, 0.01))["accuracy_drop"] for _ in range(60)]
     assert sum(low <= 0.02 <= high for low, high in found) >= stats.binom.ppf(0.001, 60, 0.95)

@@ -9,7 +9,7 @@ import tiny
 from hfquant.report import timing
 from hfquant.tasks import task_for
 from hfquant.tasks.base import Workload
-from hfquant.tasks.metrics import word_errors
+from hfquant.tasks.metrics.basic import word_errors
 
 
 @pytest.fixture

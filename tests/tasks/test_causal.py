@@ -13,8 +13,8 @@ from hfquant.data import Reader, built_in
 from hfquant.data.built_in import KINDS, built_in_passages, built_in_text
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
-from hfquant.tasks.causal import PROMPTS, QUESTIONS
-from hfquant.tasks.probe import TOKENS_PER_KIND
+from hfquant.tasks.language.causal import PROMPTS, QUESTIONS
+from hfquant.tasks.language.probe import TOKENS_PER_KIND
 
 KIND_FIGURES = {f"{kind}_kl" for kind in KINDS}
 OWN_TEXT = ["the people of the town found water in the first year"] * 9

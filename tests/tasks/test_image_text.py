@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 
 import hfquant
 from hfquant.data import Reader
-from hfquant.data.drawings import drawn_images
+from hfquant.data.images.drawings import drawn_images
 from hfquant.errors import InputError, RequirementError
 from hfquant.hub.model_files import locate
 from hfquant.pipeline.convert import Conversion
@@ -26,7 +26,7 @@ from hfquant.pipeline.input_digests import InputDigests
 from hfquant.pipeline.source_model import DataOptions
 from hfquant.recipes.load import load_recipe
 from hfquant.tasks import task_for
-from hfquant.tasks.inputs import Images
+from hfquant.tasks.inputs.modalities import Images
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 VISION = {**tiny.SIZES, "image_size": 32, "patch_size": 8}

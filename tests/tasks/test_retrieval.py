@@ -16,9 +16,11 @@ from sentence_transformers.sentence_transformer.evaluation import InformationRet
 import hfquant
 from hfquant.codec import PRECISIONS, fit_ranges
 from hfquant.data import Reader, built_in_text
-from hfquant.data.relevance import Collection
+from hfquant.data.retrieval.relevance import Collection
 from hfquant.data.samples import Sample, Samples
-from hfquant.tasks import candidates, ranking, task_for
+from hfquant.tasks import task_for
+from hfquant.tasks.metrics import ranking
+from hfquant.tasks.retrieval import candidates
 
 GENERATOR = random.Random(0)
 WORDS = sorted(word for word in tiny.tokenizer().get_vocab() if word.isalpha())

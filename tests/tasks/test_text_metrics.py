@@ -7,9 +7,9 @@ import sacrebleu
 from seqeval.metrics import f1_score
 from torchmetrics.functional.text import squad
 
-from hfquant.tasks.chrf import chrf
-from hfquant.tasks.entities import entities, entity_f1
-from hfquant.tasks.squad import answer_scores
+from hfquant.tasks.metrics.chrf import chrf
+from hfquant.tasks.metrics.entities import entities, entity_f1
+from hfquant.tasks.metrics.squad import answer_scores
 
 WORDS = ["the", "A", "an", "Ferry", "ferry,", "noon.", "at", "it's", "Fähre", "渡轮", "-", "1,400"]
 

@@ -23,7 +23,7 @@ from hfquant.report.chance import unfit_metrics
 from hfquant.report.intervals import paired_metrics
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
-from hfquant.tasks.answering import CONTEXT
+from hfquant.tasks.labelling.answering import CONTEXT
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

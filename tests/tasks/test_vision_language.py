@@ -13,7 +13,7 @@ from hfquant.data import Reader
 from hfquant.errors import InputError
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.tasks import task_for
-from hfquant.tasks.vision_language import ANSWER_TOKENS
+from hfquant.tasks.multimodal.vision_language import ANSWER_TOKENS
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 VISION = {**tiny.SIZES, "image_size": 32, "patch_size": 8}

@@ -13,12 +13,12 @@ from hfquant.data.samples import Sample
 from hfquant.errors import InputError
 from hfquant.exports.onnx.attention import translate_attention
 from hfquant.tasks import Batch, Task
-from hfquant.tasks.answering import QuestionAnswering
-from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.classification import Classification
-from hfquant.tasks.embedding import Embedding, TokenEmbedding
-from hfquant.tasks.reranking import ModularReranking
-from hfquant.tasks.sentence_text import SentenceText
+from hfquant.tasks.inputs.sentence_text import SentenceText
+from hfquant.tasks.labelling.answering import QuestionAnswering
+from hfquant.tasks.labelling.classification import Classification
+from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.retrieval.embedding import Embedding, TokenEmbedding
+from hfquant.tasks.retrieval.reranking import ModularReranking
 
 OPSET = 20  # the first with Gelu; ONNX Runtime has read it since 1.17
 PREFIX = "model."  # of a weight's name in the graph

@@ -18,8 +18,8 @@ from hfquant.data.built_in import built_in_openings
 from hfquant.data.samples import Sample, Turn
 from hfquant.formats.base import ceil_div
 from hfquant.tasks import Batch
-from hfquant.tasks.causal import generate
-from hfquant.tasks.inputs import Text
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.language.causal import generate
 
 LENGTH = 256  # tokens in a sample
 KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn

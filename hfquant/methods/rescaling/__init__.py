@@ -14,7 +14,7 @@ from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.rescaling.channel_scales import scale_channels
 from hfquant.methods.rescaling.edits import Edits
 from hfquant.methods.rescaling.head import cap_tied_inputs, center_head
-from hfquant.tasks.causal import CausalLanguage
+from hfquant.tasks.language.causal import CausalLanguage
 from hfquant.tasks.outputs import divergence
 
 SAME_FUNCTION = 1e-5  # the KL, or one minus the cosine, that float32's rounding stays well under

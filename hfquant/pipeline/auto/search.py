@@ -22,7 +22,7 @@ from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Report
-from hfquant.tasks.causal import CausalLanguage
+from hfquant.tasks.language.causal import CausalLanguage
 
 SINGLE_RECIPES = ("pq-2bit", "pq-4bit", "int4", "int8-dynamic")  # the built-in recipes that the mix competes with
 SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on

@@ -18,10 +18,10 @@ from hfquant.pipeline.gguf.fidelity import Probe, Quality
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.source.texts import overlong_text
 from hfquant.tasks.base import Batch, is_ready
-from hfquant.tasks.embedding import Embedding
-from hfquant.tasks.inputs import Processor, Text
+from hfquant.tasks.inputs.modalities import Processor, Text
+from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs
-from hfquant.tasks.scores import Score
+from hfquant.tasks.retrieval.embedding import Embedding
 
 Embed = Callable[[list[Sample]], Tensor]  # to [samples, width]
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from hfquant.errors import InputError
 from hfquant.pipeline.source_model import SourceModel
-from hfquant.tasks.inputs import Text
-from hfquant.tasks.scores import Score
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.metrics.scores import Score
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from hfquant.pipeline.gguf.fidelity import Probe, Quality
 from hfquant.pipeline.gguf.llama_cpp import Divergence
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.tasks import Batch
-from hfquant.tasks.causal import EVALUATED_WINDOWS, CausalLanguage
+from hfquant.tasks.language.causal import EVALUATED_WINDOWS, CausalLanguage
+from hfquant.tasks.language.probe import probe_note, probe_tokens
+from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs, token_losses
-from hfquant.tasks.probe import probe_note, probe_tokens
-from hfquant.tasks.scores import Score
 
 PROBE_WIDTH = 256  # about a passage's length: a wider window would add only other passages to a token's context
 PROBE_TOKENS = 2048  # that are run for each kind of text, of which half are scored

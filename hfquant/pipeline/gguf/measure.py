@@ -33,8 +33,8 @@ from hfquant.report.intervals import paired_intervals, paired_metrics
 from hfquant.report.machine_load import BusyError
 from hfquant.report.results import Measurements, Report, Speed
 from hfquant.report.variants import recommend
-from hfquant.tasks.causal import CausalLanguage
-from hfquant.tasks.embedding import Embedding
+from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.retrieval.embedding import Embedding
 
 DECODED = (
     "llama.cpp was not installed, so fidelity is that of each file's weights, decoded and run in transformers. "

@@ -12,7 +12,7 @@ from hfquant.pipeline.gguf import llama_cpp
 from hfquant.report import timing
 from hfquant.report.machine_load import LoadWatch
 from hfquant.report.results import Speed, Timing
-from hfquant.tasks.causal import DECODED_TOKENS
+from hfquant.tasks.language.causal import DECODED_TOKENS
 
 BASELINE = "F16"
 PROMPT_TOKENS = 256

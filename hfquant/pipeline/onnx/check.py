@@ -18,8 +18,8 @@ from hfquant.errors import HfquantError, InputError
 from hfquant.exports.onnx.trace import PREFIX, Exported
 from hfquant.pipeline.onnx.session import Session
 from hfquant.tasks import Batch, Task
-from hfquant.tasks.embedding import Embedding
-from hfquant.tasks.inputs import Text
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.retrieval.embedding import Embedding
 
 LONGEST = 2048  # tokens; attention's memory grows with the square of the length
 IMAGE_COUNTS = (4, 1, 3)

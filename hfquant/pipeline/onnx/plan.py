@@ -17,8 +17,8 @@ from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.schema import Recipe, Rule, build_method
 from hfquant.tasks import Task
-from hfquant.tasks.embedding import Embedding
-from hfquant.tasks.masked import MaskedLanguage
+from hfquant.tasks.language.masked import MaskedLanguage
+from hfquant.tasks.retrieval.embedding import Embedding
 
 METHODS = ("int8", "int8-static", "int4-uniform")
 ADVICE = "Use int8-dynamic, int8-static or int4-uniform."

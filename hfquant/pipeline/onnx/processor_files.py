@@ -12,8 +12,8 @@ from hfquant.checkpoint.writer import write_json
 from hfquant.data import built_in_text
 from hfquant.errors import InputError
 from hfquant.source.texts import UNSET_LENGTH, overlong_text
-from hfquant.tasks.inputs import Inputs, Text
-from hfquant.tasks.sentence_text import SentenceText
+from hfquant.tasks.inputs.modalities import Inputs, Text
+from hfquant.tasks.inputs.sentence_text import SentenceText
 
 CORE, SETTINGS, SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 # The arguments of some past call, which transformers saves and never reads. fastembed would cut at this max_length.

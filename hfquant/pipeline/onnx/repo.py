@@ -23,9 +23,9 @@ from hfquant.pipeline.source_model import SourceModel
 from hfquant.pipeline.stream_to_disk import portable
 from hfquant.report.results import ONNX_COPY, ONNX_DATA, ONNX_FILE, FloatLayer, Report, weight_bytes
 from hfquant.tasks import Batch
-from hfquant.tasks.embedding import Embedding
-from hfquant.tasks.inputs import Text
-from hfquant.tasks.sentence_text import SentenceText
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.inputs.sentence_text import SentenceText
+from hfquant.tasks.retrieval.embedding import Embedding
 
 BYTES_PER_WEIGHT = 6  # in memory: the float32 model, and the graph that is made from it
 SHOWN_OUTPUTS = ("sentence_embedding", "pooler_output")  # the snippets print these, or else the graph's first

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from hfquant.report.card import HERE
 from hfquant.report.results import ONNX_FILE
 from hfquant.tasks import Task
-from hfquant.tasks.answering import CONTEXT, QUESTION, QuestionAnswering, span_statements
-from hfquant.tasks.classification import HYPOTHESES, PREMISE, Classification
-from hfquant.tasks.inputs import Text
-from hfquant.tasks.reranking import Reranking
-from hfquant.tasks.tagging import SENTENCES, Tagging
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.labelling.answering import CONTEXT, QUESTION, QuestionAnswering, span_statements
+from hfquant.tasks.labelling.classification import HYPOTHESES, PREMISE, Classification
+from hfquant.tasks.labelling.tagging import SENTENCES, Tagging
+from hfquant.tasks.retrieval.reranking import Reranking
 
 TEXTS = ["The ferry leaves at noon.", "The boat sails at twelve."]
 PASSAGES = ["The ferry leaves at noon.", "Bicycles travel free on the ferry.", "Bread rises in the warm."]

@@ -1,0 +1,1 @@
+"""Texts that come with their answers: translations and summaries, spans, and tags."""

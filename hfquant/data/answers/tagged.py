@@ -1,0 +1,184 @@
+"""Sentences as words with a tag each, for token classifiers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, starmap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hfquant.data import TABLES, UNREADABLE
+from hfquant.data.cells import structure
+from hfquant.data.columns import WORD_NAMES, Columns, is_blank, plain_name
+from hfquant.data.files import conll
+from hfquant.data.files.folders import passed_over, visible_files
+from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.schema import Schema
+from hfquant.data.tables import MAX_ROWS, Table, first_rows, open_data, rest_unread
+from hfquant.errors import InputError
+
+if TYPE_CHECKING:
+    from hfquant.data import Reader
+
+TAG_NAMES = ("nertags", "nertag", "ner", "tags", "tag", "labels", "label")
+GRAMMAR_NAMES = ("upos", "postags", "pos", "xpos")
+NO_TAG = {"-1", "-100", "_", ""}  # as a test split hides its tags
+SENTENCE_ENDS = {".", "!", "?", "。", "！", "？"}
+
+Sentence = tuple[list[str], list[str]]  # words, and their tags if it has any
+
+
+@dataclass(frozen=True)
+class TaggedWords:
+    words: tuple[str, ...]
+    tags: tuple[str, ...]
+    is_order_assumed: bool = False  # the tags were bare numbers, and were given the model's names
+
+
+@dataclass(frozen=True)
+class TagSchema(Schema):
+    model_tags: Sequence[str]
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # of a Dataset given in Python
+
+    def read_path(self, path: Path, reader: "Reader") -> Samples | None:
+        files = visible_files(path) if path.is_dir() else [path]
+        origins: dict[Path, str] = {}
+
+        def sentences() -> Iterator[Sentence]:
+            for each in filter(_may_be_conll, files):
+                with open_data(each, reader.encoding) as file:
+                    is_declared, chosen = each.suffix.lower() in conll.SUFFIXES, (reader.column, reader.label_column)
+                    if layout := conll.find_conll(file, is_declared, set(self.model_tags), *chosen):
+                        origins[each] = layout.origin
+                        yield from layout.sentences()
+
+        kept, is_cut = first_rows(sentences())
+        if not origins:
+            return None
+        notes = rest_unread(is_cut) or passed_over([file for file in files if file not in origins])
+        name = path.resolve().name if path.is_dir() else path.name
+        return self._samples(name, kept, " | ".join(dict.fromkeys(origins.values())), notes, None)
+
+    def read_table(self, table: Table, name: str, reader: "Reader") -> Samples | None:
+        columns = Columns(table.columns, table.rows, name)
+        chosen = columns.chosen(reader.column) or columns.named((*WORD_NAMES, "text", "sentence"))[:1]
+        if len(chosen) != 1 or not columns.values[word := chosen[0]]:
+            return None
+        usual = TAG_NAMES if "O" in self.model_tags else GRAMMAR_NAMES + TAG_NAMES
+        tag = columns.find(reader.label_column) if reader.label_column else columns.first(usual)
+        tag = columns.remaining([word]) if tag is None else tag
+        if tag is not None and table.columns[tag] == "labels" and "input_ids" in table.columns:
+            tag = None  # they belong to the subwords
+        cells = [structure(cell) for cell in columns.values[word]]
+        tags = [] if tag is None else [structure(cell) for cell in columns.values[tag]]
+        has_lists, notes = isinstance(cells[0], list), list(table.notes)
+        if has_lists and not all(isinstance(part, str) for part in cells[0]):
+            return None
+        if has_lists or any(len(_parts(cell)) > 1 for cell in tags):
+            if not any(isinstance(cell, list) or len(_parts(cell)) > 1 for cell in tags):
+                tag = None  # a class of the whole sentence
+            elif not has_lists and not _are_tags(tags, self.model_tags):
+                return None
+            sentences = list(_sentence_rows(table, name, word, tag))
+        elif tag is not None and (chosen[0] in columns.named(WORD_NAMES) or reader.column) and _are_words(cells):
+            sentence = columns.first(conll.SENTENCE_NAMES)
+            notes += ["with no column of sentence ids, a sentence ends at . ! or ?"] if sentence is None else []
+            sentences = list(_word_rows(table, word, tag, sentence))
+        else:
+            return None
+        origin = f"words from {table.columns[word]!r}" + ("" if tag is None else f"; tags from {table.columns[tag]!r}")
+        names = None if tag is None else {**table.class_names, **self.class_names}.get(table.columns[tag])
+        used = [word, tag, *columns.named((*conll.SENTENCE_NAMES, "recordnumber"))]
+        return replace(self._samples(name, sentences, origin, notes, names), unused=table.unused(used))
+
+    def _samples(
+        self, name: str, sentences: list[Sentence], origin: str, notes: Iterable[str], names: Sequence[str] | None
+    ) -> Samples:
+        """`names` are what the data itself says that numbered tags stand for."""
+        given = {tag for _, tags in sentences for tag in tags} - NO_TAG
+        is_numbered = bool(given) and all(map(conll.NUMBER.fullmatch, given))
+        is_assumed = is_numbered and not names
+        named = {str(i): tag for i, tag in enumerate(names or self.model_tags)} if is_numbered else {}
+
+        def sample(words: list[str], tags: list[str]) -> Sample:
+            label = TaggedWords(tuple(words), tuple(named.get(tag, tag) for tag in tags), is_assumed)
+            return Sample(" ".join(words), label=label if tags and NO_TAG.isdisjoint(tags) else None)
+
+        samples, notes = [sample(words, tags) for words, tags in sentences if "".join(words).strip()], list(notes)
+        if empty := len(sentences) - len(samples):
+            notes.append(f"{counted(empty, 'row')} with no words skipped")
+        if is_assumed:
+            first = ", ".join(f"{i} is {tag}" for i, tag in enumerate(self.model_tags[:3]))
+            notes.append(f"the tags are numbers with no names, and are assumed to be in the model's order ({first})")
+        return Samples(name, samples, columns=origin, notes=tuple(notes))
+
+
+def whole_sentences(data: Any) -> Any:
+    """Python data, with a number beside each record's words. Lists alone would be taken for a DataLoader's batch."""
+
+    def numbered(number: int, item: Any) -> Any:
+        fields = item.items() if isinstance(item, Mapping) else ()
+        lists = (structure(value) for key, value in fields if plain_name(str(key)) in WORD_NAMES)
+        is_sentence = any(isinstance(words, list) and words and isinstance(words[0], str) for words in lists)
+        return {**item, "record number": number} if is_sentence else item
+
+    if hasattr(data, "columns") and hasattr(data, "to_dict"):
+        data = data.head(MAX_ROWS + 1).to_dict("records")
+    if isinstance(data, list | tuple):
+        return list(starmap(numbered, enumerate(data)))
+    return map(numbered, count(), data) if isinstance(data, Iterator) or hasattr(data, "features") else data
+
+
+def _may_be_conll(path: Path) -> bool:
+    """A pipe cannot be read again as other text, so only its suffix can tell."""
+    suffix = path.suffix.lower()
+    return suffix in conll.SUFFIXES or (path.is_file() and suffix not in (TABLES | UNREADABLE) - {".tsv"})
+
+
+def _parts(cell: Any) -> list[str]:
+    """A list, or a text with spaces between its parts."""
+    found = structure(cell)
+    if isinstance(found, list):
+        return list(map(_text, found))
+    return _text(found).split()
+
+
+def _text(value: Any) -> str:
+    """pandas makes floats of a column of numbers that has a gap."""
+    if is_blank(value):
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _are_words(cells: list[Any]) -> bool:
+    return 10 * sum(" " in _text(cell) for cell in cells) <= len(cells)
+
+
+def _are_tags(cells: list[Any], model_tags: Sequence[str]) -> bool:
+    """Beside plain text, a label may also be a class's name of several words, or a list of spans or of topics."""
+    parts = [part for cell in cells for part in _parts(cell)]
+    return 2 * sum(part in model_tags or bool(conll.ENTITY_TAG.fullmatch(part)) for part in parts) > len(parts)
+
+
+def _sentence_rows(table: Table, name: str, word: int, tag: int | None) -> Iterator[Sentence]:
+    for number, row in enumerate(table.rows, 1):
+        words, tags = _parts(row[word]), [] if tag is None else _parts(row[tag])
+        if words and tags and len(words) != len(tags):
+            found = f"{counted(len(words), 'word')} and {counted(len(tags), 'tag')}"
+            raise InputError(f"{name}, row {number} has {found}. Each word needs one tag.")
+        yield words, tags
+
+
+def _word_rows(table: Table, word: int, tag: int, sentence: int | None) -> Iterator[Sentence]:
+    """A row for each word. A sentence's id may be on its first row alone."""
+    words: list[str] = []
+    tags: list[str] = []
+    current = ""
+    for row in table.rows:
+        own = "" if sentence is None else _text(row[sentence])
+        if words and (words[-1] in SENTENCE_ENDS if sentence is None else own not in ("", current)):
+            yield words, tags
+            words, tags = [], []
+        current = own or current
+        words.append(_text(row[word]))
+        tags.append(_text(row[tag]))
+    yield words, tags

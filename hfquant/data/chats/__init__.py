@@ -1,0 +1,1 @@
+"""Conversations, in the layouts that fine-tuning tools and APIs write."""

@@ -1,0 +1,1 @@
+"""Queries, documents and their relevance, from rows or from a BEIR folder."""

@@ -1,0 +1,1 @@
+"""Turns samples into a model's arguments: tokens, pixels or audio features."""

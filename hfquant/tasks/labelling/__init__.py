@@ -1,0 +1,1 @@
+"""Models that label their input: classifiers, taggers and extractive question answering."""

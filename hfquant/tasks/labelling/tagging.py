@@ -1,0 +1,171 @@
+"""Token classifiers, which tag entities or parts of speech."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from hfquant.codec import EmbeddingCodec
+from hfquant.data import Reader
+from hfquant.data.answers.tagged import TaggedWords, TagSchema, whole_sentences
+from hfquant.data.samples import Samples
+from hfquant.data.tables import class_names
+from hfquant.errors import some
+from hfquant.tasks.base import EVALUATED, Batch, class_name
+from hfquant.tasks.inputs.modalities import Inputs, Text
+from hfquant.tasks.labelling.classification import Classification
+from hfquant.tasks.metrics.basic import misnumbering
+from hfquant.tasks.metrics.entities import entities, entity_f1, split_tag
+from hfquant.tasks.metrics.scores import Score, ratio_of_sums, shuffled
+
+SENTENCES = (
+    "Maria Keller flew from Hamburg to Lisbon for Siemens.",
+    "The United Nations sent Daniel Osei to Kenya in March.",
+    "A French team from Airbus met Lucy Tran in New York.",
+)
+
+
+class Tagging(Classification):
+    name = "token classification"
+    labels_needed = "words with their tags: a CoNLL file, or rows with `tokens` and `ner_tags`"
+    reads_chats = False
+    inputs: Text
+
+    @classmethod
+    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
+        return class_name(model).endswith("ForTokenClassification")
+
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
+        super().__init__(model, inputs, location)
+        self.tags = [str(self.config.id2label.get(i, i)) for i in range(self.config.num_labels)]
+        self.has_names = not all(re.fullmatch(r"LABEL_\d+", tag) for tag in self.tags)
+        # Parts of speech make no entities, and are measured word by word.
+        self.finds_entities = not self.has_names or any(re.fullmatch(r"O|[BI][-_].+", tag) for tag in self.tags)
+        self.metrics = ("f1",) if self.finds_entities else ("accuracy",)
+
+    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
+        schema = TagSchema(self.tags, class_names(getattr(data, "features", None)))
+        return replace(reader, schema=schema).read(whole_sentences(data), splits)
+
+    def _sentences(self, samples: Samples) -> list[TaggedWords]:
+        return [sample.label for sample in samples.items if isinstance(sample.label, TaggedWords)]
+
+    def _kind(self, tag: str) -> str:
+        """What must match between the data and the model, whose tagging schemes may differ."""
+        return split_tag(tag)[1] if self.finds_entities else tag.upper()
+
+    def _fault(self, samples: Samples) -> str | None:
+        tags = {tag for sentence in self._sentences(samples) for tag in sentence.tags}
+        if not tags or not self.inputs.reads_text:
+            return f"Give --eval-data {self.labels_needed}."
+        if not self.has_names:
+            return "The model's tags have no names, so its entities are unknown. Set id2label in its config.json."
+        known = set(map(self._kind, self.tags))
+        if unknown := sorted(tag for tag in tags if self._kind(tag) not in known):
+            return f"The tag {unknown[0]!r:.100} is none of this model's, which are {some(self.tags, 12)}."
+        return "It has no entity: every tag is O." if self.finds_entities and not entities(list(tags)) else None
+
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return () if self._fault(samples) else self.metrics
+
+    def why_unmeasurable(self, samples: Samples) -> str:
+        return self._fault(samples) or ""
+
+    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        sentences = self._sentences(samples.labelled().at_most(EVALUATED["text"]))
+        gold, predicted = [s.tags for s in sentences], self.tag_words(model, [s.words for s in sentences])
+        measure, tags = entity_f1 if self.finds_entities else _word_accuracy, list(chain(*gold))
+
+        def guess(random: Random) -> float:
+            others = iter(shuffled(tags, random))
+            return measure([list(islice(others, len(sentence))) for sentence in gold], predicted).value
+
+        evidence = self._misnumbered(tags, list(chain(*predicted))) if sentences[0].is_order_assumed else ""
+        return {self.metrics[0]: replace(measure(gold, predicted), guess=guess, misnumbered=evidence)}
+
+    def _misnumbered(self, gold: list[str], predicted: list[str]) -> str:
+        """A model of the IOB1 scheme starts an entity with I where the data has B, and that is no other numbering."""
+        pairs = zip(gold, predicted, strict=True)
+        moved = misnumbering([(a, a if (a[0], b) == ("B", f"I{a[1:]}") else b) for a, b in pairs])
+        return f"its {self.tags.index(moved[0])} is mostly on words that the source tags {moved[1]}" if moved else ""
+
+    def tag_words(self, model: PreTrainedModel, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
+        """Each word takes the tag of its first subword. A long sentence is read in windows that overlap."""
+        tokenizer = self.inputs.processor
+
+        def ids(texts: list[str]) -> list[list[int]]:
+            return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+
+        once, twice = ids(["the", "the the"])
+        space = "" if twice == 2 * once else " "  # byte-level BPE marks the start of a word by the space before it
+        framed = tokenizer("the").input_ids
+        at = next(i for i in range(len(framed)) if framed[i : i + len(once)] == once)
+        before, after = framed[:at], framed[at + len(once) :]
+        room = self.inputs.limit - len(before) - len(after)
+        step, unknown = max(1, 3 * room // 4), [tokenizer.unk_token_id or 0]
+
+        windows: list[list[int]] = []
+        places: list[list[tuple[int, int]]] = []  # for each word: its window, and its first subword's position there
+        for words in sentences:
+            tokens: list[int] = []
+            firsts = []
+            for pieces in ids([space + word for word in words]):
+                firsts.append(len(tokens))
+                tokens += pieces[:room] or unknown  # a tokenizer may drop a word whole, such as a soft hyphen
+            last = max(0, len(tokens) - room)
+            starts = [*range(0, last, step), last]
+            central = [min(len(starts) - 1, max(0, round((first - room / 2) / step))) for first in firsts]
+            places.append(
+                [(len(windows) + k, len(before) + first - starts[k]) for first, k in zip(firsts, central, strict=True)]
+            )
+            windows += [before + tokens[start : start + room] + after for start in starts]
+        chosen = self._top_classes(model, windows)
+        return [[self.tags[chosen[window][position]] for window, position in words] for words in places]
+
+    def _top_classes(self, model: PreTrainedModel, windows: list[list[int]]) -> dict[int, list[int]]:
+        def padded(rows: list[Tensor], value: int) -> Tensor:
+            return pad_sequence(rows, batch_first=True, padding_value=value)
+
+        order, size = sorted(range(len(windows)), key=lambda i: len(windows[i])), self.inputs.batch_size
+        found: dict[int, list[int]] = {}
+        for start in range(0, len(order), size):
+            numbers = order[start : start + size]
+            rows = [torch.tensor(windows[i]) for i in numbers]
+            ids, mask = padded(rows, self.inputs.processor.pad_token_id), padded(list(map(torch.ones_like, rows)), 0)
+            logits = Batch({"input_ids": ids, "attention_mask": mask}).run(model).logits
+            found.update(zip(numbers, logits.argmax(-1).tolist(), strict=True))
+        return found
+
+    def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
+        if not self.inputs.reads_text:
+            return []
+        sentences, found = [re.findall(r"\w+|\S", text) for text in SENTENCES], []
+        for text, words, tags in zip(SENTENCES, sentences, self.tag_words(model, sentences), strict=True):
+            spans = entities(tags) if self.finds_entities else [(tag, i, i + 1) for i, tag in enumerate(tags)]
+            named = [f"{' '.join(words[start:end])} ({kind})" for kind, start, end in spans]
+            found.append((text, ", ".join(named) or "no entities"))
+        return found
+
+    def usage(self) -> tuple[list[str], list[str]]:
+        if not self.inputs.reads_text:
+            return super().usage()
+        strategy = "first" if self.inputs.processor.is_fast else "simple"
+        return ["from transformers import AutoTokenizer, pipeline"], [
+            "tokenizer = AutoTokenizer.from_pretrained(model_id)",
+            'tagger = pipeline("token-classification", model=model, tokenizer=tokenizer, device=model.device)',
+            f'found = tagger("{SENTENCES[0]}", aggregation_strategy="{strategy}")',
+            'print([(entity["word"], entity["entity_group"]) for entity in found])',
+        ]
+
+
+def _word_accuracy(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Score:
+    pairs = (zip(a, b, strict=True) for a, b in zip(gold, predicted, strict=True))
+    matches = [[a.upper() == b.upper() for a, b in words] for words in pairs]
+    return Score.of([(sum(words), len(words)) for words in matches], ratio_of_sums)

@@ -1,0 +1,1 @@
+"""Language models: causal, masked, and those with an encoder and a decoder."""
