@@ -22,7 +22,7 @@ from turns import Call, speedup, time_in_turns
 
 import hfquant
 from hfquant.hub.model_files import locate
-from hfquant.pipeline.source_model import SourceModel
+from hfquant.workbench.source_model import SourceModel
 
 WIDTH, WINDOWS, IMATRIX_WINDOWS = 512, 3, 32
 SCORED = WIDTH // 2  # the last predictions of each window

@@ -25,9 +25,9 @@ from workloads import LONGEST_SEQUENCE, Workload, clips_of, transcribe, workload
 
 import hfquant
 from hfquant.hub.model_files import locate
-from hfquant.pipeline.source_model import DataOptions, SourceModel
 from hfquant.report.results import Report
 from hfquant.tasks.metrics.basic import word_errors
+from hfquant.workbench.source_model import DataOptions, SourceModel
 
 FLOAT = "float32"
 Times = dict[str, list[float]]  # each contender's seconds, in each round of one workload

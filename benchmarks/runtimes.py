@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput, SequenceClassifierOutput
 
-from hfquant.pipeline.source_model import SourceModel
+from hfquant.workbench.source_model import SourceModel
 
 CALIBRATION_TOKENS = 32768
 Feed = dict[str, np.ndarray]

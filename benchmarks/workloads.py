@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from turns import Call
 
 from hfquant.data.samples import Sample
-from hfquant.pipeline.source_model import SourceModel
+from hfquant.workbench.source_model import SourceModel
 
 SHORT_TEXT = "The ferry leaves at noon today."  # 9 tokens for BERT
 PROMPT, DECODED, LONG_CONTEXT = 512, 32, 2000  # tokens

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 import hfquant
 from hfquant.checkpoint.manifest import FORMAT_VERSION
 from hfquant.formats import AnyFormat
-from hfquant.recipes.load import load_recipe
+from hfquant.targets.recipes import load_recipe
 
 FIXTURES = Path(__file__).with_name("fixtures")
 TRELLIS_WIDTHS = {"mlp.c_fc": 2, "mlp.c_proj": 4}  # besides the default 3. Each width has a layout of its own

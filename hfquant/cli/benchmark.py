@@ -27,7 +27,7 @@ def benchmark(
     with reserving_stdout(), tempfile.TemporaryDirectory() as scratch:
         from hfquant.hub.model_files import locate
         from hfquant.pipeline.benchmark import remeasure
-        from hfquant.pipeline.source_model import DataOptions
+        from hfquant.workbench.source_model import DataOptions
 
         files, data = locate(checkpoint, revision), DataOptions(None, eval_data, column, label_column, encoding)
         report = remeasure(files, Path(scratch), source, data, device, update_card, trust_remote_code)

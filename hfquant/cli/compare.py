@@ -34,8 +34,8 @@ def compare(
     with reserving_stdout():
         from hfquant.hub.model_files import locate
         from hfquant.pipeline.compare import PLOT, compare
-        from hfquant.pipeline.source_model import DataOptions
-        from hfquant.recipes.load import load_recipe
+        from hfquant.targets.recipes import load_recipe
+        from hfquant.workbench.source_model import DataOptions
 
         names = [part for name in recipe or () for part in ([name] if Path(name).exists() else name.split(","))]
         recipes = [load_recipe(name).requiring(require or (), max_size) for name in names]

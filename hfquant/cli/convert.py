@@ -10,20 +10,21 @@ from hfquant.cli import github as actions
 from hfquant.cli import options, terminal
 from hfquant.cli.options import reserving_stdout
 from hfquant.errors import InputError
-from hfquant.recipes.targets import DEFAULT_RECIPES, TARGETS
+from hfquant.targets import about, conversion_targets
 
 if TYPE_CHECKING:
     from hfquant.pipeline.convert import Converted
 
-RECIPE_HELP = (
-    f"See `hfquant recipes`. By default, {DEFAULT_RECIPES[None]}. "
-    f"For GGUF, a type or several with commas, and by default {DEFAULT_RECIPES['gguf']}."
+RECIPE_HELP = f"See `hfquant recipes`. By default, {about(None).default_recipe}." + "".join(
+    f" For {target.title}, a type or several with commas, and by default {target.default_recipe}."
+    for target in map(about, conversion_targets())
+    if target.types
 )
 
 
 def convert(
     source: Annotated[str | None, Argument(help="A Hub id or a folder. A recipe may name it instead.")] = None,
-    to: Annotated[str | None, Option(help=f"Write for another runtime: {', '.join(TARGETS)}.")] = None,
+    to: Annotated[str | None, Option(help=f"Write for another runtime: {', '.join(conversion_targets())}.")] = None,
     recipe: Annotated[str | None, Option(metavar="NAME|FILE", help=RECIPE_HELP)] = None,
     gguf_base: Annotated[Path | None, Option(help="A float GGUF of the model, for other architectures.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, MODEL-RECIPE here.")] = None,
@@ -57,10 +58,10 @@ def convert(
     with reserving_stdout():
         from hfquant.hub.publish import Destination
         from hfquant.pipeline.convert import Conversion
-        from hfquant.pipeline.source_model import DataOptions
-        from hfquant.recipes.load import load_for_target
+        from hfquant.targets.recipes import load_for_target
+        from hfquant.workbench.source_model import DataOptions
 
-        chosen = load_for_target(recipe, to, gguf_base).sampling_text(not no_sampled_text)
+        chosen = load_for_target(recipe, to, gguf_base=gguf_base).sampling_text(not no_sampled_text)
         chosen = chosen.with_effort(effort).requiring(require or (), max_size)
         data = DataOptions(calibration, eval_data, column, label_column, encoding)
         conversion = Conversion(chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line)

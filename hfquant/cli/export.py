@@ -27,7 +27,7 @@ def export(
     with reserving_stdout():
         from hfquant.pipeline.enforce import enforce_requirements
         from hfquant.pipeline.export import Export
-        from hfquant.pipeline.source_model import DataOptions
+        from hfquant.workbench.source_model import DataOptions
 
         data = DataOptions(None, eval_data, column, label_column, encoding)
         report = Export(to, output, overwrite, not no_benchmark, source, data, trust_remote_code).run(checkpoint)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from hfquant.cli import options, terminal
 from hfquant.common.resources import built_in_recipes
 from hfquant.errors import InputError, suggest
-from hfquant.recipes.targets import GGUF_TYPES, gguf_type, target_named
+from hfquant.targets import about, conversion_targets, target_named
 
 
 def recipes(
@@ -19,8 +19,12 @@ def recipes(
     from hfquant.common.yaml_file import read_yaml
 
     paths = built_in_recipes()
-    if (to is not None and target_named(to) == "gguf") or (name and name not in paths and gguf_type(name)):
-        return _print_gguf_types(name, json)
+    typed = [target for target in conversion_targets() if about(target).types]
+    for target in typed:
+        if (to is not None and target_named(to) == target) or (
+            name and name not in paths and about(target).type_named(name)
+        ):
+            return _print_types(target, name, json)
     if name and name not in paths:
         raise InputError(f"{name} is not a built-in recipe. {suggest(name, paths)}")
     found = {key: read_yaml(path) for key, path in paths.items()}
@@ -31,24 +35,25 @@ def recipes(
     else:
         rows = [(key, recipe["description"]) for key, recipe in found.items()]
         terminal.print_table(("Recipe", "What it does"), rows)
-        if to is None:
-            _print_gguf_types(None, json=False)
+        for target in typed if to is None else ():
+            _print_types(target, None, json=False)
 
 
-def _print_gguf_types(name: str | None, json: bool) -> None:
+def _print_types(target: str, name: str | None, json: bool) -> None:
     import yaml
 
+    own = about(target)
     found = {
-        key: {"description": about.description, "to": "gguf", "types": [key], "expect": list(about.expect)}
-        for key, about in GGUF_TYPES.items()
+        key: {"description": kind.description, "to": target, "types": [key], "expect": list(kind.expect)}
+        for key, kind in own.types.items()
     }
-    chosen = found.get(gguf_type(name) or "") if name else found
+    chosen = found.get(own.type_named(name) or "") if name else found
     if chosen is None:
-        raise InputError(f"{name} is not a GGUF type. {suggest(str(name).upper(), GGUF_TYPES)}")
+        raise InputError(f"{name} is not a {own.title} type. {suggest(str(name).upper(), own.types)}")
     if json:
         terminal.print_json(chosen)
     elif name:
         print(yaml.safe_dump(chosen, sort_keys=False, default_flow_style=None, width=120), end="")
     else:
-        rows = [(key, about.description) for key, about in GGUF_TYPES.items()]
-        terminal.print_table(("With --to gguf", "What it does"), rows)
+        rows = [(key, kind.description) for key, kind in own.types.items()]
+        terminal.print_table((f"With --to {target}", "What it does"), rows)

@@ -97,7 +97,7 @@ def print_layers(report: "Report") -> None:
 def print_preview(report: "Report", as_json: bool) -> None:
     from hfquant.report.table import megabytes
 
-    is_estimate = report.exported == "onnx"  # a graph's size is known only once it is exported
+    is_estimate = report.is_estimate
     if as_json:
         return print_json(report_json(report, layers=True) | ({"estimate": True} if is_estimate else {}))
     print_layers(report)

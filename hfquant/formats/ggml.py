@@ -6,7 +6,7 @@ A block is 16 or 32 columns of a row. In the K types and IQ4_XS, a super-block o
 and `offset`, which each of its blocks multiplies by small integers. In the others, every block has its own float16
 values, and the integers are 1.
 
-The parts hold a code to a byte, and exports/gguf/blocks.py packs them as ggml does. A checkpoint cannot hold them.
+The parts hold a code to a byte, and targets/gguf/file/blocks.py packs them as ggml does. A checkpoint cannot hold them.
 """
 
 from dataclasses import dataclass

@@ -24,7 +24,7 @@ def _from_manifest(remote: Remote) -> Report | None:
     manifest = remote.json("config.json").get("quantization_config")
     known = {key: manifest.get(key) for key in ("source", "recipe")} if isinstance(manifest, dict) else {}
     try:
-        return Report.model_validate({"name": "unnamed", "source_bytes": 0, "weight_bytes": 0, **known})
+        return Report.unnamed(**known) if known else None
     except ValidationError:
         return None
 

@@ -7,13 +7,13 @@ from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.hub.model_files import ModelFiles
+from hfquant.pipeline.build import Build
 from hfquant.pipeline.output_folder import check_output, result_folder
-from hfquant.pipeline.source_model import DataOptions, open_source
-from hfquant.pipeline.targets import builder
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.schema import Recipe
 from hfquant.report.plots import plot_comparison
 from hfquant.report.results import Report
+from hfquant.targets.recipes import load_recipe
+from hfquant.workbench.source_model import DataOptions, open_source
 
 USUAL_RECIPES = ("int8-dynamic", "int8-static", "int4", "pq-4bit", "pq-2bit")
 WITHOUT_DATA = ("int8-dynamic", "int4-rounded")
@@ -37,7 +37,7 @@ def compare(
         usual = USUAL_RECIPES if source.calibration_samples else WITHOUT_DATA
         recipes = recipes or list(map(load_recipe, usual))
         recipes = [recipe.sampling_text(sampled_text).with_effort(effort) for recipe in recipes]
-        builds = {output / recipe.name: builder(source, recipe) for recipe in recipes}
+        builds = {output / recipe.name: Build(source, recipe) for recipe in recipes}
         if len(builds) < len(recipes):
             raise InputError("Two of the recipes have the same name. Give one a `name:` of its own.")
         if (output / PLOT).exists() and not overwrite:

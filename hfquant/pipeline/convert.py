@@ -19,12 +19,12 @@ from hfquant.pipeline.build import Build
 from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.identity import planned_report, with_base
 from hfquant.pipeline.output_folder import result_folder
-from hfquant.pipeline.source_model import DataOptions, SourceModel, open_source
-from hfquant.pipeline.targets import builder, previewer
-from hfquant.recipes.load import AnyRecipe, load_for_target
-from hfquant.recipes.schema import Recipe
+from hfquant.recipes.schema import BaseRecipe, Recipe
 from hfquant.report.inherit import UNREAD, source_metadata
 from hfquant.report.results import Report
+from hfquant.targets.native.target import Checkpoint
+from hfquant.targets.recipes import load_for_target
+from hfquant.workbench.source_model import DataOptions, SourceModel, open_source
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes of disk to allow for the tokenizer, the card and the plots
 
@@ -118,7 +118,7 @@ def convert(
             default requirements. The folder is kept, and nothing is pushed.
         HfquantError: The work could not be finished.
     """
-    chosen = load_for_target(recipe, to, gguf_base).sampling_text(sampled_text).with_effort(effort)
+    chosen = load_for_target(recipe, to, gguf_base=gguf_base).sampling_text(sampled_text).with_effort(effort)
     chosen = chosen.requiring([require] if isinstance(require, str) else require, max_size)
     data = DataOptions(calibration, eval_data, column, label_column, encoding)
     conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)
@@ -150,7 +150,7 @@ class Converted:
 class Conversion:
     """A recipe with its settings. The command line, `hfquant.convert` and `sync` all go through `run`."""
 
-    recipe: AnyRecipe
+    recipe: BaseRecipe
     data: DataOptions = DataOptions()
     benchmark: bool = True
     overwrite: bool = False
@@ -184,7 +184,7 @@ class Conversion:
         place = self.output_folder(files, output)
         with result_folder(place, self.overwrite, files.folder, planned) as folder:
             source = open_source(files, folder.parent, self.data, self.trust_remote_code)
-            build = builder(source, self.recipe, self.benchmark, self.install, self.inputs)
+            build = Build(source, self.recipe, self.benchmark, self.install, self.inputs)
             require_space(folder, build.check() + FILES_BESIDE_WEIGHTS, "the result")
             report = build.run(folder)
             report.source_digest = planned.source_digest
@@ -202,16 +202,16 @@ class Conversion:
     def _share_training(self, files: ModelFiles) -> None:
         assert isinstance(self.recipe, Recipe)
         with tempfile.TemporaryDirectory() as scratch:
-            build = Build(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
-            build.check()
-            build.encode()
+            target = Checkpoint(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
+            target.check()
+            target.encode()
 
     def preview(self, files: ModelFiles) -> Report:
         """The dry run: what `run` would write, worked out without the weights. An adapter gets its base's plan."""
-        if self.recipe.search:
+        if self.recipe.searches:
             raise InputError(f"Recipe {self.recipe.name} makes its plan from the weights, so it has no dry run.")
         if is_adapter(files) and has_quantized_base(files):
             raise InputError(f"{files.name} adapts a quantized model, which must be decoded, so it has no dry run.")
         source = SourceModel(base_of(files) if is_adapter(files) else files, self.trust_remote_code)
         source.data = self.data
-        return previewer(source, self.recipe).preview()
+        return Build(source, self.recipe).preview()

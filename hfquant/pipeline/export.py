@@ -1,40 +1,28 @@
 """Writes a checkpoint out for another runtime, with a card that is measured on the export itself."""
 
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-import torch
 from torch import nn
 
-from hfquant.checkpoint.reader import open_tensors, read_json
 from hfquant.checkpoint.single_file import manifest_of
-from hfquant.checkpoint.verify import check_headers
-from hfquant.checkpoint.writer import ShardWriter, file_bytes, write_json
-from hfquant.common.atomic import replacing, require_space
-from hfquant.common.progress import log, track
+from hfquant.common.atomic import replacing
+from hfquant.common.progress import log
 from hfquant.errors import InputError, suggest
-from hfquant.exports.compressed_tensors import Layout, compressed_layout
-from hfquant.exports.file_names import under_file_names
-from hfquant.exports.floats import float_tensors
-from hfquant.exports.hpvm import hpvm_table
-from hfquant.formats import Slot
-from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.hub.model_files import ModelFiles, locate
-from hfquant.loader.skeleton import build_skeleton, read_config
-from hfquant.pipeline.benchmark import remeasure
+from hfquant.pipeline.benchmark import source_of
 from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.inspect import inspect
 from hfquant.pipeline.output_folder import result_folder
-from hfquant.pipeline.source_model import DataOptions, SourceModel
-from hfquant.report.card import usage_snippet, write_card
+from hfquant.report.card import write_card
 from hfquant.report.inspection import read_manifest
-from hfquant.report.results import FloatLayer, Report, weight_bytes
-from hfquant.tasks import task_for
+from hfquant.report.results import Report
+from hfquant.targets import FOLDERS, about, runtime_class, target_class
+from hfquant.targets.native.hpvm import hpvm_table
+from hfquant.workbench.source_model import DataOptions
 
-TARGETS = ("compressed-tensors", "onnx", "float", "hpvm-calib")
-NO_LOADER = "the compressed-tensors package, which loads this layout, was not installed"
+HPVM = "hpvm-calib"  # a table of activation scales, which is no model and so no target
 
 
 def export(
@@ -73,39 +61,33 @@ class Export:
     trust_remote_code: bool = False
 
     def run(self, checkpoint: str | PathLike[str] | nn.Module) -> Report | None:
-        if str(self.to).lower() == "gguf":
+        known = [*(name for name in FOLDERS if name and about(name).exports), HPVM]
+        if (name := str(self.to).lower()) in FOLDERS and name not in known:
             raise InputError(
-                "A checkpoint's weights are already rounded, and GGUF's types would round them again. "
-                "Start from the float model: `hfquant convert SOURCE --to gguf`."
+                f"A checkpoint's weights are already rounded, and {about(name).title}'s types would round them again. "
+                f"Start from the float model: `hfquant convert SOURCE --to {name}`."
             )
-        if self.to not in TARGETS:
-            raise InputError(f"hfquant cannot export to {self.to!r}. {suggest(self.to, TARGETS)}")
+        if self.to not in known:
+            raise InputError(f"hfquant cannot export to {self.to!r}. {suggest(self.to, known)}")
         if isinstance(checkpoint, nn.Module):
-            if self.to != "hpvm-calib":
+            if self.to != HPVM:
                 raise InputError(f"An export to {self.to} starts from a folder. Call save_pretrained first.")
             self.write_hpvm_table(hpvm_table(manifest_of(checkpoint).activations))
             return None
         files = locate(checkpoint)
         files.require_model()
         files.fetch(["config.json"])
-        if self.to == "hpvm-calib":
+        if self.to == HPVM:
             table = hpvm_table(read_manifest(files.folder).activations)
             inspect(files, verify=True)
             self.write_hpvm_table(table)
             return None
         place = self.output.expanduser().resolve()
         with result_folder(place, self.overwrite, files.folder) as folder:
-            write = self.write_onnx if self.to == "onnx" else self.write
-            return self.measure(write(files, folder), folder)
-
-    def write_onnx(self, checkpoint: ModelFiles, folder: Path) -> Report:
-        from hfquant.pipeline.onnx.export import export_onnx, require_encoder
-
-        require_encoder(checkpoint, self.trust_remote_code)
-        decoded = folder.parent / "decoded"
-        decoded.mkdir()
-        report = replace(self, to="float").write(checkpoint, decoded)
-        return export_onnx(checkpoint, SourceModel(locate(decoded), self.trust_remote_code), report, folder)
+            report = self.write(files, folder)
+            self.measure(report, folder)
+            write_card(report, folder)
+        return report
 
     def write_hpvm_table(self, table: str) -> None:
         path = self.output.expanduser()
@@ -116,67 +98,28 @@ class Export:
             partial.write_bytes(table.encode())
 
     def write(self, checkpoint: ModelFiles, folder: Path) -> Report:
-        manifest, report = read_manifest(checkpoint.folder), inspect(checkpoint, verify=True)
-        stored = open_tensors(checkpoint.fetch(checkpoint.weight_names()))
-        check_headers(manifest, stored)
-        copy_companions(checkpoint, folder, self.trust_remote_code)
-        require_hfquant(folder, required=False)
-        config = read_json(checkpoint.folder / "config.json") | {"dtype": manifest.source.dtype}
-        del config["quantization_config"]
-        write_json(folder / "config.json", config)
-        skeleton = build_skeleton(read_config(folder, self.trust_remote_code), self.trust_remote_code)
-
-        task = task_for(skeleton, folder, self.trust_remote_code)
-        layout = Layout(float_tensors(manifest, stored, skeleton, getattr(torch, manifest.source.dtype)))
-        if self.to == "compressed-tensors":
-            layout = compressed_layout(manifest, stored, layout.tensors, skeleton, task)
-            write_json(folder / "config.json", config | {"quantization_config": layout.config})
-        tensors = under_file_names(skeleton, layout.tensors, layout.caveats)
-        slots = {name: Slot(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-        require_space(folder, file_bytes(slots), "the export")
-        writer = ShardWriter(folder, slots)
-        for name, tensor in track(tensors.items(), "Exporting"):
-            writer.write(name, tensor)
-
-        loader = type(skeleton).__name__ if type(skeleton).__module__.startswith("transformers.") else "AutoModel"
-        report.usage, report.weight_bytes = usage_snippet(task, loader, self.trust_remote_code), weight_bytes(folder)
-        return self.describe(report, layout)
-
-    def describe(self, report: Report, layout: Layout) -> Report:
-        """Turns the checkpoint's report into the export's, dropping the figures and requirements of the former."""
-        report.exported, report.measurements, report.files, report.require = self.to, None, {}, []
-        report.inputs = {}
-        report.install = "pip install transformers compressed-tensors" if layout.config else None
+        """The export's report is the checkpoint's, without the figures and the requirements that were its own."""
+        read_manifest(checkpoint.folder)  # raises for what is not a checkpoint
+        target = target_class(self.to)
+        target.check_export(checkpoint, self.trust_remote_code)
+        report = inspect(checkpoint, verify=True)
+        report.exported, report.measurements, report.install = self.to, None, None
+        report.files, report.require, report.inputs = {}, [], {}
         report.command = ["hfquant", "export", "CHECKPOINT", "--to", self.to, "-o", "OUT"]
-        report.layers = [layer for layer in report.layers if layer.name in layout.formats]
-        for layer in report.layers:
-            names = (layer.name + suffix for suffix in ("", "_packed", "_scale"))
-            layer.bytes = sum(layout.tensors[name].nbytes for name in names if name in layout.tensors)
-            layer.format, layer.error = layout.formats[layer.name], None
-        report.float_layers += [
-            FloatLayer(name=n, bytes=layout.tensors[n].nbytes, reason=why) for n, why in layout.left_float.items()
-        ]
-        caveats = list(layout.caveats)
-        if layout.rounded_again:
-            caveats.append(
-                f"{layout.rounded_again} layers were rounded a second time, to plain int8 with a scale per row."
-            )
-        for caveat in caveats:
+        inherited = len(report.caveats)
+        target.export(checkpoint, report, folder, self.trust_remote_code)
+        for caveat in report.caveats[inherited:]:
             log.warning("%s", caveat)
-        report.caveats += caveats
         return report
 
-    def measure(self, report: Report, folder: Path) -> Report:
+    def measure(self, report: Report, folder: Path) -> None:
         if not self.benchmark:
             report.unmeasured = "the export ran with --no-benchmark"
         elif not (self.source or report.source.id):
             report.unmeasured = "the source is a local model, which --source did not name"
-        elif self.to == "compressed-tensors" and not find_spec("compressed_tensors"):
-            report.unmeasured = NO_LOADER
         else:
-            report.write(folder)
-            report = remeasure(
-                locate(folder), folder.parent, self.source, self.data, "cpu", False, self.trust_remote_code
-            )
-        write_card(report, folder)
-        return report
+            source = source_of(report, self.source, folder.parent, self.data, self.trust_remote_code)
+            runtime = runtime_class(self.to)(source, folder.parent)
+            report.unmeasured = runtime.obstacle(report) or ""
+            if not report.unmeasured:
+                runtime.measure(report, locate(folder), speed=True)

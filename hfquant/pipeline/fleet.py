@@ -14,9 +14,10 @@ from hfquant.common.yaml_file import Settings, read_yaml
 from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.hub.publish import Destination
 from hfquant.pipeline.convert import Conversion
-from hfquant.pipeline.source_model import DataOptions
-from hfquant.recipes.load import AnyRecipe, load_for_target
-from hfquant.recipes.schema import OneOrMany, Requirements
+from hfquant.recipes.schema import BaseRecipe, OneOrMany, Requirements
+from hfquant.targets import about
+from hfquant.targets.recipes import load_for_target
+from hfquant.workbench.source_model import DataOptions
 
 PLACEHOLDERS = ("owner", "name", "recipe")
 MAX_BYTES = 10_000_000
@@ -82,7 +83,7 @@ class Member:
     """One model of the fleet: a source, one of its recipes, and the repo that the result goes to."""
 
     entry: Entry
-    recipe: AnyRecipe
+    recipe: BaseRecipe
     repo: str
     folder: Path  # holds the fleet file, whose paths are relative to it
 
@@ -122,7 +123,7 @@ def _members(path: Path, overrides: Overrides) -> list[Member]:
     except ValidationError as error:
         raise InputError(f"{path.name} must hold `models:`, a list. {describe_invalid(error)}") from None
     folder = path.parent
-    recipe_named = cache(lambda name, to, base: load_for_target(name, to, _beside(folder, base), folder))
+    recipe_named = cache(lambda name, to, base: load_for_target(name, to, folder, gguf_base=_beside(folder, base)))
 
     members: list[Member] = []
     for number, own in enumerate(fleet.models, 1):
@@ -148,15 +149,15 @@ def _refuse_shared_destinations(members: list[Member], file_name: str) -> None:
     for member in members:
         place = (member.repo.casefold(), member.entry.branch or "main")
         if place in taken:
-            together = " For several GGUF types in one repo, write `recipes: Q4_K_M,Q8_0`, with no brackets."
+            together = " For several types in one repo, write `recipes: Q4_K_M,Q8_0`, with no brackets."
             raise InputError(
                 f"{file_name} sends two models to {member.repo}. Put {{name}} and {{recipe}} in the destination."
-                + (together if member.recipe.to == "gguf" else "")
+                + (together if about(member.recipe.to).types else "")
             )
         taken.add(place)
 
 
-def _repo(entry: Entry, recipe: AnyRecipe) -> str:
+def _repo(entry: Entry, recipe: BaseRecipe) -> str:
     owner, _, name = entry.source.rstrip("/").rpartition("/")
     try:
         fields = [part[1:] for part in string.Formatter().parse(entry.destination) if part[1] is not None]

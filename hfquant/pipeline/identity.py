@@ -6,14 +6,13 @@ import json
 from hfquant.hub.adapters import base_of, is_adapter
 from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ADAPTER_WEIGHTS, ModelFiles
-from hfquant.recipes.gguf import GgufRecipe
-from hfquant.recipes.load import AnyRecipe
+from hfquant.recipes.schema import BaseRecipe
 from hfquant.report.results import Report, Variant, digests
 
 
-def planned_report(files: ModelFiles, recipe: AnyRecipe, inputs: dict[str, str]) -> Report:
-    """The report's source, recipe and GGUF types, with no sizes or figures. Nothing is downloaded but configs."""
-    types = recipe.types if isinstance(recipe, GgufRecipe) else []
+def planned_report(files: ModelFiles, recipe: BaseRecipe, inputs: dict[str, str]) -> Report:
+    """The report's source, recipe and variants, with no sizes or figures. Nothing is downloaded but configs."""
+    types = recipe.variant_files(files.name).items()
     models = with_base(files)
     closed = {name: any(getattr(model.provenance, name) for model in models) for name in ("private", "gated")}
     return Report(
@@ -21,11 +20,11 @@ def planned_report(files: ModelFiles, recipe: AnyRecipe, inputs: dict[str, str])
         source=files.provenance.model_copy(update=closed),
         source_digest=source_digest(models),
         recipe=recipe.resolved(),
-        asked=recipe.resolved() | {"require": recipe.require} if recipe.search else {},
+        asked=recipe.resolved() | {"require": recipe.require} if recipe.searches else {},
         exported=recipe.to,
         source_bytes=0,
         weight_bytes=0,
-        variants=[Variant(name=name, label=name, file=f"{files.name}-{name}.gguf", bytes=0) for name in types],
+        variants=[Variant(name=name, label=name, file=file, bytes=0) for name, file in types],
         require=recipe.require,
         inputs=inputs,
     )

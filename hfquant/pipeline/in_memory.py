@@ -23,17 +23,17 @@ from hfquant.loader.quantizer import mark_quantized
 from hfquant.methods.base import Job
 from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.batches import Calibration, evaluating
-from hfquant.pipeline.sampled_text import calibration_mixture, require_real_images
-from hfquant.pipeline.stream_to_disk import require_finite_source
 from hfquant.recipes.execute import Calibrate, encode
-from hfquant.recipes.load import DEFAULT_RECIPE, load_recipe
 from hfquant.recipes.plan import Plan, make_plan
+from hfquant.targets.native.writer import require_finite_source
+from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Task, task_for
+from hfquant.workbench.sampled_text import calibration_mixture, require_real_images
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize(model: Model, recipe: RecipeLike = DEFAULT_RECIPE, *, calibration: DataLike | None = None) -> Model:
+def quantize(model: Model, recipe: RecipeLike = "int8-dynamic", *, calibration: DataLike | None = None) -> Model:
     """Quantizes a loaded model in place. If that fails, the model is left as it was.
 
     Args:

@@ -18,10 +18,9 @@ from hfquant.hub.adapters import base_of, is_adapter
 from hfquant.hub.model_files import ModelFiles
 from hfquant.hub.network import retrying, status_of
 from hfquant.pipeline.convert import Conversion
-from hfquant.pipeline.source_model import SourceModel
-from hfquant.recipes.gguf import GgufRecipe
 from hfquant.report.inherit import install_line
 from hfquant.report.results import digests
+from hfquant.workbench.source_model import SourceModel
 
 MEDIA_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
@@ -43,7 +42,7 @@ class InputDigests:
             "encoding": data.encoding,
             "trust_remote_code": "true" if conversion.trust_remote_code else None,
             "install_line": install_line(conversion.install) if conversion.install else None,
-            "gguf_base": _base_digest(conversion.recipe) if isinstance(conversion.recipe, GgufRecipe) else None,
+            **{key: _file_digest(key, name) for key, name in conversion.recipe.input_files.items()},
         }
         reads_media = any(name in model.listing for model in (files, base) if model for name in MEDIA_PROCESSORS)
         for key, given in (("calibration", data.calibration), ("eval_data", data.evaluation)):
@@ -64,12 +63,10 @@ class InputDigests:
         return replace(conversion, data=replace(data, calibration=first, evaluation=second))
 
 
-def _base_digest(recipe: GgufRecipe) -> str | None:
-    if recipe.gguf_base is None:
-        return None
-    path = Path(recipe.gguf_base).expanduser()
+def _file_digest(key: str, name: str) -> str:
+    path = Path(name).expanduser()
     if not path.is_file():
-        raise InputError(f"gguf_base {path} is not a file. Give the path of a float GGUF of the same model.")
+        raise InputError(f"{key} {path} is not a file.")
     return digests(path.parent, [path.name])[path.name]
 
 

@@ -10,8 +10,8 @@ from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.training.stages import Stages
 from hfquant.pipeline.in_memory import apply_plan, calibrator
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
+from hfquant.targets.recipes import load_recipe
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback, TrainerState

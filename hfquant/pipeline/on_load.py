@@ -7,7 +7,7 @@ from transformers.quantizers import HfQuantizer
 
 from hfquant.loader import internals
 from hfquant.pipeline.in_memory import quantize_in_place
-from hfquant.recipes.load import load_recipe
+from hfquant.targets.recipes import load_recipe
 
 
 class OnLoadQuantizer(HfQuantizer):

@@ -61,7 +61,7 @@ def check_output(output: Path, overwrite: bool, source: Path, planned: Report | 
         raise InputError(f"{output} is not empty, and holds no hfquant result. Choose another folder with -o.")
     kept = kept_variants(report, planned) if planned else []
     why = objection(report, planned) if planned else None
-    if not overwrite and (why or report.exported != "gguf" or not planned or kept != report.variants):
+    if not overwrite and (why or not (planned and planned.variants) or kept != report.variants):
         what = some(variant.file for variant in report.variants if variant not in kept)
         raise InputError(
             f"{output} holds an earlier result{f' {why}' if why else ''}. "

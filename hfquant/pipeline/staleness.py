@@ -9,12 +9,11 @@ from pydantic import ValidationError
 
 from hfquant.checkpoint.manifest import FORMAT_VERSION, Provenance
 from hfquant.hub.publish import Destination
-from hfquant.recipes.gguf import GgufRecipe
-from hfquant.recipes.load import AnyRecipe
 from hfquant.recipes.requirements import Requirement
+from hfquant.recipes.schema import BaseRecipe
 from hfquant.report.results import REPORT_FILE, Report
-from hfquant.report.succession import with_defaults
 from hfquant.report.variants import conversions
+from hfquant.targets.recipes import load_for_target
 
 INPUT_NAMES = {
     "base_model": "the adapter's base model",
@@ -30,7 +29,7 @@ INPUT_NAMES = {
 UNRECORDED = "unrecorded"  # in place of a digest
 
 
-def staleness(destination: Destination, source: Provenance, recipe: AnyRecipe, inputs: dict[str, str]) -> str | None:
+def staleness(destination: Destination, source: Provenance, recipe: BaseRecipe, inputs: dict[str, str]) -> str | None:
     """Why the repo needs a new conversion, or None if it is current. A current, open pull request also counts."""
     states = destination.states()
     if not states:
@@ -47,7 +46,7 @@ def staleness(destination: Destination, source: Provenance, recipe: AnyRecipe, i
 
 
 def _difference(
-    read: Callable[[str], dict[str, Any]], source: Provenance, recipe: AnyRecipe, inputs: dict[str, str]
+    read: Callable[[str], dict[str, Any]], source: Provenance, recipe: BaseRecipe, inputs: dict[str, str]
 ) -> str | None:
     record = _record(read)
     if record is None:
@@ -65,7 +64,7 @@ def _difference(
     if (own := _fleets_part(report, recipe)) is None:
         return "the recipe changed"
     report = own
-    if with_defaults(report.asked or (report.recipe if recipe.to else record.get("recipe"))) != recipe.resolved():
+    if _with_defaults(report.asked or (report.recipe if recipe.to else record.get("recipe"))) != recipe.resolved():
         return "the recipe changed"
     if not recipe.to and record.get("format_version") != FORMAT_VERSION:
         return "the format changed"
@@ -78,6 +77,14 @@ def _difference(
     return None
 
 
+def _with_defaults(recorded: Any) -> dict[str, Any] | None:
+    """A recorded recipe with today's defaults filled in, so that a new option does not make it another recipe."""
+    try:
+        return load_for_target(dict(recorded)).resolved()
+    except (TypeError, ValueError):
+        return None
+
+
 def _record(read: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
     """What names the repo's source and recipe: a checkpoint's manifest, or for another runtime the report."""
     manifest = read("config.json").get("quantization_config")
@@ -87,15 +94,15 @@ def _record(read: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
     return report if report.get("exported") and isinstance(report.get("source"), dict) else None
 
 
-def _fleets_part(report: Report, recipe: AnyRecipe) -> Report | None:
-    """The report of the conversion that made the fleet's GGUF types, beside which people may have added others."""
-    if not isinstance(recipe, GgufRecipe):
+def _fleets_part(report: Report, recipe: BaseRecipe) -> Report | None:
+    """The report of the conversion that made the fleet's types, beside which people may have added others."""
+    if not (types := recipe.variant_files(report.name).keys()):
         return report
-    found = (part for part in conversions(report) if [variant.name for variant in part.variants] == recipe.types)
+    found = (part for part in conversions(report) if {variant.name for variant in part.variants} == types)
     return next(found, None)
 
 
-def _requirements_differ(report: Report, recipe: AnyRecipe) -> bool:
+def _requirements_differ(report: Report, recipe: BaseRecipe) -> bool:
     """A new `expect` counts only if the model misses it, since built-in recipes may revise theirs in any release."""
     recorded = {str(Requirement.parse(text)) for text in report.asked.get("require", report.require)}
     if recorded != set(recipe.require):

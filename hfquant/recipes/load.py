@@ -5,73 +5,32 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from hfquant.common.resources import built_in_recipes
 from hfquant.common.yaml_file import read_yaml
-from hfquant.errors import InputError, describe_invalid, suggest
+from hfquant.errors import InputError, suggest
 from hfquant.methods.training import fairseq
-from hfquant.recipes.gguf import GgufRecipe
 from hfquant.recipes.schema import Recipe
-from hfquant.recipes.targets import DEFAULT_RECIPES, are_gguf_types, target_named
-
-DEFAULT_RECIPE = DEFAULT_RECIPES[None]
-
-AnyRecipe = Recipe | GgufRecipe
 
 
-def load_recipe(recipe: "str | PathLike[str] | dict[str, Any] | Recipe") -> Recipe:
-    """A recipe for hfquant's own checkpoint, from a built-in name, a file, or the mapping that a file would hold."""
-    if isinstance(recipe, Recipe):
-        return recipe
-    chosen = load_for_target(recipe)
-    if chosen.to or not isinstance(chosen, Recipe):
-        raise InputError(f"Recipe {chosen.name} has `to: {chosen.to}`, which only `convert` and `sync` can follow.")
-    return chosen
+def checkpoint_recipe(data: dict[str, Any], label: str, to: str | None) -> Recipe:
+    """A recipe in hfquant's own formats, from the keys of its file. `label` is what an error calls it."""
+    extended = _extended(fairseq.as_recipe(data) if fairseq.is_config(data) else data, label)
+    return Recipe.model_validate(extended | {"to": to})
 
 
-def load_for_target(
-    recipe: "str | PathLike[str] | dict[str, Any] | Recipe | None",
-    to: str | None = None,
-    gguf_base: str | PathLike[str] | None = None,
-    folder: Path = Path(),
-) -> AnyRecipe:
-    """A conversion's recipe: for the target `to`, or else for the one that the recipe itself names.
-
-    With no recipe, it is the target's default. A recipe file is looked for in `folder`.
-    """
-    to = None if to is None else target_named(to)
-    given = recipe.model_dump(exclude_unset=True) if isinstance(recipe, Recipe) else recipe
-    if isinstance(given, dict):
-        data, label = given, "The recipe"
-    else:
-        data, label = _read(DEFAULT_RECIPES[to] if given is None else given, to, folder)
-    own = None if data.get("to") is None else target_named(data["to"])
-    if to and own and own != to:
-        raise InputError(f"{label} has `to: {own}`, but the conversion is to {to}. Leave one of the two out.")
-    to = to or own
-    if to != "gguf" and (gguf_base is not None or data.get("types") is not None):
-        raise InputError(f"{'`types:`' if gguf_base is None else '--gguf-base'} needs --to gguf, or `to: gguf`.")
-    try:
-        if to == "gguf":
-            base = {} if gguf_base is None else {"gguf_base": os.fspath(gguf_base)}
-            return _named(GgufRecipe.model_validate(data | base | {"to": to}))
-        extended = _extended(fairseq.as_recipe(data) if fairseq.is_config(data) else data, label)
-        return Recipe.model_validate(extended | {"to": to})
-    except ValidationError as error:
-        raise InputError(f"{label}: {describe_invalid(error)}") from None
+def built_in_recipe(name: str) -> Recipe:
+    return checkpoint_recipe(read_yaml(built_in_recipes()[name]), name, None)
 
 
-def _read(recipe: str | PathLike[str], to: str | None, folder: Path) -> tuple[dict[str, Any], str]:
+def recipe_file(recipe: str | PathLike[str], folder: Path) -> tuple[Path, bool]:
+    """The file of a built-in recipe's name, or else that path in `folder`, and whether there is such a file."""
+    path = built_in_recipes().get(str(recipe).lower()) or folder / Path(recipe).expanduser()
+    return path, os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112 (Path raises on a long name)
+
+
+def read_recipe(recipe: str | PathLike[str], folder: Path) -> tuple[dict[str, Any], str]:
     """The recipe's keys, and what to call it in an error."""
-    text, built_in = str(recipe), built_in_recipes()
-    path = built_in.get(text.lower()) or folder / Path(recipe).expanduser()
-    is_file = os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112 (Path raises on a long name)
-    looks_like_a_file = is_file or path.suffix.lower() in (".yaml", ".yml", ".json")
-    if to == "gguf" and (are_gguf_types(text) or text.lower() in built_in or not looks_like_a_file):
-        return {"types": text}, "The recipe"
-    if not is_file and are_gguf_types(text):
-        raise InputError(f"{text} is for GGUF files. Use it with `hfquant convert --to gguf`, or with `to: gguf`.")
+    (path, is_file), built_in = recipe_file(recipe, folder), built_in_recipes()
     if not is_file:
         raise InputError(f"{recipe} is neither a recipe file nor a built-in recipe. {suggest(path.stem, built_in)}")
     data = read_yaml(path)
@@ -79,13 +38,6 @@ def _read(recipe: str | PathLike[str], to: str | None, folder: Path) -> tuple[di
         raise InputError(f"{path.name} must hold keys and values, such as `method: int8`.")
     name = "".join(letter if letter.isascii() and letter.isalnum() else "-" for letter in path.stem)[:64]
     return {"name": name.strip("-") or "custom", **data}, path.name
-
-
-def _named(recipe: GgufRecipe) -> GgufRecipe:
-    """A recipe with no name takes that of its type, or GGUF if it has several."""
-    if "name" in recipe.model_fields_set:
-        return recipe
-    return recipe.model_copy(update={"name": "GGUF" if recipe.types[1:] else recipe.types[0]})
 
 
 def _extended(data: dict[str, Any], label: str) -> dict[str, Any]:

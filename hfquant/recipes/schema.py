@@ -114,6 +114,20 @@ class BaseRecipe(Settings):
         return self.model_copy(update={"effort": effort}) if effort else self
 
     @property
+    def searches(self) -> bool:
+        """Whether a search chooses each weight's format, as for `auto`."""
+        return False
+
+    @property
+    def input_files(self) -> dict[str, str]:
+        """The files besides the source and the data that the result depends on, by the key that names each."""
+        return {}
+
+    def variant_files(self, model: str) -> dict[str, str]:
+        """For a recipe that makes several files of the whole model, each one's name by its type."""
+        return {}
+
+    @property
     def required_figures(self) -> set[str]:
         return {Requirement.parse(text).figure for text in self.require}
 
@@ -145,6 +159,10 @@ class Recipe(BaseRecipe):
         for rule in self.rules:
             build_method(rule.method or self.method, rule.options)
         return self
+
+    @property
+    def searches(self) -> bool:
+        return self.search
 
     def method_for(self, weight: Traits) -> Method | None:
         """The weight's method, or None if it stays float.

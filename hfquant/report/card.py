@@ -20,14 +20,13 @@ from hfquant.errors import InputError
 from hfquant.report import table, variants
 from hfquant.report.card_edits import check_card, mark_card, merge_card
 from hfquant.report.inherit import MAX_CARD_BYTES
-from hfquant.report.results import REPORT_FILE, Layer, Report, Variant, digests, visible_names
+from hfquant.report.results import REPORT_FILE, Layer, Report, digests, visible_names
 from hfquant.tasks import Task
 
 CARD_FILE = "README.md"
 PLOTS = {"before_and_after": "hfquant_summary.svg", "layers": "hfquant_layers.svg", "variants": "hfquant_files.svg"}
 HERE = "."  # the model's id in a card, until a push replaces it with the repo's name
 SOME_REPO = "OWNER/REPO"  # the same, in the commands that can only fetch from the Hub
-TORCH_TAGS = ("transformers", "sentence-transformers", "safetensors", "pytorch", "text-embeddings-inference")
 
 
 def write_card(report: Report, folder: Path, written: Iterable[str] | None = None) -> None:
@@ -162,13 +161,10 @@ def _metadata(report: Report) -> ModelCardData:
     tags = data.pop("tags", [])
     own = [report.exported] if report.exported else ["hfquant", str(report.recipe.get("method"))]
     data["tags"] = [*([tags] if isinstance(tags, str) else tags), *own]
-    if report.variants:  # the Hub would offer snippets for the source's libraries, which cannot load these files
-        data["tags"] = [*(tag for tag in data["tags"] if tag not in TORCH_TAGS), "llama.cpp", "hfquant"]
-        data["library_name"] = report.exported
-    elif report.exported == "onnx":
-        clients = ["transformers.js"] if report.javascript else []
-        kept = (tag for tag in data["tags"] if tag not in TORCH_TAGS or tag == "sentence-transformers")
-        data |= {"tags": [*kept, *clients, "hfquant"], "library_name": report.exported}
+    packaging = report.packaging
+    data["tags"] = [*(tag for tag in data["tags"] if tag not in packaging.dropped_tags), *packaging.tags]
+    if packaging.library:
+        data["library_name"] = packaging.library
     elif data.get("library_name") != "sentence-transformers":
         data["library_name"] = "transformers"
     if report.source.id:
@@ -201,21 +197,6 @@ def usage_snippet(task: Task, loader: str | None, trust_remote_code: bool) -> st
     if trust_remote_code:
         statements = [re.sub(r"\(model_id(?=[,)])", "(model_id, trust_remote_code=True", line) for line in statements]
     return "\n".join([*([] if loader else ["import hfquant"]), *imports, "", f'model_id = "{HERE}"', *statements])
-
-
-def gguf_usage(variant: Variant, embeds: bool, chats: bool, pooling: list[str]) -> str:
-    """The card's commands for one GGUF file. `pooling` holds llama.cpp's options for a file that names none."""
-    remote, sentence = f"{SOME_REPO}:{variant.label}", '"The ferry leaves at noon."'
-    if embeds:
-        options = "".join(f" {word}" for word in pooling)
-        lines = [] if pooling else [f"ollama run hf.co/{remote} {sentence}"]
-        lines += [f"llama-server -hf {remote} --embeddings{options}"]
-        lines += [f"llama-embedding -m {variant.file}{options} -p {sentence}  # the downloaded file"]
-    else:
-        lines = [f"ollama run hf.co/{remote}", f"llama-cli -hf {remote}"]
-        lines += [] if chats else [f"llama-completion -hf {remote} -n 64 -p {sentence}  # it has no chat template"]
-        lines += [f"llama-cli -m {variant.file}  # the downloaded file"]
-    return "\n".join(lines)
 
 
 def for_repo(card: str, repo: str) -> str:

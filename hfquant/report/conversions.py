@@ -10,7 +10,6 @@ import yaml
 
 from hfquant.common.progress import log
 from hfquant.errors import some
-from hfquant.recipes.targets import GGUF_TYPES
 from hfquant.report.card import CARD_FILE, PLOTS, SOME_REPO, render
 from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Origin, Report, Variant, digests
 from hfquant.report.succession import AUTO
@@ -54,8 +53,7 @@ def _with_origins(report: Report, variants: list[Variant]) -> list[Variant]:
 
 def _listing(report: Report, variants: list[Variant], files: dict[str, str]) -> Report:
     """`report` with these variants. As a whole it has the settings and figures of the one that its card recommends."""
-    places = {name: place for place, name in enumerate(GGUF_TYPES)}
-    variants = sorted(variants, key=lambda variant: places.get(variant.name, len(places)))
+    variants = sorted(variants, key=lambda variant: (-variant.bytes, variant.name))
     whole = report.model_copy(update={"variants": variants, "files": files})
     before, lead = recommend(report).variant, recommend(whole).variant
     assert lead.origin is not None
@@ -64,7 +62,8 @@ def _listing(report: Report, variants: list[Variant], files: dict[str, str]) -> 
     return whole.model_copy(
         update={
             **dict(lead.origin),
-            "recipe": lead.origin.recipe | {"name": "GGUF" if types[1:] else types[0], "types": types},
+            "recipe": lead.origin.recipe
+            | {"name": str(report.exported).upper() if types[1:] else types[0], "types": types},
             "caveats": list(dict.fromkeys(caveat for part in whole.parts for caveat in part.caveats)),
             "usage": usage.replace(f"{SOME_REPO}:{before.label}", f"{SOME_REPO}:{lead.label}"),
             "weight_bytes": lead.bytes,

@@ -8,7 +8,7 @@ from hfquant.checkpoint.reader import Stored, open_tensors, read_json, weight_fi
 from hfquant.checkpoint.verify import check_headers
 from hfquant.common.progress import log
 from hfquant.errors import CheckpointError, InputError, some
-from hfquant.report.results import FloatLayer, Layer, Report, weight_bytes
+from hfquant.report.results import FloatLayer, Layer, Report
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -23,7 +23,9 @@ def describe_folder(folder: Path, verify: bool = False) -> Report:
     if report is None or not report.exported:
         manifest, tensors = read_manifest(folder), open_tensors(weight_files(folder))
         check_headers(manifest, tensors)
-        report = report or describe_manifest(folder.resolve().name, manifest, tensors, weight_bytes(folder))
+        if report is None:
+            report = describe_manifest(folder.resolve().name, manifest, tensors, 0)
+            report.count_weight_bytes(folder)
     if verify:
         verify_files(report, folder)
     return report

@@ -16,12 +16,10 @@ from hfquant.data.samples import counted
 from hfquant.errors import CheckpointError, describe_invalid
 from hfquant.recipes.figures import QUALITY, SPEEDS, metric_figures
 from hfquant.recipes.requirements import Requirement
+from hfquant.report.migration import migrated
 
 REPORT_FILE = "hfquant_report.json"
 RECIPE_FILE = "hfquant_recipe.yaml"
-ONNX_FILE = "onnx/model.onnx"
-ONNX_DATA = f"{ONNX_FILE}_data"  # the weights of a graph that is too large for one file
-ONNX_COPY = "onnx/model_quantized.onnx"  # the same bytes, under the name that transformers.js looks for in a browser
 
 
 class Timing(BaseModel):
@@ -180,6 +178,16 @@ class Check(BaseModel):
         return f"{self.requirement} ({outcome})"
 
 
+class Packaging(BaseModel):
+    """How a target's files differ from a transformers repo's: to the Hub, and in which of them hold the weights."""
+
+    library: str | None = None  # the Hub's `library_name`, if transformers cannot load the files
+    tags: list[str] = []
+    dropped_tags: list[str] = []  # of the source, for which the Hub would offer snippets that do not work
+    weight_files: list[str] = []  # besides safetensors and variants
+    copies: list[str] = []  # of a weight file, under a second name. They add nothing to a download
+
+
 class Report(BaseModel):
     hfquant_version: str = __version__
     name: str
@@ -188,17 +196,19 @@ class Report(BaseModel):
     recipe: dict[str, Any]
     asked: dict[str, Any] = {}  # the user's recipe, if it was `auto` and `recipe` is what the search chose
     exported: str | None = None
+    packaging: Packaging = Packaging()
     caveats: list[str] = []
     command: list[str] = []
     calibration: str | None = None
     only_ranges: bool = False  # the calibration data set only the output embeddings' ranges, not the weights
     metadata: dict[str, str | list[str]] = {}  # inherited from the source's card
     usage: str = ""
-    javascript: str = ""  # a second snippet, for an ONNX repo
+    javascript: str = ""  # a second snippet, for a repo that JavaScript can load
     install: str | None = None
 
     source_bytes: int
     weight_bytes: int
+    is_estimate: bool = False  # whether a dry run could only estimate `weight_bytes`
     layers: list[Layer] = []
     float_layers: list[FloatLayer] = []
     dropped: list[str] = []
@@ -210,6 +220,17 @@ class Report(BaseModel):
     inputs: dict[str, str] = {}  # digests of the data, and the settings, by which `sync` tells that a repo is current
     files: dict[str, str] = {}  # the SHA-256 of each file that hfquant wrote, except this report
     added: list[str] = []  # weight files in `files` that were measured, but that a person put there
+
+    @classmethod
+    def unnamed(cls, **known: Any) -> "Report":
+        return cls.model_validate(
+            {"name": "unnamed", "source": {}, "recipe": {}, "source_bytes": 0, "weight_bytes": 0} | known
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, data: Any) -> Any:
+        return migrated(data)
 
     @field_validator("files")
     @classmethod
@@ -237,9 +258,15 @@ class Report(BaseModel):
         return list(map(self.of, self.variants)) or [self]
 
     def is_weights(self, name: str) -> bool:
-        if self.exported == "onnx" and name in (ONNX_FILE, ONNX_DATA, ONNX_COPY):
+        if name in (*self.packaging.weight_files, *self.packaging.copies):
             return True
         return any(name == variant.file for variant in self.variants) or name.endswith(".safetensors")
+
+    def count_weight_bytes(self, folder: Path) -> None:
+        """Sets `weight_bytes` to the size of the folder's weight files. Variants each have a size of their own."""
+        if not self.variants:
+            names = (n for n in visible_names(folder) if self.is_weights(n) and n not in self.packaging.copies)
+            self.weight_bytes = sum((folder / name).stat().st_size for name in names)
 
     @property
     def figures(self) -> dict[str, float]:
@@ -331,13 +358,6 @@ def visible_names(folder: Path) -> list[str]:
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
     litter = (".", "__pycache__", "Thumbs.db", "desktop.ini")
     return [name.as_posix() for name in names if not any(part.startswith(litter) for part in name.parts)]
-
-
-def weight_bytes(folder: Path, exported: str | None = None) -> int:
-    """An ONNX graph counts once, since a client fetches only one of its two names."""
-    graph = (ONNX_FILE, ONNX_DATA) if exported == "onnx" else ()
-    names = (name for name in visible_names(folder) if name.endswith(".safetensors") or name in graph)
-    return sum((folder / name).stat().st_size for name in names)
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

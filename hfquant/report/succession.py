@@ -6,7 +6,7 @@ the same source, target and recipe. `sync` may also replace what it made itself.
 
 from typing import Any
 
-from hfquant.recipes.load import load_for_target
+from hfquant.recipes.load import checkpoint_recipe
 from hfquant.report.results import Report, Variant
 
 SYNCED_TO = "destination"  # the key in `Report.inputs` that marks a result as sync's, with the repo that it is for
@@ -90,14 +90,9 @@ def _is_repeat(earlier: Report, new: Report) -> bool:
 
 def _format(report: Report) -> dict[str, Any]:
     """What a recipe says of how the weights are stored, with the goal of a search."""
-    recipe = with_defaults(report.asked or report.recipe) or report.recipe
+    try:  # with today's defaults filled in, so that a new option does not make it another recipe
+        recipe = checkpoint_recipe(report.asked or report.recipe, "The recipe", report.exported).resolved()
+    except (TypeError, ValueError):
+        recipe = report.recipe
     goal = {"require": sorted(report.asked.get("require", ()))}
     return {key: value for key, value in recipe.items() if key not in ("name", "to", *CALIBRATION_KEYS)} | goal
-
-
-def with_defaults(recorded: Any) -> dict[str, Any] | None:
-    """A recorded recipe with today's defaults filled in, so that a new option does not make it another recipe."""
-    try:
-        return load_for_target(dict(recorded)).resolved()
-    except (TypeError, ValueError):
-        return None

@@ -15,11 +15,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_CLASSES
 
 from hfquant.checkpoint.reader import open_tensors, weight_files
-from hfquant.exports.gguf.describe import describe
-from hfquant.exports.gguf.writer import GgufWriter
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.source.client import Client
+from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.file.writer import GgufWriter
 
 PROSE = "The ferry leaves at noon, and it's 1234567 metres to the island. WE'LL see McDonald's boat; they've said so."
 CODE = 'def f(x):\n    if x >= 10_000:\n\t\treturn {"a": [1, 2.50]}  # and/or\r\n\n\n  print(f"{x!r}")   ;//\n/ end'

@@ -27,8 +27,8 @@ def encode(name, weight, x=None, **options):
     from hfquant.methods.base import Job
     from hfquant.pipeline.in_memory import calibrator
     from hfquant.recipes.execute import encode
-    from hfquant.recipes.load import load_recipe
     from hfquant.recipes.plan import Plan
+    from hfquant.targets.recipes import load_recipe
 
     model = torch.nn.Sequential(torch.nn.Linear(*reversed(weight.shape), bias=False))
     model[0].weight.data = weight

@@ -12,8 +12,8 @@ import yaml
 from hub_rules import card_errors
 
 import hfquant
-from hfquant.pipeline.gguf import llama_cpp
 from hfquant.report.results import Report
+from hfquant.targets.gguf.runtime import llama_cpp
 
 GGUF = ("--to", "gguf", "--no-benchmark", "--recipe")
 

@@ -25,9 +25,9 @@ from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.gptq import Gptq
 from hfquant.methods.int4 import RoundInt4
 from hfquant.pipeline.in_memory import calibrator
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.static_ranges import settle_ranges
+from hfquant.targets.recipes import load_recipe
 
 DATA = [normal(96, 64, seed=seed) for seed in range(3)]
 

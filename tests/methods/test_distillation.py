@@ -15,8 +15,8 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import effort
 from hfquant.methods.training import distillation
 from hfquant.methods.training.loop import Training
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
+from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Batch
 
 RECIPE = {"extends": "pq-2bit", "effort": "high", "calibration_tokens": 6144, "options": {"correct_drift": False}}

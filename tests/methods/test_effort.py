@@ -13,9 +13,9 @@ import transformers as tf
 import hfquant
 from hfquant.layers.find import distinct, find_weights, tied_groups
 from hfquant.methods.calibration import effort, sequential
-from hfquant.pipeline.source_model import SourceModel
 from hfquant.recipes import execute
 from hfquant.report.results import Report
+from hfquant.workbench.source_model import SourceModel
 
 SHAPES = {
     "135M": (576, 1536, 30, 9, 3, 49152),

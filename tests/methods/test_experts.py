@@ -11,8 +11,8 @@ import hfquant
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import experts
 from hfquant.pipeline.in_memory import calibrator
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
+from hfquant.targets.recipes import load_recipe
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

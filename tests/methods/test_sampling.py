@@ -11,9 +11,9 @@ import hfquant
 from hfquant.data.built_in import built_in_openings, built_in_text
 from hfquant.hub.model_files import locate
 from hfquant.methods.calibration import sampling
-from hfquant.pipeline.source_model import DataOptions, open_source
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
+from hfquant.workbench.source_model import DataOptions, open_source
 
 RECIPE = {"extends": "int4", "calibration_tokens": 512}
 

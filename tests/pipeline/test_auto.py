@@ -12,14 +12,15 @@ import transformers
 import hfquant
 from hfquant.formats import Matrix
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.methods.allocation import Allocator
 from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.pipeline.auto import search
-from hfquant.pipeline.auto.allocation import Allocator, ladder
 from hfquant.pipeline.in_memory import calibrator
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.report.bench import Bench
+from hfquant.targets.native import ladder as native_ladder
+from hfquant.targets.native.ladder import costs, ladder
+from hfquant.targets.recipes import load_recipe
 from hfquant.tasks.outputs import Outputs, divergence
 
 AUTO = {"extends": "auto", "calibration_tokens": 1024}
@@ -100,7 +101,7 @@ def test_outliers_are_worth_most_in_a_matrix_that_has_one():
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
     model[1].weight.data[3, 5] = 2.0
     jobs = make_plan(FloatWeights.in_memory(model), load_recipe("auto")).jobs
-    allocator = Allocator.of(jobs, {job.weight.name: Sensitivity(1.0, 1.0) for job in jobs})
+    allocator = costs(jobs, {job.weight.name: Sensitivity(1.0, 1.0) for job in jobs})
     for budget in (30_000, 48_000, 56_000):
         method, options = ladder()[allocator.solve(budget)[1]]
         assert method == "trellis" or options["outliers"] == 1  # a trellis widens the row's scale to reach it
@@ -126,7 +127,7 @@ def test_a_size_is_met_in_real_bytes_and_the_saved_recipe_reproduces_it(source, 
 @pytest.mark.parametrize("benchmark", [True, False])
 def test_a_lone_candidate_is_measured_once(source, tmp_path, monkeypatch, benchmark):
     calls, fidelity = [], Bench.fidelity
-    monkeypatch.setattr(search, "SINGLE_RECIPES", ())
+    monkeypatch.setattr(native_ladder, "SINGLE_RECIPES", ())
     monkeypatch.setattr(Bench, "fidelity", lambda *given: calls.append(1) or fidelity(*given))
     result = hfquant.convert(source("llama"), AUTO, tmp_path / "out", max_size="95kB", benchmark=benchmark)
     assert len(calls) == 1 and ("kl" in result.figures) == benchmark
@@ -149,7 +150,7 @@ def test_an_impossible_budget_is_refused_with_the_nearest(source, run):
 
 
 def test_compare_loads_the_source_once_for_one_table_and_one_plot(source, run, tmp_path, monkeypatch):
-    from hfquant.pipeline.source_model import SourceModel
+    from hfquant.workbench.source_model import SourceModel
 
     load, loaded = SourceModel.load, []
     monkeypatch.setattr(

@@ -110,7 +110,7 @@ def test_a_folder_with_no_tokenizer_converts_and_says_what_it_could_not_measure(
 
 def test_a_source_too_large_for_memory_is_measured_from_disk(source, converted, tmp_path, monkeypatch):
     expected = Report.read(converted("llama", benchmark=True)).figures["kl"]
-    monkeypatch.setattr("hfquant.pipeline.source_model.free_memory", lambda: 0)
+    monkeypatch.setattr("hfquant.workbench.source_model.free_memory", lambda: 0)
     result = hfquant.convert(source("llama"), output=tmp_path / "out")
     assert result.figures["kl"] == pytest.approx(expected, rel=0.01) and "speedup" not in result.figures
     assert "does not fit" in (result.folder / "README.md").read_text()

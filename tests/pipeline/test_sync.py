@@ -16,8 +16,8 @@ from hfquant.hub.model_files import locate
 from hfquant.pipeline.convert import Conversion
 from hfquant.pipeline.fleet import read_fleet
 from hfquant.pipeline.input_digests import InputDigests
-from hfquant.pipeline.source_model import DataOptions
-from hfquant.recipes.load import load_recipe
+from hfquant.targets.recipes import load_recipe
+from hfquant.workbench.source_model import DataOptions
 
 FLEET = """
 defaults:
@@ -260,7 +260,7 @@ def test_a_failed_upload_keeps_the_folder_and_says_how_to_push_it(hub, fleet, ru
 def test_a_large_fleet_loads_each_recipe_once_and_has_a_limit(tmp_path, monkeypatch):
     loaded, path = [], tmp_path / "models.yaml"
     monkeypatch.setattr(
-        "hfquant.pipeline.fleet.load_for_target", lambda name, *rest: loaded.append(name) or load_recipe(name)
+        "hfquant.pipeline.fleet.load_for_target", lambda name, *rest, **files: loaded.append(name) or load_recipe(name)
     )
     entry = (
         "- {{source: a/m{0}, destination: me/m{0}, recipes: [int4], require: [kl<1], encoding: gbk, private: true}}\n"

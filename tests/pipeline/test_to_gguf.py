@@ -18,9 +18,10 @@ import hfquant
 from hfquant.data import built_in_text
 from hfquant.data.built_in import KINDS
 from hfquant.errors import HfquantError, InputError
-from hfquant.exports.gguf.describe import describe
-from hfquant.pipeline.gguf import build, llama_cpp
 from hfquant.report.results import Report
+from hfquant.targets.gguf import target as build
+from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.runtime import llama_cpp
 from hfquant.tasks.outputs import kl_divergence, token_losses
 
 TO = ("--to", "gguf")
@@ -128,7 +129,7 @@ def test_auto_aims_at_a_kind_of_text_or_at_a_drop(model, run, goal, bound):
     source = taught(model("llama"), Path("own.txt").read_text()) if "drop" in goal else model("llama")
     done = run("convert", source, *TO, *options, "-o", "out", "--json")
     figures = done.json["figures"]
-    assert figures[goal] <= bound and f"MB, {goal} {figures[goal]:.4g}" in done.err
+    assert figures[goal] <= bound and re.search(rf"Tried .* MB: .*{goal} {figures[goal]:.4g}", done.err)
     assert figures["compression"] > 2.5 and set(KIND_FIGURES) <= figures.keys()
     assert "probe text. The other figures are on own.txt" in Path("out/README.md").read_text()
 

@@ -20,11 +20,11 @@ import hfquant
 from hfquant.data.built_in.pairs import built_in_pairs
 from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
-from hfquant.pipeline.onnx import repo
-from hfquant.pipeline.onnx.check import check_graph, run_probes
-from hfquant.pipeline.onnx.processor_files import complete_image_processor, token_limit, write_tokenizer
-from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.results import Report
+from hfquant.targets.onnx import repo
+from hfquant.targets.onnx.check import check_graph, run_probes
+from hfquant.targets.onnx.processor_files import complete_image_processor, token_limit, write_tokenizer
+from hfquant.workbench.source_model import SourceModel
 
 TO = ("--to", "onnx")
 TEXTS = ["The ferry leaves at noon.", "The boat sails at twelve."]
@@ -154,7 +154,7 @@ def test_an_export_refuses_a_generative_model_and_a_float_one(source, converted,
 
 
 def test_a_large_model_keeps_its_weights_beside_the_graph(source, run, monkeypatch):
-    monkeypatch.setattr("hfquant.exports.onnx.write.LARGEST_FILE", 0)
+    monkeypatch.setattr("hfquant.targets.onnx.graph.write.LARGEST_FILE", 0)
     figures = run("convert", source("answers"), *TO, "-o", "out", "--json").json["figures"]
     sizes = {path.name: path.stat().st_size for path in Path("out/onnx").iterdir()}
     assert sizes.keys() == {"model.onnx", "model.onnx_data"} and figures["megabytes"] == sum(sizes.values()) / 1e6

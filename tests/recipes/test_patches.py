@@ -6,8 +6,8 @@ import transformers as tf
 
 import hfquant
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
+from hfquant.targets.recipes import load_recipe
 
 SIZES = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
 MODELS = {

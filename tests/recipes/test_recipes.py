@@ -4,9 +4,9 @@ import tiny
 import hfquant
 from hfquant.common.resources import built_in_recipes
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.requirements import size_limit
+from hfquant.targets.recipes import load_recipe
 
 
 def formats(recipe, kind="llama"):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from hfquant import InputError
 from hfquant.recipes.figures import FIGURES, drop
-from hfquant.recipes.load import load_recipe
 from hfquant.recipes.requirements import COMPARISONS, Requirement
+from hfquant.targets.recipes import load_recipe
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import yaml
 
 import hfquant
 from hfquant.errors import InputError
-from hfquant.exports.gguf.mixes import MIXES
 from hfquant.pipeline.fleet import read_fleet
-from hfquant.recipes.load import load_for_target
-from hfquant.recipes.targets import GGUF_TYPES
+from hfquant.targets.gguf import GGUF_TYPES
+from hfquant.targets.gguf.file.mixes import MIXES
+from hfquant.targets.recipes import load_for_target
 
 
 def test_the_types_that_a_recipe_may_name_are_those_that_can_be_written():

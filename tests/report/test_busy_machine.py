@@ -13,10 +13,10 @@ import pytest
 import tiny
 
 import hfquant
-from hfquant.pipeline.gguf import llama_cpp
 from hfquant.report import machine_load, timing
 from hfquant.report.machine_load import BusyError, CpuAccounts, LoadWatch, disturbance
 from hfquant.report.results import Report
+from hfquant.targets.gguf.runtime import llama_cpp
 from hfquant.tasks.base import Workload
 
 TOLERATED = machine_load.TOLERATED  # read before conftest.py lifts it

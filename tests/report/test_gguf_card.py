@@ -10,9 +10,10 @@ from markdown_it import MarkdownIt
 from hfquant.checkpoint.manifest import Provenance
 from hfquant.cli.terminal import print_report
 from hfquant.report import variants
-from hfquant.report.card import for_repo, gguf_usage, render, write_card
+from hfquant.report.card import for_repo, render, write_card
 from hfquant.report.card_edits import merge_card
 from hfquant.report.results import Layer, Measurements, Report, Variant
+from hfquant.targets.gguf.runtime.usage import gguf_usage
 
 MEGABYTES = {"F16": 270, "Q8_0": 145, "Q4_K_M": 105, "Q2_K": 88}
 

@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 import hfquant
 from hfquant.data.samples import Sample, Samples
 from hfquant.hub.model_files import locate
-from hfquant.pipeline.gguf import llama_cpp
-from hfquant.pipeline.onnx.plan import exported_part
-from hfquant.pipeline.onnx.processor_files import token_limit, write_tokenizer
-from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.results import Report
+from hfquant.targets.gguf.runtime import llama_cpp
+from hfquant.targets.onnx.plan import exported_part
+from hfquant.targets.onnx.processor_files import token_limit, write_tokenizer
 from hfquant.tasks import task_for
+from hfquant.workbench.source_model import SourceModel
 
 TEXTS = ["the first one", "and a second , which is longer than the first ."]
 HEADS = {

@@ -23,10 +23,10 @@ from hfquant.hub.model_files import locate
 from hfquant.pipeline.convert import Conversion
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.pipeline.input_digests import InputDigests
-from hfquant.pipeline.source_model import DataOptions
-from hfquant.recipes.load import load_recipe
+from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import task_for
 from hfquant.tasks.inputs.modalities import Images
+from hfquant.workbench.source_model import DataOptions
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 VISION = {**tiny.SIZES, "image_size": 32, "patch_size": 8}

@@ -1,1 +1,0 @@
-"""GGUF files for llama.cpp, Ollama and LM Studio. It needs the `gguf` extra."""

@@ -1,0 +1,139 @@
+"""What each target provides: a `Target` that writes its files, a `Runtime` that runs them, and perhaps a `Ladder`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from hfquant.common.resources import built_in_recipes
+from hfquant.errors import InputError
+from hfquant.hub.model_files import ModelFiles
+from hfquant.methods.allocation import Allocator
+from hfquant.recipes.schema import BaseRecipe
+from hfquant.report.results import RECIPE_FILE, Report
+from hfquant.targets import runtime_class
+from hfquant.targets.recipes import load_for_target
+from hfquant.workbench.source_model import SourceModel
+
+OwnRecipe = TypeVar("OwnRecipe", bound=BaseRecipe)
+
+
+class Runtime(ABC):
+    """Runs a target's files beside their source. `scratch` is a folder for its own use."""
+
+    has_gpu = False  # whether `time_on_gpu` works
+
+    def __init__(self, source: SourceModel, scratch: Path) -> None:
+        self.source, self.scratch = source, scratch
+
+    @property
+    def figures(self) -> tuple[str, ...]:
+        """Those that it can measure, apart from the sizes, and from the task's metrics and parts."""
+        return ("speedup", *self.source.task.figures)
+
+    def check(self, required: set[str], measures: bool) -> None:  # noqa: B027
+        """Raises, before the conversion, for a `required` figure or for data that could not be measured after it."""
+
+    def obstacle(self, report: Report) -> str | None:
+        """Why the files that `report` describes cannot be run on this machine, if they cannot."""
+        return None
+
+    @abstractmethod
+    def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
+        """Gives `report` the measurements of the files as they are now."""
+
+    def quality(self, report: Report, folder: Path, parts: bool) -> dict[str, float]:
+        """Fidelity and the task's metrics alone, for a search. Without `parts`, `code_kl` may be left out."""
+        raise NotImplementedError
+
+    def time_on_gpu(self, report: Report, result: ModelFiles) -> None:
+        """Adds a timing on the GPU to the report's measurements."""
+        raise NotImplementedError
+
+
+class Target(ABC, Generic[OwnRecipe]):
+    """One recipe on one source model, for one runtime."""
+
+    subject = ""  # what an error calls the result, if not by the source's task
+
+    def __init__(self, source: SourceModel, recipe: OwnRecipe) -> None:
+        self.source, self.recipe = source, recipe
+
+    @abstractmethod
+    def check(self) -> int:
+        """Raises any error that can be found before the weights are downloaded. Returns the disk space to allow."""
+
+    @property
+    @abstractmethod
+    def uses_calibration(self) -> bool:
+        """Whether the user's calibration data would change the weights."""
+
+    @abstractmethod
+    def preview(self, report: Report) -> None:
+        """Gives `report` the layers and sizes that `write` would, worked out without the weights."""
+
+    @abstractmethod
+    def write(self, report: Report, folder: Path) -> None:
+        """Calibrates, rounds, writes and verifies the files, and describes them in `report`.
+
+        The folder's parent is scratch space.
+        """
+
+    def finishes(self, benchmark: bool) -> bool:
+        """Whether `finish` has work to do."""
+        return False
+
+    def finish(self, report: Report, folder: Path) -> None:
+        """Adds to the written files what can only be had by running them."""
+
+    def runtime(self, scratch: Path) -> Runtime:
+        return runtime_class(self.recipe.to)(self.source, scratch)
+
+    def ladder(self, scratch: Path) -> "Ladder":
+        """The formats that `auto` chooses among."""
+        raise InputError(f"Recipe {self.recipe.name} chooses among formats that {self.recipe.to} lacks.")
+
+    def options(self, effort: str | None) -> list[str]:
+        """The command line's words for this recipe. They name the effort, since another machine's may differ."""
+        name, to = self.recipe.name, self.recipe.to
+        built_in = load_for_target(name, to).with_effort(self.recipe.effort) if name in built_in_recipes() else None
+        is_built_in = built_in is not None and built_in.resolved() == self.recipe.resolved()
+        options = [*(["--to", to] if to else []), "--recipe", name if is_built_in else RECIPE_FILE]
+        return options + (["--effort", effort] if effort else [])
+
+    @classmethod
+    def check_export(cls, checkpoint: ModelFiles, trust_remote_code: bool) -> None:
+        """Raises for a checkpoint that `export` cannot write, before its weights are downloaded."""
+
+    @classmethod
+    def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
+        """Writes a finished checkpoint out for this runtime, and makes its `report` that of the export."""
+        raise NotImplementedError
+
+
+class Ladder(ABC):
+    """The formats that a target can give each weight, about from the smallest up. A *choice* holds each one's rung."""
+
+    middling_rung: int  # of about five bits, where a search starts if its goal says nothing of the divergence
+
+    @abstractmethod
+    def smallest_bytes(self) -> int:
+        """The size of the smallest choice, worked out without the weights."""
+
+    @property
+    @abstractmethod
+    def allocator(self) -> Allocator:
+        """What each weight costs on each rung. Making it measures the weights' sensitivity."""
+
+    @abstractmethod
+    def nbytes(self, choice: np.ndarray) -> int:
+        """The exact size of the weight files."""
+
+    @abstractmethod
+    def target(self, choice: np.ndarray) -> Target[Any]:
+        """What writes a choice."""
+
+    def rivals(self, limit: int) -> list[tuple[Target[Any], float]]:
+        """Plain recipes within a size, each with its predicted divergence, which a mix has to beat."""
+        return []

@@ -1,0 +1,80 @@
+"""Writes the compressed-tensors layout. A conversion makes a checkpoint in scratch space, and exports that."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import Stored
+from hfquant.checkpoint.writer import file_bytes
+from hfquant.errors import InputError
+from hfquant.hub.model_files import ModelFiles, locate, not_fetched
+from hfquant.report.results import FloatLayer, Report
+from hfquant.targets.compressed_tensors.layout import compressed_layout
+from hfquant.targets.decoded.file_names import under_file_names
+from hfquant.targets.decoded.target import Tensors, slots_of, write_model
+from hfquant.targets.native.target import Checkpoint
+from hfquant.tasks import Task
+
+
+class CompressedTensors(Checkpoint):
+    def check(self) -> int:
+        if self.recipe.search:
+            raise InputError(
+                f"Recipe {self.recipe.name} chooses among formats that compressed-tensors lacks. "
+                "Use a cuda- recipe or int4-uniform."
+            )
+        return super().check() + self._planned_bytes(Report.unnamed())
+
+    def preview(self, report: Report) -> None:
+        super().preview(report)
+        report.weight_bytes = self._planned_bytes(report) + self.source.module_bytes
+
+    def _planned_bytes(self, report: Report) -> int:
+        source = self.source
+        plan = self.plan(source.outline())
+        manifest = plan.manifest(source.files.provenance)
+        dtype, floats = getattr(torch, manifest.source.dtype), dict(plan.float_weights.tensors)
+        floats |= {name: Stored(floats[name].shape, dtype, not_fetched) for name in manifest.weights}
+        tensors, _ = _repack(report, manifest, {}, floats, source.skeleton, source.task)
+        return file_bytes(slots_of(under_file_names(source.skeleton, tensors, report.caveats)))
+
+    def write(self, report: Report, folder: Path) -> None:
+        (checkpoint := folder.parent / "checkpoint").mkdir()
+        super().write(report, checkpoint)
+        self.export(locate(checkpoint), report, folder, self.source.trust_remote_code)
+        shutil.rmtree(checkpoint)
+
+    def finishes(self, benchmark: bool) -> bool:
+        return False  # the layout has no place for the embedding codec's ranges
+
+    @classmethod
+    def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
+        write_model(checkpoint, report, folder, trust_remote_code, partial(_repack, report))
+        report.install = "pip install transformers compressed-tensors"
+
+
+def _repack(
+    report: Report, manifest: Manifest, stored: Tensors, floats: Tensors, skeleton: PreTrainedModel, task: Task
+) -> tuple[Tensors, dict[str, Any]]:
+    """The export's tensors and `quantization_config`. The report's layers become those of the export."""
+    layout = compressed_layout(manifest, stored, floats, skeleton, task)
+    report.layers = [layer for layer in report.layers if layer.name in layout.formats]
+    for layer in report.layers:
+        names = (layer.name + suffix for suffix in ("", "_packed", "_scale"))
+        layer.bytes = sum(layout.tensors[name].nbytes for name in names if name in layout.tensors)
+        layer.format, layer.error = layout.formats[layer.name], None
+    report.float_layers += [
+        FloatLayer(name=name, bytes=layout.tensors[name].nbytes, reason=why) for name, why in layout.left_float.items()
+    ]
+    report.caveats += layout.caveats
+    if count := layout.rounded_again:
+        report.caveats.append(f"{count} layers were rounded a second time, to plain int8 with a scale per row.")
+    return layout.tensors, layout.config
+
+
+TARGET = CompressedTensors

@@ -1,0 +1,59 @@
+"""`--gguf-base`: the layout of an existing float GGUF file, for an architecture that hfquant cannot describe."""
+
+from pathlib import Path
+
+from gguf import MODEL_ARCH_NAMES, GGUFValue, GGUFValueType, Keys
+
+from hfquant.errors import InputError, some
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.targets.gguf.file.base_names import missing_tensors, require_known_names, require_right_names
+from hfquant.targets.gguf.file.contents import Contents
+from hfquant.targets.gguf.file.matching import FLOAT_TYPES, Matcher
+from hfquant.targets.gguf.file.reader import GgufFile, read_gguf
+from hfquant.targets.gguf.file.tensor_names import left_out
+
+# These describe how the base file is stored, and would be false of the new one.
+STORAGE_KEYS = (
+    Keys.General.FILE_TYPE,
+    Keys.General.QUANTIZATION_VERSION,
+    Keys.General.ALIGNMENT,
+    "split.",
+    "quantize.",
+)
+
+
+def layout_from_base(path: Path, float_weights: FloatWeights) -> Contents:
+    """Reads every weight, to prove that the file holds this model. Its metadata is taken on trust."""
+    base = read_gguf(path)
+    architecture = _check_usable(base, path.name)
+    require_known_names(base.tensors, architecture, path.name)
+    matcher = Matcher(float_weights, architecture, base.tensors)
+    tensors = [matcher.match(name) for name in base.tensors]
+    require_right_names(tensors, float_weights, architecture, path.name)
+    is_embedder = Keys.LLM.POOLING_TYPE.format(arch=architecture) in base.metadata
+    if lost := left_out(float_weights, tensors, is_embedder) or missing_tensors(tensors, float_weights, architecture):
+        raise InputError(f"{path.name} lacks {some(lost)}, which this model uses. Give a GGUF file of the same model.")
+    metadata = {
+        key: entry for key, entry in base.metadata.items() if not key.startswith(STORAGE_KEYS) and not _is_empty(entry)
+    }
+    return Contents(architecture, metadata, tensors)
+
+
+def _check_usable(base: GgufFile, name: str) -> str:
+    """Returns the architecture."""
+    if (parts := base.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT)) and parts.value not in (0, 1):
+        raise InputError(f"{name} is one of {parts.value} parts. Join them with `llama-gguf-split --merge`.")
+    if quantized := sorted({tensor.kind.name for tensor in base.tensors.values() if tensor.kind not in FLOAT_TYPES}):
+        raise InputError(f"{name} holds {some(quantized)} tensors. --gguf-base needs an F32, F16 or BF16 file.")
+    architecture = base.metadata.get(Keys.General.ARCHITECTURE)
+    if architecture is None or not isinstance(architecture.value, str) or not architecture.value or not base.tensors:
+        raise InputError(f"{name} holds no model: it has no {Keys.General.ARCHITECTURE}, or no tensors.")
+    is_known = architecture.value in MODEL_ARCH_NAMES.values()
+    if not is_known and Keys.LLM.BLOCK_COUNT.format(arch=architecture.value) not in base.metadata:
+        raise InputError(f"{name} is damaged: it has no settings for its architecture, {architecture.value[:80]!a}.")
+    return architecture.value
+
+
+def _is_empty(entry: GGUFValue) -> bool:
+    """The `gguf` package cannot write an empty array."""
+    return entry.type == GGUFValueType.ARRAY and not entry.value

@@ -1,0 +1,48 @@
+"""Gives a GGUF file what the source's client adds to its weights: special tokens, templates, sampling and pooling.
+
+The same goes for a layout that hfquant describes and for one from `--gguf-base`, whose converter read the repo's files
+in its own way.
+"""
+
+from dataclasses import replace
+
+from gguf import Keys
+from transformers import PreTrainedModel
+
+from hfquant.source.client import Client
+from hfquant.targets.gguf.file.contents import Contents
+from hfquant.targets.gguf.file.embedder import add_pooling, within_length
+from hfquant.targets.gguf.file.header import Header
+from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.sampling import add_sampling
+from hfquant.targets.gguf.file.special_tokens import add_special_tokens
+from hfquant.targets.gguf.file.tokenizer import tokenizer_of
+
+SAMPLING_KEYS = "general.sampling."
+
+
+def is_embedder(model: PreTrainedModel, client: Client) -> bool:
+    return model.base_model is model or client.modules_folder is not None
+
+
+def with_client_settings(layout: Contents, model: PreTrainedModel, client: Client) -> Contents:
+    if client.unread_step:
+        raise NotInLlamaCppError(f"llama.cpp cannot reproduce its {client.unread_step}")
+    header, tensors, embeds = Header(layout.architecture), layout.tensors, is_embedder(model, client)
+    declared = layout.metadata.get(Keys.LLM.CONTEXT_LENGTH.format(arch=layout.architecture))
+    context_length = declared.value if declared else None
+    if client.sentence:
+        add_pooling(header, client.sentence)
+        if lengths := [length for length in (client.sentence.max_length, context_length) if length]:
+            tensors = within_length(header, tensors, min(lengths))
+    add_special_tokens(header, client, layout.metadata, generates=not embeds)
+    if not embeds:
+        add_sampling(header, client.generation, context_length)
+
+    if isinstance(template := tokenizer_of(client).chat_template, dict):
+        template = [{"name": key, "template": text} for key, text in template.items()]
+    if template:
+        header.add_chat_template(template)
+    replaced = (SAMPLING_KEYS, *([Keys.Tokenizer.CHAT_TEMPLATE] if template else []))
+    kept = {key: value for key, value in layout.metadata.items() if not key.startswith(replaced)}
+    return replace(layout, metadata=kept | header.metadata, tensors=tensors, caveats=[*layout.caveats, *header.caveats])

@@ -1,0 +1,75 @@
+"""RoPE and its scaling as GGUF metadata. Derived figures come from transformers' own functions."""
+
+from math import log
+from typing import Any
+
+import torch
+from gguf import GGUFWriter, RopeScalingType
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hfquant.architectures.base import LlamaCpp
+from hfquant.targets.gguf.file.contents import FileTensor
+from hfquant.targets.gguf.file.hyperparameters import head_dim
+from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+
+FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def add_rope(header: GGUFWriter, config: PreTrainedConfig, runtime: LlamaCpp) -> list[FileTensor]:
+    """Returns the tensors that the scaling needs: each holds a divisor for every frequency.
+
+    Dynamic scaling needs nothing, since it only starts beyond the context length that the file declares.
+    """
+    if not runtime.rope_types:
+        return []
+    rope = config.rope_parameters
+    if runtime.name == "gemma3":
+        local, rope = rope["sliding_attention"], rope["full_attention"]
+        if local.get("rope_type", "default") != "default":
+            raise NotInLlamaCppError("its sliding layers' rope_type is not default, and llama.cpp never scales those")
+        header.add_rope_freq_base_swa(local["rope_theta"])
+    kind, fraction = rope.get("rope_type", "default"), rope.get("partial_rotary_factor") or 1.0
+    if kind not in runtime.rope_types:
+        raise NotInLlamaCppError(f"its rope_type is {kind!r}, which llama.cpp's {runtime.name} lacks")
+    if fraction != 1 and runtime.name != "phi3":
+        raise NotInLlamaCppError(f"it sets partial_rotary_factor, which llama.cpp's {runtime.name} lacks")
+    width = int(head_dim(config) * fraction)
+    header.add_rope_dimension_count(width)
+    header.add_rope_freq_base(rope["rope_theta"])
+
+    if kind == "linear":
+        header.add_rope_scaling_type(RopeScalingType.LINEAR)
+        header.add_rope_scaling_factor(rope["factor"])
+    elif kind == "yarn":
+        _add_yarn(header, config, rope)
+    elif kind == "llama3":
+        unscaled = rope["rope_theta"] ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+        return [_divisors("rope_freqs", unscaled / ROPE_INIT_FUNCTIONS[kind](config)[0])]
+    elif kind == "longrope":
+        if runtime.name == "llama":  # phi3 looks for the tensors without being told
+            header.add_rope_scaling_type(RopeScalingType.LONGROPE)
+        header.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        header.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
+        return [_divisors(f"rope_factors_{span}", torch.tensor(rope[f"{span}_factor"])) for span in ("long", "short")]
+    return []
+
+
+def _add_yarn(header: GGUFWriter, config: PreTrainedConfig, rope: dict[str, Any]) -> None:
+    for option, fixed in FIXED_YARN_OPTIONS.items():
+        if rope.get(option) not in (None, fixed):
+            raise NotInLlamaCppError(f"its YaRN sets {option} to {rope[option]}, and llama.cpp would use {fixed}")
+    original = rope["original_max_position_embeddings"]
+    factor = rope["factor"] or config.max_position_embeddings / original
+    if factor < 1:
+        raise NotInLlamaCppError(f"its YaRN factor is {factor}, below the 1 that llama.cpp assumes")
+    header.add_rope_scaling_type(RopeScalingType.YARN)
+    header.add_rope_scaling_factor(factor)
+    header.add_rope_scaling_orig_ctx_len(original)
+    # llama.cpp multiplies this key by YaRN's usual attention factor.
+    header.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS["yarn"](config)[1] / (1 + 0.1 * log(factor)))
+
+
+def _divisors(name: str, values: Tensor) -> FileTensor:
+    return FileTensor(f"{name}.weight", tuple(values.shape), constant=values.float(), float32=True)

@@ -1,0 +1,58 @@
+"""A GGUF file's fidelity to the float32 source: in llama.cpp, or else with its weights decoded into transformers.
+
+Both ways score the same tokens or texts, so their figures can be compared.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
+
+from torch import nn
+
+from hfquant.errors import InputError
+from hfquant.tasks.inputs.modalities import Text
+from hfquant.tasks.metrics.scores import Score
+from hfquant.workbench.source_model import SourceModel
+
+
+@dataclass(frozen=True)
+class Quality:
+    """What one file measured."""
+
+    fidelity: dict[str, float]
+    parts: dict[str, float] = field(default_factory=dict)  # such as `code_kl`
+    scores: dict[str, Score] = field(default_factory=dict)  # paired with `Probe.source_scores`
+
+
+class Probe(ABC):
+    """The evaluation data for one kind of model, with the source's outputs on it, which all files share."""
+
+    program: str  # of llama.cpp
+    figures: tuple[str, ...]  # those a requirement may name, apart from the task's metrics and parts
+
+    def __init__(self, source: SourceModel) -> None:
+        if source.evaluation_samples is None:
+            raise InputError(f"{source.files.name} cannot run in llama.cpp, because {source.task.inputs.missing}.")
+        self.source, self.samples = source, source.evaluation_samples
+        self.inputs = cast(Text, source.task.inputs)
+        self.limit = self.inputs.limit  # the most tokens that the model is given
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The data, in words. Raises if it cannot be measured on. It needs no weights."""
+
+    def notes(self) -> list[str]:
+        """For the card, on figures that are from other data than `describe` names."""
+        return []
+
+    @abstractmethod
+    def source_scores(self) -> dict[str, Score]:
+        """The task's metrics that the user's data can measure."""
+
+    @abstractmethod
+    def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:
+        """Without `parts`, it leaves out any that would take more data than the other figures do."""
+
+    @abstractmethod
+    def in_transformers(self, model: nn.Module, parts: bool) -> Quality: ...

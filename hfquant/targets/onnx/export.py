@@ -1,0 +1,67 @@
+"""`export --to onnx`: a graph from a finished checkpoint, by way of its float export."""
+
+from pathlib import Path
+
+from hfquant.checkpoint.reader import open_tensors
+from hfquant.checkpoint.verify import stored_matrix
+from hfquant.errors import InputError
+from hfquant.formats.uniform_int4 import UniformInt4
+from hfquant.hub.companions import companion_names, module_weights
+from hfquant.hub.model_files import ModelFiles
+from hfquant.layers.find import find_weights
+from hfquant.loader.skeleton import build_skeleton, read_config
+from hfquant.report.inspection import read_manifest
+from hfquant.report.results import Report
+from hfquant.targets.onnx.graph.trace import require_exportable
+from hfquant.targets.onnx.graph.write import Choice
+from hfquant.targets.onnx.plan import FLOAT_CONVOLUTION, exported_part, head_caveats, is_convolutional, is_unused
+from hfquant.targets.onnx.repo import float_layers, require_memory, write_repo
+from hfquant.tasks import task_for
+from hfquant.workbench.source_model import SourceModel
+
+
+def require_encoder(checkpoint: ModelFiles, trust_remote_code: bool) -> None:
+    """Refuses a generative model before its weights are downloaded and decoded."""
+    modules = [name for names in module_weights(checkpoint).values() for name in names]
+    checkpoint.fetch([*companion_names(checkpoint, trust_remote_code), *modules])
+    skeleton = build_skeleton(read_config(checkpoint.folder, trust_remote_code), trust_remote_code)
+    require_exportable(skeleton, task_for(skeleton, checkpoint.folder, trust_remote_code))
+
+
+def export_onnx(checkpoint: ModelFiles, decoded: SourceModel, report: Report, folder: Path) -> None:
+    """`decoded` is the checkpoint's float export, and `report` that export's, which is made into the graph's."""
+    manifest, source = read_manifest(checkpoint.folder), exported_part(decoded)
+    require_memory(source, source.float_weights)
+    weights, kept_float = find_weights(source.skeleton, source.float_weights.groups)
+    if is_convolutional(weights):
+        raise InputError(
+            "A convolutional network's ONNX graph is calibrated as a whole, so it cannot be made from a checkpoint. "
+            "Start from the float model: `hfquant convert SOURCE --to onnx --recipe int8-static --calibration IMAGES`."
+        )
+    # A tied weight is stored under its first name, and an encoder's names lose the prefix that its head gave them.
+    prefix = "" if source is decoded else f"{decoded.skeleton.base_model_prefix}."
+    stored_as = {name.removeprefix(prefix): names[0] for names in decoded.float_weights.groups for name in names}
+    tensors = open_tensors(checkpoint.fetch(checkpoint.weight_names()))
+    choices: dict[str, Choice] = {}
+    for weight in (weight for weight in weights if not is_unused(weight.name, source.task)):
+        name = stored_as.get(weight.name, weight.name)
+        if (encoding := manifest.weights.get(name)) is None:
+            kept_float[weight.name] = manifest.kept_float.get(name, "it is float in the checkpoint")
+        elif "conv" in weight.kinds:
+            kept_float[weight.name] = FLOAT_CONVOLUTION
+        elif isinstance(encoding.format, UniformInt4) and weight.kinds == {"linear"}:
+            choices[weight.name] = stored_matrix(name, encoding, tensors)
+        else:
+            choices[weight.name] = "dynamic"
+
+    report.float_layers, report.dropped = float_layers(source.float_weights, kept_float), []
+    report.calibration = None if report.only_ranges else report.calibration  # a graph has no ranges for the codec
+    write_repo(source, choices, [], report, folder)
+    for layer in report.layers:
+        layer.error = None  # it is of the checkpoint's decoded weights, and not of the source's
+    caveats = head_caveats(decoded)
+    if count := sum(choices[layer.name] == "dynamic" for layer in report.layers):
+        caveats.append(
+            f"{count} layers were rounded a second time, to the graph's int8. `hfquant convert --to onnx` rounds once."
+        )
+    report.caveats += caveats

@@ -1,0 +1,1 @@
+"""Traces a float encoder to an ONNX graph, and quantizes that graph."""

@@ -1,0 +1,104 @@
+"""Writes an ONNX repo from a float model by a `plan`, or from a finished checkpoint by `export`.
+
+Both go through `repo`, which keeps a graph only if it passes `check`.
+"""
+
+from math import prod
+from pathlib import Path
+
+from hfquant.common.progress import track
+from hfquant.formats import Matrix
+from hfquant.hub.model_files import ModelFiles, locate
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.recipes.schema import Recipe
+from hfquant.report.results import Layer, Report
+from hfquant.targets.base import Target
+from hfquant.targets.decoded.target import write_model
+from hfquant.targets.native.writer import require_finite_source
+from hfquant.targets.onnx.export import export_onnx, require_encoder
+from hfquant.targets.onnx.graph.write import Choice
+from hfquant.targets.onnx.plan import GraphPlan, exported_part, head_caveats, is_unused, plan_graph, source_bytes
+from hfquant.targets.onnx.repo import float_layers, require_memory, write_repo
+from hfquant.workbench.lineage import convert_command
+from hfquant.workbench.source_model import SourceModel
+
+ALL_DYNAMIC = "Fixed ranges are for convolutional networks, so this model's activations are rounded at run time."
+
+
+class OnnxRepo(Target[Recipe]):
+    def __init__(self, source: SourceModel, recipe: Recipe) -> None:
+        super().__init__(exported_part(source), recipe)
+        self.head_caveats = head_caveats(source)
+
+    def plan(self, weights: FloatWeights) -> GraphPlan:
+        return plan_graph(weights, self.source.task, self.recipe)
+
+    def check(self) -> int:
+        source = self.source
+        if self.plan(source.outline()).needs_data:
+            source.require_calibration(self.recipe.name)
+        require_memory(source, source.outline())
+        self.preview(planned := Report.unnamed())
+        return 2 * planned.weight_bytes  # the graph has two names
+
+    @property
+    def uses_calibration(self) -> bool:
+        return self.plan(self.source.outline()).needs_data
+
+    def preview(self, report: Report) -> None:
+        """The size is an estimate: it leaves out the graph's nodes, and does not know which constants get folded."""
+        source, weights = self.source, self.source.outline()
+        plan = self.plan(weights)
+        self._describe(report, plan, weights)
+        for job, kind in plan.int8:
+            count, label = prod(job.weight.geometry.shape), "int8" if kind == "dynamic" else "int8-static"
+            size = count + 4 * job.weight.geometry.rows
+            report.layers.append(Layer(name=job.weight.name, format=label, weights=count, bytes=size))
+        for job in plan.int4:
+            count, label = prod(job.weight.geometry.shape), job.encoding.format.label
+            report.layers.append(Layer(name=job.weight.name, format=label, weights=count, bytes=job.encoding.nbytes))
+        used = [names[0] for names in weights.groups if not is_unused(names[0], source.task)]
+        in_float32 = 4 * sum(prod(weights.tensors[name].shape) for name in used) + source.module_bytes
+        saved = sum(4 * layer.weights - layer.bytes for layer in report.layers)
+        report.weight_bytes, report.is_estimate = in_float32 - saved + source.module_bytes, True
+
+    def write(self, report: Report, folder: Path) -> None:
+        source, weights = self.source, self.source.float_weights
+        plan = self.plan(weights)
+        require_finite_source(weights, weights.tensors)
+        choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
+        choices |= self._encode_int4(plan)
+        batches = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
+        report.calibration = source.calibrated_on if plan.needs_data else None
+        self._describe(report, plan, weights)
+        report.command = convert_command(source, self.options(self.recipe.effort))
+        write_repo(source, choices, batches, report, folder)
+
+    def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
+        if not plan.int4:
+            return {}
+        encoded = encode_jobs(plan.int4, lambda: self.source.calibration(plan.calibration_tokens))
+        return {
+            job.weight.name: Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts)
+            for job, parts in track(encoded, f"Quantizing {len(plan.int4)} layers", len(plan.int4))
+        }
+
+    def _describe(self, report: Report, plan: GraphPlan, weights: FloatWeights) -> None:
+        lacks_static = self.recipe.method == "int8-static" and not plan.has_static
+        report.caveats += [*self.head_caveats, *([ALL_DYNAMIC] if lacks_static else [])]
+        report.source_bytes = source_bytes(self.source, weights)
+        report.float_layers = float_layers(weights, plan.kept_float)
+
+    @classmethod
+    def check_export(cls, checkpoint: ModelFiles, trust_remote_code: bool) -> None:
+        require_encoder(checkpoint, trust_remote_code)
+
+    @classmethod
+    def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
+        (decoded := folder.parent / "decoded").mkdir()
+        write_model(checkpoint, report, decoded, trust_remote_code)
+        export_onnx(checkpoint, SourceModel(locate(decoded), trust_remote_code), report, folder)
+
+
+TARGET = OnnxRepo

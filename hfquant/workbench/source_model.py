@@ -1,0 +1,253 @@
+"""The float model under conversion, with all that several recipes can share: files, data and measurements."""
+
+from copy import copy, deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from hfquant.checkpoint.reader import Stored, open_tensors, read_json
+from hfquant.common.arguments import DataLike
+from hfquant.common.progress import log
+from hfquant.data import Reader, built_in_text
+from hfquant.data.images.pictures import has_images
+from hfquant.data.samples import Samples
+from hfquant.errors import InputError, some
+from hfquant.hub.adapters import is_adapter, merge_adapter
+from hfquant.hub.companions import companion_names, module_weights
+from hfquant.hub.model_files import ModelFiles, not_fetched
+from hfquant.loader.architecture import holds_all_of, infer_head_class, language_model_class, saved_with_head
+from hfquant.loader.float_weights import FloatWeights
+from hfquant.loader.skeleton import build_skeleton, model_class, read_config
+from hfquant.methods.calibration.batches import Calibration, work_device
+from hfquant.report.bench import Bench, free_memory
+from hfquant.source.client import Client
+from hfquant.tasks import Task, task_of
+from hfquant.workbench.sampled_text import Mixture, calibration_mixture, complete_in_int8
+
+HELD_OUT = 8  # with no evaluation data, one calibration sample in this many is held out to measure on
+HEADROOM = 1.3  # memory needed per byte of tensors, allowing for activations and for copies made while loading
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The calibration and evaluation data that the user asked for, not yet read, and which columns to use."""
+
+    calibration: DataLike | None = None
+    evaluation: DataLike | None = None
+    column: str | None = None
+    label_column: str | None = None
+    encoding: str | None = None
+
+
+class SourceModel:
+    """The float model that is being converted: its files, config, task, data and baseline measurements.
+
+    Creating one downloads no weights. Each costly part is computed on first use and cached, so that several recipes can
+    share it.
+    """
+
+    def __init__(self, files: ModelFiles, trust_remote_code: bool = False) -> None:
+        files.require_model()
+        self.files, self.trust_remote_code = files, trust_remote_code
+        self.raw_config: dict[str, Any] = read_json(files.fetch(["config.json"])[0])
+        for settings in (self.raw_config, self.raw_config.get("text_config")):
+            if isinstance(settings, dict) and (settings.get("quantization_config") or settings.get("quantization")):
+                raise InputError(f"{files.name} is already quantized. Start from its float source.")
+        files.fetch(companion_names(files, trust_remote_code))
+        files.fetch(name for names in module_weights(files).values() for name in names)
+        self.client = Client(files.folder, trust_remote_code)
+        self.config = self.client.config
+        self.raw_config |= self.client.config_changes
+        self.skeleton = build_skeleton(self.config, trust_remote_code)
+        if (name := self._saved_class()) is not None:
+            log.info("The weights are those of %s, which config.json does not say", name)
+            self.config.architectures = self.raw_config["architectures"] = [name]
+            self.skeleton = build_skeleton(self.config, trust_remote_code)
+        self.lacks_head = False  # whether the files hold a head that `without_head` left out
+        self.data = DataOptions()
+        self.calibration_samples: Samples | None = None
+        self.evaluation_samples: Samples | None = None
+        self.calibrated_on: str | None = None  # what the latest calibration read, for the card
+        self._mixtures: dict[tuple[int, bool], Mixture] = {}
+
+    def _saved_class(self) -> str | None:
+        """The class that the weights fit, where config.json names another one or none.
+
+        transformers' Auto classes never read `architectures`, so a wrong one goes unnoticed by a model's users.
+        """
+        skeleton, listing, trunk = self.skeleton, self.files.listing, self.skeleton.base_model
+        if not type(self.config).__module__.startswith("transformers."):
+            return None
+        if trunk is not skeleton:  # sentence-transformers saves an embedder without the head that it came with
+            embeds = self.client.sentence is not None and self.client.sentence.runs_trunk
+            is_headless = embeds and not holds_all_of(type(skeleton), self.config, self._stored())
+            return type(trunk).__name__ if is_headless else None
+        generates = "generation_config.json" in listing or getattr(self.config, "is_encoder_decoder", False)
+        if type(skeleton).__name__ not in (self.config.architectures or ()):
+            return infer_head_class(trunk, self._stored(), generates and "modules.json" not in listing)
+        head = None if "modules.json" in listing else language_model_class(trunk)
+        return head.__name__ if head and saved_with_head(trunk, head, self._stored(), generates) else None
+
+    def _stored(self) -> dict[str, Stored]:
+        names = self.files.weight_names()
+        headers = None if self.files.has_fetched(names) else self.files.headers()
+        return headers or open_tensors(self.files.fetch(names))
+
+    def caveats(self) -> list[str]:
+        """What a downloader should know of the source itself, for the card of any target."""
+        missing = self.float_weights.missing
+        lacking = f"The source's weights lack {some(missing)}, which starts at random when loaded, here as there."
+        return [*self.files.caveats, *([lacking] if missing else [])]
+
+    def without_head(self) -> "SourceModel":
+        """The base model alone, with the same files and data."""
+        bare, names = copy(self), [type(self.skeleton.base_model).__name__]
+        for cached in ("task", "float_weights", "bench"):
+            vars(bare).pop(cached, None)
+        bare.config, bare.raw_config = deepcopy(self.config), self.raw_config | {"architectures": names}
+        bare.config.architectures, bare._mixtures, bare.lacks_head = names, {}, True
+        bare.skeleton = build_skeleton(bare.config, self.trust_remote_code)
+        return bare
+
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.skeleton, self.client)
+
+    @cached_property
+    def module_bytes(self) -> int:
+        """The size of a sentence-transformers repo's extra modules, such as Dense, whose weights stay float."""
+        return sum(
+            path.stat().st_size for names in module_weights(self.files).values() for path in self.files.fetch(names)
+        )
+
+    def read_data(self, data: DataOptions) -> None:
+        """Reads the calibration and evaluation samples, and makes sure that no sample is in both."""
+        inputs = self.task.inputs
+        reader = Reader(inputs.modality, data.column, data.label_column, data.encoding)
+        calibration = None if data.calibration is None else self.task.read(reader, data.calibration)
+        evaluation = (
+            None if data.evaluation is None else self.task.read(reader, data.evaluation, ("validation", "test"))
+        )
+        for samples in filter(None, (calibration, evaluation)):
+            next(self.task.encode(samples.at_most(1)))  # so that data of the wrong kind is refused now
+            inputs.report_unused(samples)
+        if calibration and evaluation:
+            evaluation, given = evaluation.without(calibration), len(evaluation)
+            if not evaluation:
+                raise InputError("Every evaluation sample is also a calibration sample. Give --eval-data other ones.")
+            if shared := given - len(evaluation):
+                log.warning("%d evaluation samples are also calibration samples, and are left out.", shared)
+        # Built-in text can stand in for the user's, but a few real images say more than any synthetic ones.
+        can_spare = calibration and len(calibration) >= HELD_OUT and (not inputs.reads_text or has_images(calibration))
+        if calibration and can_spare and not evaluation:
+            calibration, evaluation = calibration.split(HELD_OUT)
+            evaluation = evaluation.without(calibration) or None
+            log.info("With no --eval-data, one calibration sample in %d is held out to measure on", HELD_OUT)
+        if inputs.reads_text:
+            calibration = calibration or self.task.built_in_calibration()
+            evaluation = evaluation or built_in_text("probe")
+        self.data, self.calibration_samples, self.evaluation_samples = data, calibration, evaluation
+
+    def outline(self) -> FloatWeights:
+        """The weights' shapes and dtypes, for planning before the download.
+
+        They come from the safetensors headers. Pickled weights have no header, so theirs are inferred from the config.
+        """
+        if self.files.has_fetched(self.files.weight_names()):
+            return self.float_weights
+        if (headers := self.files.headers()) is None:
+            named = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
+            dtype = getattr(torch, named) if named in ("float16", "bfloat16") else torch.float32
+            state = self.skeleton.state_dict().items()
+            headers = {
+                name: Stored(tuple(t.shape), dtype if t.is_floating_point() else t.dtype, not_fetched)
+                for name, t in state
+            }
+        return FloatWeights.on_disk(self.skeleton, headers, compare=False)
+
+    @cached_property
+    def float_weights(self) -> FloatWeights:
+        return FloatWeights.on_disk(self.skeleton, open_tensors(self.files.fetch(self.files.weight_names())))
+
+    def runnable(self, device: torch.device, weights: FloatWeights | None = None) -> PreTrainedModel:
+        """A float model that leaves its matrices on disk, and reads each one when an operation needs it."""
+        model = build_skeleton(self.config, self.trust_remote_code)
+        if model.can_generate():
+            model.generation_config = deepcopy(self.client.generation)
+        (weights or self.float_weights).fill(model, device)
+        return model
+
+    def require_calibration(self, recipe: str) -> Samples:
+        if self.calibration_samples is None:
+            inputs = self.task.inputs
+            if inputs.processor is None:
+                raise InputError(f"Recipe {recipe} needs data, which this model cannot read: {inputs.missing}.")
+            raise InputError(f"Recipe {recipe} needs data. Give --calibration a folder of 100 or so {inputs.unit}.")
+        return self.calibration_samples
+
+    def calibration(self, tokens: int, sampled: bool = False, weights: FloatWeights | None = None) -> Calibration:
+        """The float model, or one with other `weights`, and calibration batches that hold about this many tokens.
+
+        With `sampled`, a language model also calibrates on text that it writes itself.
+        """
+        model = self.runnable(work_device(), weights)
+        if (tokens, sampled) not in self._mixtures:
+            assert self.calibration_samples is not None
+            complete = self._complete if sampled else None
+            mixture = calibration_mixture(self.task, self.calibration_samples, model, tokens, complete)
+            self._mixtures[tokens, sampled] = mixture
+        batches, self.calibrated_on = self._mixtures[tokens, sampled]
+        return Calibration(model, self.task, batches)
+
+    def _complete(self, given: torch.Tensor) -> torch.Tensor:
+        needed = HEADROOM * sum(prod(stored.shape) for stored in self.float_weights.tensors.values())
+        if needed > free_memory():
+            raise MemoryError(f"its int8 copy takes {needed / 1e9:.1f} GB")
+        return complete_in_int8(self.float_weights, lambda: self.runnable(torch.device("cpu")), given)
+
+    def load(self, folder: Path, dtype: str = "float32") -> PreTrainedModel:
+        """Loads the source or a checkpoint of it. The seed is fixed, so that missing weights start alike in both."""
+        options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
+        if changes := self.client.config_changes:
+            options["config"] = read_config(folder, self.trust_remote_code, changes)
+        verbosity = logging.get_verbosity()
+        try:
+            if self.lacks_head:  # transformers would list the head's tensors as unexpected
+                logging.set_verbosity_error()
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                model = model_class(self.config).from_pretrained(folder, **options)
+        finally:
+            logging.set_verbosity(verbosity)
+        # compressed-tensors unpacks its weights in a hook on the root, which a task that calls one tower would skip.
+        if (unpacking := getattr(model, "ct_decompress_hook", None)) is not None:
+            model._forward_pre_hooks[unpacking.id](model, ())
+        return model
+
+    @cached_property
+    def bench(self) -> Bench:
+        dtype = self.float_weights.dtype
+        count = self.float_weights.nbytes / getattr(torch, dtype).itemsize
+        # Bytes per weight: the float32 reference, the quantized model, and a half-precision baseline if one is timed.
+        needed = HEADROOM * count * (4 + 1 + (0 if dtype == "float32" else 2))
+        if needed < free_memory():
+            return Bench(self.task, self.evaluation_samples, lambda name: self.load(self.files.folder, name), dtype)
+        bench = Bench(self.task, self.evaluation_samples, lambda name: self.runnable(torch.device("cpu")), dtype)
+        bench.no_speed = f"the float model does not fit in this machine's memory (it takes {needed / 1e9:.1f} GB)"
+        return bench
+
+
+def open_source(files: ModelFiles, scratch: Path, data: DataOptions, trust_remote_code: bool) -> SourceModel:
+    """Opens the model and reads its data. An adapter is first merged into its base model, in `scratch`."""
+    log.info("Reading %s", files.provenance.id or files.name)
+    if is_adapter(files):
+        files = merge_adapter(files, scratch, trust_remote_code)
+    source = SourceModel(files, trust_remote_code)
+    source.read_data(data)
+    return source

@@ -1,0 +1,210 @@
+"""Quantized files of tiny models: the types that they get, the edits before rounding, and llama.cpp's reading."""
+
+import gguf
+import gguf_models
+import llama_cpp_tools
+import pytest
+import tiny
+import torch
+
+from hfquant.hub.model_files import locate
+from hfquant.methods.ggml import round_matrix
+from hfquant.pipeline.build import Build
+from hfquant.source.client import Client
+from hfquant.targets.gguf.file.base_file import layout_from_base
+from hfquant.targets.gguf.file.contents import Contents, FileTensor
+from hfquant.targets.gguf.file.decode import decoded_weights
+from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.file.mixes import MIXES
+from hfquant.targets.gguf.plan import plan_mix
+from hfquant.targets.gguf.recipe import GgufRecipe
+from hfquant.targets.gguf.write import Encoder
+from hfquant.tasks.outputs import divergence
+from hfquant.workbench.source_model import DataOptions, open_source
+
+RECIPE = GgufRecipe(calibration_tokens=512, sampled_text=False)
+WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1}  # ffn_down takes the fallbacks
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+def encoder_of(folder, **options):
+    source = open_source(locate(folder), folder, DataOptions(), False)
+    return Encoder(
+        source, RECIPE.model_copy(update=options), describe(source.float_weights, Client(folder), "tiny"), folder
+    )
+
+
+def outputs(encoder, weights=None):
+    calibration = encoder.calibration(weights)
+    return calibration.run(calibration.batches[-1])
+
+
+def decoded(encoder, path):
+    floats = encoder.source.float_weights
+    return type(floats)(floats.model, decoded_weights(path, encoder.layout, floats), floats.groups)
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("family", gguf_models.FAMILIES)
+def test_rescaling_changes_the_weights_and_not_the_function(family, tmp_path):
+    gguf_models.save(tmp_path, family, pooling="mean" if "bert" in family else None)
+    encoder = encoder_of(tmp_path, rescale_weights=True)
+    floats, easier = encoder.source.float_weights.tensors, encoder.to_round.tensors
+    changed = {
+        tensor.name.split(".")[-2]
+        for tensor in encoder.layout.tensors
+        if not torch.equal(tensor.read(floats), tensor.read(easier))
+    }
+    held = {tensor.name.split(".")[-2] for tensor in encoder.layout.tensors}
+    assert changed >= held & {"attn_norm", "attn_v", "attn_qkv", "attn_output", "ffn_norm"}
+    assert ("ffn_down" in changed) == (family not in ("bert", "xlm-roberta", "gpt2"))
+    assert divergence(outputs(encoder), outputs(encoder, encoder.to_round)) < 1e-6
+
+
+def test_a_rescaled_tied_head_loses_its_mean_row_and_its_outlying_inputs(tmp_path):
+    """As in gpt2: one input of the head is huge, and its column is the same in every row."""
+    model = gguf_models.save(tmp_path, "gpt2", n_embd=256, n_layer=1)
+    model.lm_head.weight += torch.randn(256)
+    model.transformer.wpe.weight -= model.lm_head.weight.mean(0)
+    model.lm_head.weight[:, 7], model.transformer.ln_f.bias[7] = 0.25, 2000
+    model.save_pretrained(tmp_path)
+    encoder = encoder_of(tmp_path, rescale_weights=True)
+    encoder.write(plan_mix(encoder.layout, "Q6_K"), path := tmp_path / "model.gguf")
+    ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
+    expected = model(torch.tensor([ids])).logits[0, -1]
+    # Rounded beside that input, the others would all be zero, and the logits would be equal.
+    assert tiny.error(found - found.mean(), expected - expected.mean()) < 0.2
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    gguf_models.save(folder := tmp_path_factory.mktemp("wide"), "llama", **WIDE)
+    return encoder_of(folder)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_llama_cpp_computes_what_the_gguf_package_decodes(wide, mix, tmp_path):
+    plan, path = plan_mix(wide.layout, mix), tmp_path / "model.gguf"
+    wide.write(plan, path)
+    assert path.stat().st_size == plan.nbytes and types_in(path) == plan.types
+    ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
+    expected = wide.source.runnable(torch.device("cpu"), decoded(wide, path))(torch.tensor([ids])).logits[0, -1]
+    # Rounding a product's inputs to 8 bits under a peak of 4 sigma costs 4 / 127 / sqrt(12) = 0.9%, and there are 8.
+    assert tiny.error(found, expected) < 8**0.5 * 0.009 * 1.5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", WIDE | {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 32}),
+        ("qwen2", {"intermediate_size": 256, "num_hidden_layers": 8}),
+        ("gpt2", {"n_embd": 256, "n_layer": 3}),
+    ],
+)
+def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
+
+    gguf_models.save(tmp_path, family, **options)
+    base, layout = (
+        gguf_models.float_gguf(tmp_path),
+        describe(gguf_models.float_weights(tmp_path), Client(tmp_path), "tiny"),
+    )
+    (text := tmp_path / "text").write_text(gguf_models.PROSE)
+    llama_cpp_tools.run("llama-imatrix", "-m", base, "-f", text, "-c", 16, "-o", tmp_path / "matrix.gguf")
+    for mix in MIXES:
+        llama_cpp_tools.run("llama-quantize", "--imatrix", tmp_path / "matrix.gguf", base, tmp_path / "theirs", mix, 1)
+        assert plan_mix(layout, mix).types == types_in(tmp_path / "theirs"), mix
+
+
+def their_types(base, mix):
+    llama_cpp_tools.run("llama-quantize", base, path := base.with_name("theirs"), mix, 1)
+    return types_in(path)
+
+
+def test_a_model_as_deep_as_70b_has_llama_quantizes_types(tmp_path):
+    gguf_models.save(tmp_path, "llama", hidden_size=256, head_dim=8, intermediate_size=32, num_hidden_layers=80)
+    layout = describe(gguf_models.float_weights(tmp_path), Client(tmp_path), "tiny")
+    assert plan_mix(layout, "Q4_K_M").types == their_types(gguf_models.float_gguf(tmp_path), "Q4_K_M")
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """The encoder of a Mixtral with eight experts, and its base file."""
+    folder, sizes = tmp_path_factory.mktemp("mixture"), WIDE | {"intermediate_size": 32}
+    gguf_models.save(dense := folder / "dense", "llama", **sizes)
+    layout = describe(gguf_models.float_weights(dense), dense, "tiny")
+    gguf_models.save(folder, "llama", kind="MixtralForCausalLM", num_local_experts=8, **sizes)
+    source, mlp = open_source(locate(folder), folder, DataOptions(), False), "model.layers.0.mlp"
+    gate, up = torch.arange(8 * 64).view(8, 2, 32).transpose(0, 1).flatten(1)
+    tensors = [tensor for tensor in layout.tensors if not str(tensor.source).startswith(mlp)] + [
+        FileTensor("blk.0.ffn_gate_inp.weight", (8, 256), f"{mlp}.gate.weight", float32=True),
+        FileTensor("blk.0.ffn_gate_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=gate),
+        FileTensor("blk.0.ffn_up_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=up),
+        FileTensor("blk.0.ffn_down_exps.weight", (8, 256, 32), f"{mlp}.experts.down_proj"),
+    ]
+    counts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
+    metadata = layout.metadata | {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
+    base = gguf_models.write_float(folder / "base.gguf", Contents("llama", metadata, tensors), source.float_weights)
+    return Encoder(source, RECIPE, layout_from_base(base, source.float_weights), folder), base
+
+
+def test_eight_experts_have_llama_quantizes_types(mixture):
+    encoder, base = mixture
+    for mix in MIXES:
+        assert plan_mix(encoder.layout, mix).types == their_types(base, mix), mix
+
+
+def test_stacked_experts_are_calibrated(mixture, tmp_path):
+    encoder, _ = mixture
+    encoder.write(plan_mix(encoder.layout, "Q4_0"), path := tmp_path / "model.gguf")
+    calibration, calls = encoder.calibration(), []
+    experts = calibration.model.model.layers[0].mlp.experts
+    with experts.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output))):
+        calibration.run(calibration.batches[0])
+    ((inputs, expected),) = calls
+
+    def error(weights):
+        return tiny.error(torch.func.functional_call(experts, weights, inputs), expected)
+
+    floats, written = encoder.source.float_weights.tensors, decoded(encoder, path).tensors
+    keys = {name: f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    values = {name: floats[key].load() for name, key in keys.items()}
+    nearest = {name: round_matrix("Q4_0", one.flatten(0, 1)).decode().view_as(one) for name, one in values.items()}
+    assert error({name: written[key].load() for name, key in keys.items()}) < error(nearest)
+
+
+def kl_of(encoder):
+    return lambda path: {"kl": float(divergence(outputs(encoder), outputs(encoder, decoded(encoder, path))))}
+
+
+def searched(encoder, folder, require=(), max_size=None):
+    """The file that `auto` writes for a goal, its entry in the report, and the size of the smallest that it could."""
+    recipe = RECIPE.model_copy(update={"types": ["auto"]}).requiring(require, max_size)
+    build = Build(encoder.source, recipe, benchmark=False)
+    (folder := folder / "result").mkdir(parents=True)
+    [variant] = build.run(folder).variants
+    return folder / variant.file, variant, build.target.ladder(folder).smallest_bytes()
+
+
+def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):
+    model = gguf_models.save(tmp_path, "llama", **WIDE)
+    model.model.layers[0].self_attn.o_proj.weight *= 0.01
+    model.save_pretrained(tmp_path)
+    encoder = encoder_of(tmp_path)
+    encoder.write(usual := plan_mix(encoder.layout, "Q4_K_M"), tmp_path / "usual.gguf")
+    path, variant, smallest = searched(encoder, tmp_path, max_size=usual.nbytes)
+    assert smallest < path.stat().st_size <= usual.nbytes and variant.label == "Q4_K_M"
+    assert {types_in(path)[f"blk.0.attn_{role}.weight"] for role in ("q", "k", "v", "output")} <= {"Q2_K", "Q3_K"}
+    assert types_in(path)["blk.0.ffn_up.weight"] in ("Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
+    assert kl_of(encoder)(path)["kl"] < kl_of(encoder)(tmp_path / "usual.gguf")["kl"]
+
+
+def test_auto_spends_more_on_a_stricter_goal(wide, tmp_path):
+    sizes = []
+    for bound in (0.02, 0.002):
+        path, variant, _ = searched(wide, tmp_path / str(bound), [f"kl<={bound}"])
+        assert variant.measurements.figures["kl"] <= bound
+        sizes.append(path.stat().st_size)
+    assert sizes[0] < sizes[1] < plan_mix(wide.layout, "Q8_0").nbytes

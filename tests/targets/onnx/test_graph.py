@@ -1,0 +1,130 @@
+"""The quantized graph of tiny encoders, run in ONNX Runtime against the float model."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tiny
+import torch
+
+from hfquant.formats import Matrix
+from hfquant.formats.static import PAIR_LIMIT
+from hfquant.formats.uniform_int4 import UniformInt4
+from hfquant.targets.onnx.graph import write
+from hfquant.tasks import task_for
+
+# A product's relative error: 7.5-bit weights and 8-bit inputs, each under a peak of 4 sigma.
+PRODUCT_ERROR = ((4 / 90) ** 2 / 12 + (4 / 127) ** 2 / 12) ** 0.5
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+def lively(kind):
+    """Every layer changes its input by about that input's size, so that a wrong one shows."""
+    model = tiny.build(kind)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data.normal_(0, module.in_features**-0.5)
+    return model
+
+
+def export(model, folder, weights):
+    path = folder / "onnx" / "model.onnx"
+    return path, write.write_onnx(model, task_for(model, tiny.save(model, folder)), weights, [], path)
+
+
+def run(path, **inputs):
+    session = onnxruntime.InferenceSession(path)
+    inputs.setdefault("token_type_ids", torch.zeros_like(next(iter(inputs.values()))))
+    return torch.from_numpy(session.run(None, {x.name: inputs[x.name].numpy() for x in session.get_inputs()})[0])
+
+
+def texts(batch, length):
+    lengths = torch.linspace(length, 1, batch).long()
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    return {"input_ids": torch.randint(5, tiny.VOCABULARY, (batch, length)) * mask, "attention_mask": mask}
+
+
+@pytest.fixture(scope="module")
+def in_int8(tmp_path_factory):
+    @cache
+    def convert(kind):
+        model = lively(kind)
+        names = [name for name, weight in model.named_parameters() if weight.ndim > 1]
+        return model, *export(model, tmp_path_factory.mktemp(kind), dict.fromkeys(names, "dynamic"))
+
+    return convert
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (2, 2), (5, 64)])
+def test_any_batch_length_and_padding(in_int8, shape):
+    (model, path, _), inputs = in_int8("bert"), texts(*shape)
+    assert 0 < tiny.error(run(path, **inputs), model(**inputs)[0]) < 12**0.5 * PRODUCT_ERROR
+
+
+def test_an_image_encoder_leaves_its_convolution_in_float(in_int8):
+    model, path, layers = in_int8("vit")
+    assert tiny.error(run(path, **tiny.inputs(model)), tiny.output(model)) < 12**0.5 * PRODUCT_ERROR
+    linear = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    assert {layer.name for layer in layers} == linear
+
+
+def test_a_text_does_not_depend_on_what_is_beside_it(in_int8):
+    (_, path, _), inputs = in_int8("bert"), texts(4, 20)
+    assert torch.equal(run(path, **inputs)[:1], run(path, **{name: x[:1] for name, x in inputs.items()}))
+
+
+def steps_of_products(path):
+    return [node.input[2] for node in onnx.load(path).graph.node if node.op_type == "MatMulIntegerToFloat"]
+
+
+def test_only_the_inputs_from_a_norm_have_fixed_steps(in_int8):
+    is_fixed = [step != "input_step" for step in steps_of_products(in_int8("bert")[1])]
+    assert is_fixed == 2 * [True, True, True, False, True, False]  # Q, K, V, their output, and the MLP's two
+
+
+def test_a_norm_whose_tokens_differ_widely_keeps_a_step_for_each(tmp_path):
+    model = lively("bert")
+    model.embeddings.LayerNorm.weight[3] = 100
+    model.embeddings.word_embeddings.weight[:, 3] = model.embeddings.token_type_embeddings.weight[:, 3] = 0
+    model.embeddings.position_embeddings.weight[:, 3] = 0
+    model.embeddings.position_embeddings.weight[0, 3] = 1  # a massive activation, at the first token alone
+    path, _ = export(model, tmp_path, {"encoder.layer.0.attention.self.query.weight": "dynamic"})
+    assert steps_of_products(path) == ["input_step"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_stays_hidden_however_high_its_keys_score(tmp_path, side):
+    model, inputs = lively("bert"), texts(4, 12)
+    model.encoder.layer[0].attention.self.key.weight *= 100  # scores then differ by hundreds
+    inputs = {name: x.flip(1) if side == "left" else x for name, x in inputs.items()}
+    path, _ = export(model, tmp_path, {})
+    assert tiny.error(run(path, **inputs), model(**inputs)[0]) < 1e-4  # float32's error in scores of that size
+
+
+def test_no_pair_of_codes_can_saturate(in_int8):
+    graph = onnx.load(in_int8("bert")[1]).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    codes = [stored[node.input[1]].astype(int) for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    assert len(codes) == 12 and max(np.abs(one[::2] + one[1::2]).max() for one in codes) <= PAIR_LIMIT
+
+
+def test_the_file_holds_only_built_in_operators_and_no_paths(in_int8):
+    path = in_int8("bert")[1]
+    saved = onnx.load(path)
+    assert not saved.functions and {node.domain for node in saved.graph.node} == {"", "com.microsoft"}
+    assert [node.op_type for node in saved.graph.node].count("MultiHeadAttention") == 2
+    assert b"site-packages" not in path.read_bytes() and b".py" not in path.read_bytes()
+
+
+def test_int4_keeps_its_codes_and_large_weights_go_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "LARGEST_FILE", 0)
+    model, name = lively("bert"), "encoder.layer.1.output.dense.weight"  # of 136 columns, so its last group is short
+    parts = {"codes": torch.randint(256, (64, 68), dtype=torch.uint8), "scale": torch.rand(64, 3) / 20}
+    matrix = Matrix(UniformInt4(), 64, 136, parts)
+    path, layers = export(model, tmp_path, {name: matrix})
+    model.get_parameter(name).copy_(matrix.decode())
+    inputs = texts(3, 9)
+    assert [layer.format for layer in layers] == ["int4-uniform"] and path.with_name("model.onnx_data").is_file()
+    assert tiny.error(run(path, **inputs), model(**inputs)[0]) < 4 / 127 / 12**0.5  # the rounding of its inputs
