@@ -10,7 +10,10 @@ from collections.abc import Iterable
 from torch import nn
 from transformers import PreTrainedModel
 
-# Sibling layers that some vLLM model joins into one matrix, which has one scheme.
+from hfquant.architectures import architecture_of
+from hfquant.architectures.base import SAME_INPUT
+
+# For a family with no description: sibling layers that some vLLM model joins into one matrix, which has one scheme.
 FUSED = (
     ("q_proj", "k_proj", "v_proj", "b_proj", "g_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
     ("query", "key", "value"),
@@ -117,6 +120,10 @@ def _is_in_odd_siglip_mlp(skeleton: PreTrainedModel, layer: str) -> bool:
 
 def fused_groups(skeleton: PreTrainedModel) -> list[list[str]]:
     """The sets of layers that must share a scheme: fused projections, and all the routed experts of a block."""
+    if family := architecture_of(skeleton):
+        names = {module: name for name, module in skeleton.named_modules()}
+        blocks = skeleton.base_model.get_submodule(family.blocks)
+        return [[names[layer] for layer in family.modules(block, *roles)] for block in blocks for roles in SAME_INPUT]
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     fused_with = {leaf: leaves for leaves in FUSED for leaf in leaves}
     for name, module in skeleton.named_modules():
