@@ -30,7 +30,7 @@ Trial = TypeVar("Trial", bound=Measured)
 
 @dataclass(frozen=True)
 class Goals:
-    """A size limit, if there is one, leads the search."""
+    """A recipe's requirements as goals for a search. A size limit, if there is one, leads the search."""
 
     fidelity: list[Requirement]
     max_size: int | None

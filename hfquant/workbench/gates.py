@@ -10,7 +10,10 @@ from hfquant.workbench.source_model import SourceModel
 
 
 def check_gates(source: SourceModel, require: Iterable[str], figures: Iterable[str], subject: str) -> None:
-    """`figures` are those that the result can have, apart from its task's metrics and the figures of its parts."""
+    """Raises for a requirement on a figure that the result cannot have, or that lacks its data.
+
+    `figures` are those that the result can have, apart from its task's metrics and the figures of its parts.
+    """
     task, samples, possible = source.task, source.evaluation_samples, list(figures)
     possible += [name for part in task.parts for base in possible if (name := f"{part}_{base}") in PART_FIDELITY]
     possible += [name for metric in task.metrics for name in (metric, f"{metric}_drop")]

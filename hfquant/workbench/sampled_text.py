@@ -40,7 +40,10 @@ class Mixture(NamedTuple):
 def calibration_mixture(
     task: Task, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
 ) -> Mixture:
-    """Up to `tokens` in all. A language model writes at least half of them, and all in place of built-in text."""
+    """The calibration batches, from the samples and from text that the model writes itself.
+
+    Up to `tokens` in all. A language model writes at least half of them, and all in place of built-in text.
+    """
     if isinstance(task, Multimodal):
         return _of_both_modalities(task, samples, model, tokens, complete)
 
@@ -70,7 +73,10 @@ def calibration_mixture(
 def _of_both_modalities(
     task: Multimodal, samples: Samples, model: torch.nn.Module, tokens: int, complete: Complete | None
 ) -> Mixture:
-    """Each modality gets all of `tokens`, since each has layers of its own."""
+    """The calibration batches of a model of images and text.
+
+    Each modality gets all of `tokens`, since each has layers of its own.
+    """
     parts = []
     if images := task.images_of(samples, "calibration", task.images_within(tokens)):
         with torch.no_grad():
@@ -115,7 +121,10 @@ def complete_in_int8(float_weights: FloatWeights, runnable: Callable[[], PreTrai
 
 
 def _saved_path(float_weights: FloatWeights, given: Tensor) -> Path | None:
-    """None for a model with code of its own, whose output its files do not determine."""
+    """Where this model's sampled text is cached.
+
+    None for a model with code of its own, whose output its files do not determine.
+    """
     if not is_library_code(float_weights.model):
         return None
     weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in float_weights.tensors.items()}

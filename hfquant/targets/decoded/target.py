@@ -66,7 +66,7 @@ def slots_of(tensors: Tensors) -> dict[str, Slot]:
 
 
 class Decoded(Target[Any]):
-    """Only `export` writes it, so no instance is made."""
+    """The float target. Only `export` writes it, so no instance is made."""
 
     @classmethod
     def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:

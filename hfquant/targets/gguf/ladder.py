@@ -25,7 +25,10 @@ LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands
 
 
 class TypeLadder(Ladder):
-    """`outline` serves before the download. `encoder` makes the one encoder that all trials share."""
+    """ggml's types, as rungs for each matrix.
+
+    `outline` serves before the download. `encoder` makes the one encoder that all trials share.
+    """
 
     middling_rung = LADDER.index("Q5_0")
 
@@ -56,7 +59,7 @@ class TypeLadder(Ladder):
         return self._plan(choice).nbytes
 
     def target(self, choice: np.ndarray) -> Target[Any]:
-        """Its file is named after the mix of the nearest size."""
+        """What writes a choice. The file is named after the mix of the nearest size."""
         plan = self._plan(choice)
         size = plan.nbytes
         label = min(MIXES, key=lambda mix: abs(plan_mix(plan.layout, mix).nbytes - size))
@@ -69,7 +72,10 @@ class TypeLadder(Ladder):
 
 
 def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Allocator:
-    """Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each."""
+    """What each matrix costs in each type.
+
+    Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
+    """
     encoder.effort.announce_search(list(encoder.weights.values()), encoder.tokens, SEARCH_BATCHES * TOKENS_PER_BATCH)
     floats = encoder.to_round
     jobs: list[Job] = [encoder.job(name, "Q8_0", floats, calibrates=True) for name in cut_from]

@@ -40,7 +40,10 @@ class FilePlan:
 
     @property
     def uses_gptq(self) -> bool:
-        """At 8 bits most of the error is in llama.cpp's activations, so GPTQ would not repay its time."""
+        """Whether the codes are chosen with GPTQ.
+
+        At 8 bits most of the error is in llama.cpp's activations, so GPTQ would not repay its time.
+        """
         return self.needs_data and self.name != "Q8_0"
 
     def layers(self) -> list[Layer]:
@@ -53,7 +56,10 @@ class FilePlan:
 
 
 def plan_mix(layout: Contents, mix: str) -> FilePlan:
-    """A weight is rounded once, so the tensors that are cut from one all take the widest of their types."""
+    """The plan of a named mix, such as Q4_K_M.
+
+    A weight is rounded once, so the tensors that are cut from one all take the widest of their types.
+    """
     types, widest = types_of(layout, mix), dict[str | None, str]()
     quantized = [tensor for tensor in layout.tensors if types[tensor.name] in GGML_FORMATS]
     for tensor in sorted(quantized, key=lambda tensor: tensor_bytes((256,), types[tensor.name])):

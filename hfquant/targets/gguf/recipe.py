@@ -68,7 +68,10 @@ class GgufRecipe(BaseRecipe):
         return {name: self.file_name(model, name) for name in self.types}
 
     def file_name(self, model: str, label: str) -> str:
-        """Only characters that are safe in a URL and in the card's commands, whatever a local folder is called."""
+        """The name of a type's file.
+
+        Only characters that are safe in a URL and in the card's commands, whatever a local folder is called.
+        """
         stem = re.sub(r"[^A-Za-z0-9_.]+", "-", model)[:100].strip("-.") or "model"
         return f"{stem}-{label}.gguf"
 

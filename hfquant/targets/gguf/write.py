@@ -84,7 +84,7 @@ class Encoder:
         return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
 
     def short_calibration(self, weights: FloatWeights) -> Calibration:
-        """The channels' sizes take little text to measure."""
+        """A calibration on little text, which is enough to measure the channels' sizes."""
         tokens = min(CHANNEL_TOKENS, self.recipe.calibration_tokens or CHANNEL_TOKENS)
         return self.source.calibration(tokens, False, weights)
 

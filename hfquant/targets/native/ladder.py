@@ -128,7 +128,7 @@ def _file_bytes(job: Job) -> int:
 
 
 def _outlier_factors(job: Job, methods: list[Method]) -> np.ndarray:
-    """[rung]: what keeping or dropping each row's largest weight multiplies the loss by."""
+    """For each rung, what keeping or dropping each row's largest weight multiplies the loss by."""
     peaks = (rows.abs().amax(1) > TRUE_OUTLIER * rows.square().mean(1).sqrt() for rows in job.chunks())
     # An outlier in a table touches only its own token, where one in a product touches them all.
     has_outlier = "embedding" not in job.weight.kinds and any(rows.any() for rows in peaks)

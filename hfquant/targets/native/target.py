@@ -79,7 +79,7 @@ class Checkpoint(Target[Recipe]):
         ]
 
     def finishes(self, benchmark: bool) -> bool:
-        """An embedder's checkpoint gets the ranges that `EmbeddingCodec` needs to quantize its output vectors."""
+        """Whether the checkpoint gets the ranges that `EmbeddingCodec` needs to quantize an embedder's vectors."""
         wanted = benchmark or self.source.data.calibration is not None
         return wanted and type(self.source.task) in (Embedding, ImageText) and bool(self.source.calibration_samples)
 

@@ -24,7 +24,7 @@ LOCAL_KEYS = ("_name_or_path", "transformers_weights", "torch_dtype")
 
 
 def require_finite_source(weights: FloatWeights, tensors: dict[str, Stored]) -> None:
-    """Refuses now what the loader would refuse later."""
+    """Raises if one of the tensors holds NaN or infinity, which the loader would refuse later."""
     if name := first_not_finite(tensors, dict(weights.model.named_parameters(remove_duplicate=False))):
         raise InputError(f"{name} holds NaN or infinity, so the source model is broken. Check how it was saved.")
 
@@ -41,7 +41,10 @@ def write_weights(plan: Plan, encoded: Iterable[tuple[Job, Parts]], folder: Path
 
 
 def write_config(source_config: dict[str, Any], manifest: Manifest, folder: Path) -> None:
-    """Edits the source's JSON directly. Saving it through transformers would tie it to the installed version."""
+    """Writes the checkpoint's config.json.
+
+    Edits the source's JSON directly. Saving it through transformers would tie it to the installed version.
+    """
     own = {"dtype": "float32", "quantization_config": manifest.dump()}
     write_json(folder / "config.json", portable(source_config) | own)
 

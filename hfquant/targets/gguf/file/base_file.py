@@ -23,7 +23,10 @@ STORAGE_KEYS = (
 
 
 def layout_from_base(path: Path, float_weights: FloatWeights) -> Contents:
-    """Reads every weight, to prove that the file holds this model. Its metadata is taken on trust."""
+    """The contents of a float GGUF file, with each tensor traced to a weight of this model.
+
+    Every weight is read, to prove that the file holds this model. The file's metadata is taken on trust.
+    """
     base = read_gguf(path)
     architecture = _check_usable(base, path.name)
     require_known_names(base.tensors, architecture, path.name)
@@ -40,7 +43,7 @@ def layout_from_base(path: Path, float_weights: FloatWeights) -> Contents:
 
 
 def _check_usable(base: GgufFile, name: str) -> str:
-    """Returns the architecture."""
+    """Raises unless the file holds one whole float model. Returns the name of its architecture."""
     if (parts := base.metadata.get(Keys.Split.LLM_KV_SPLIT_COUNT)) and parts.value not in (0, 1):
         raise InputError(f"{name} is one of {parts.value} parts. Join them with `llama-gguf-split --merge`.")
     if quantized := sorted({tensor.kind.name for tensor in base.tensors.values() if tensor.kind not in FLOAT_TYPES}):
@@ -55,5 +58,5 @@ def _check_usable(base: GgufFile, name: str) -> str:
 
 
 def _is_empty(entry: GGUFValue) -> bool:
-    """The `gguf` package cannot write an empty array."""
+    """Whether the entry is an empty array, which the `gguf` package cannot write."""
     return entry.type == GGUFValueType.ARRAY and not entry.value

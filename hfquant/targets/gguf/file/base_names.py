@@ -56,7 +56,10 @@ def missing_tensors(tensors: list[FileTensor], float_weights: FloatWeights, arch
 
 
 def _roles(architecture: str) -> list[MODEL_TENSOR]:
-    """An architecture that is newer than the `gguf` package may use any role that the package knows."""
+    """The kinds of tensor that llama.cpp reads in this architecture.
+
+    An architecture that is newer than the `gguf` package may use any role that the package knows.
+    """
     known = {gguf.MODEL_ARCH_NAMES[kind]: roles for kind, roles in gguf.MODEL_TENSORS.items()}
     return known.get(architecture, list(TENSOR_NAMES))
 

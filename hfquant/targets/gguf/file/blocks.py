@@ -20,7 +20,7 @@ class Fields(NamedTuple):
 
 
 def pack(matrix: Matrix) -> Tensor:
-    """uint8 [rows, bytes of a row]."""
+    """A quantized matrix as ggml stores it: uint8 [rows, bytes of a row]."""
     packed = []
     for chunk in matrix.chunks():
         count = chunk.parts["scale"].numel()
@@ -42,7 +42,10 @@ def _planes(values: Tensor, bits: int, lanes: int) -> Tensor:
 
 
 def _six_bit_pairs(scales: Tensor, offsets: Tensor) -> Tensor:
-    """Eight of each in 12 bytes. The first four of each have a byte, whose spare bits hold the others' top two."""
+    """Packs a super-block's eight 6-bit scales and eight 6-bit minimums into 12 bytes.
+
+    The first four scales and minimums have a byte each, whose spare bits hold the top two bits of the other four.
+    """
     first, last = zip(scales.int().chunk(2, 1), offsets.int().chunk(2, 1), strict=True)
     whole = [low | high >> 4 << 6 for low, high in zip(first, last, strict=True)]
     return torch.cat([*whole, _planes(torch.cat(last, 1), 4, 4)], 1)

@@ -23,7 +23,7 @@ class FileTensor:
     float32: bool = False  # whether llama.cpp needs it in F32: vectors, constants, position and token-type tables
 
     def read(self, tensors: Mapping[str, Stored]) -> Tensor:
-        """Its values, in float32."""
+        """The tensor's values in float32, from the model's `tensors`."""
         if self.source is None:
             assert self.constant is not None
             return self.constant.float()

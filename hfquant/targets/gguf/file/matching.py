@@ -105,7 +105,10 @@ class Matcher:
                         break
 
     def _follow_weight(self, name: str) -> FileTensor | None:
-        """A bias moves with its weight's rows. Its own values could not show how, since many may be equal."""
+        """Orders a bias's elements as its weight's rows were ordered.
+
+        A bias moves with its weight's rows. Its own values could not show how, since many may be equal.
+        """
         stem, _, part = name.rpartition(".")
         if part != "bias" or f"{stem}.weight" not in self.tensors:
             return None
@@ -161,6 +164,9 @@ def _locate(wanted: Tensor, available: Tensor) -> Tensor | None:
 
 
 def _holds(tensor: TensorOnDisk, values: Tensor, offset: float = 0.0) -> bool:
-    """A converter may add the offset in float32 or in the source's own precision."""
+    """Whether the file's values are the source's plus an offset, once rounded to the file's type.
+
+    A converter may add the offset in float32 or in the source's own precision.
+    """
     sums = (values.float() + offset, values + offset)
     return any(torch.equal(tensor.rows()[0], total.to(FLOAT_TYPES[tensor.kind]).float()) for total in sums)

@@ -59,7 +59,10 @@ def steps(component: Step | None) -> list[Step]:
 
 
 def merge_pairs(model: Step) -> list[tuple[str, str]]:
-    """Older files store each merge as one string, with a space between its halves."""
+    """A BPE model's merges, each as its two halves.
+
+    Older files store each merge as one string, with a space between its halves.
+    """
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     return [(left, right) for left, right in pairs]
 
@@ -99,7 +102,7 @@ def _split_pattern(step: Step) -> str:
 
 
 def _merges_reach_every_token(definition: Step) -> bool:
-    """If merging any token's characters gives that token, ignore_merges changes nothing."""
+    """Whether merging any token's characters gives that token, so that `ignore_merges` changes nothing."""
     vocabulary = definition["model"]["vocab"]
     merging = BPE(vocabulary, merge_pairs(definition["model"]))
     added = {token["content"] for token in definition.get("added_tokens", [])}

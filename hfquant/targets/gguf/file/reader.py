@@ -31,7 +31,7 @@ def aligned(size: int, alignment: int = gguf.GGUF_DEFAULT_ALIGNMENT) -> int:
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: GGMLQuantizationType) -> int:
-    """Raises ValueError if the rows do not divide into the type's blocks."""
+    """The size of a tensor's data. Raises ValueError if the rows do not divide into the type's blocks."""
     return prod(gguf.quant_shape_to_byte_shape(shape, kind))
 
 
@@ -139,7 +139,7 @@ class _Header:
 
 
 def _text_if_valid(raw: bytes) -> str | bytes:
-    """Some vocabularies hold tokens that are not UTF-8."""
+    """A string's text, or its bytes if they are not UTF-8, as in some vocabularies."""
     try:
         return raw.decode()
     except UnicodeDecodeError:

@@ -18,7 +18,7 @@ FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def add_rope(header: GGUFWriter, config: PreTrainedConfig, runtime: LlamaCpp) -> list[FileTensor]:
-    """Returns the tensors that the scaling needs: each holds a divisor for every frequency.
+    """Adds RoPE's keys, and returns the tensors that its scaling needs: each holds a divisor for every frequency.
 
     Dynamic scaling needs nothing, since it only starts beyond the context length that the file declares.
     """

@@ -32,7 +32,7 @@ NOT_HELD: dict[str, object] = {
 
 
 def add_sampling(header: Header, generation: GenerationConfig, context_length: int | None) -> None:
-    """A model whose author chose no way of sampling gets no keys, and so llama.cpp's usual one."""
+    """Adds the author's sampling settings. If the author chose none, llama.cpp's usual ones stay."""
     chosen = {name: value for name in UNSET if (value := getattr(generation, name)) is not None}
     if generation.do_sample is False:
         header.add_sampling_temp(0.0)  # llama.cpp then takes the likeliest token

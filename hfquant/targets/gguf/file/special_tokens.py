@@ -17,7 +17,10 @@ KNOWN_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "
 
 
 def add_special_tokens(header: Header, client: Client, vocabulary: Mapping[str, GGUFValue], generates: bool) -> None:
-    """`vocabulary` is the metadata that lists the file's tokens and names their algorithm."""
+    """Adds the ids of BOS, EOS and the other special tokens.
+
+    `vocabulary` is the metadata that lists the file's tokens and names their algorithm.
+    """
     if Keys.Tokenizer.LIST not in vocabulary or Keys.Tokenizer.MODEL not in vocabulary:
         raise InputError("The --gguf-base file has no tokenizer, so llama.cpp could read no text with it.")
     tokenizer, texts = tokenizer_of(client), vocabulary[Keys.Tokenizer.LIST].value
@@ -97,7 +100,10 @@ def _template_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def _require_same_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], ids: list[int]) -> None:
-    """A base file may have been made with another tokenizer, such as that of an adapter's base."""
+    """Raises unless the file spells these special tokens as the tokenizer does.
+
+    A base file may have been made with another tokenizer, such as that of an adapter's base.
+    """
     for index in ids:
         own = tokenizer.added_tokens_decoder.get(index)
         if own and own.special and own.content.replace(SPACE, " ").strip() != texts[index].replace(SPACE, " ").strip():

@@ -23,7 +23,7 @@ def tokenizer_of(client: Client) -> PreTrainedTokenizerBase:
 
 
 def add_tokenizer(header: Header, client: Client, name: str) -> None:
-    """Also adds the model's name, which llama.cpp's tokenizer reads."""
+    """Adds the vocabulary, and the model's name, which llama.cpp's tokenizer also reads."""
     tokenizer = tokenizer_of(client)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise NotInLlamaCppError(f"{type(tokenizer).__name__} tokenizes in Python, and has no tokenizer.json form")
@@ -35,9 +35,10 @@ def add_tokenizer(header: Header, client: Client, name: str) -> None:
 
 
 def _name_for_stripping(header: Header, name: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    """No key says that a token swallows the whitespace after it. llama.cpp assumes so if the name has "phi3" in it.
+    """The model's name, changed so that llama.cpp strips whitespace after special tokens only where the source does.
 
-    It then also fails to load a vocabulary that lacks any of Phi-3's own tokens.
+    No key says that a token swallows the whitespace after it. llama.cpp assumes so if the name has "phi3" in it, and
+    then also fails to load a vocabulary that lacks any of Phi-3's own tokens.
     """
     added = [token for token in tokenizer.added_tokens_decoder.values() if token.content != tokenizer.mask_token]
     by_text = {token.content: token for token in added}

@@ -23,14 +23,17 @@ BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"  #
 
 @dataclass
 class Vocabulary:
-    """One entry for each row of the embedding."""
+    """The text and the type of each token, with one entry for each row of the embedding."""
 
     texts: list[str]
     types: list[TokenType]
 
 
 def add_vocabulary(header: Header, definition: Step, added: dict[int, AddedToken], size: int) -> str:
-    """`definition` is a tokenizer.json, and `size` counts the embedding's rows. Returns the algorithm's name."""
+    """Adds the tokens and their algorithm's settings, and returns llama.cpp's name for that algorithm.
+
+    `definition` is a tokenizer.json, and `size` counts the embedding's rows.
+    """
     algorithm = _algorithm(definition)
     vocabulary = _vocabulary(definition["model"], added, size)
     header.add_tokenizer_model(algorithm)
@@ -61,7 +64,10 @@ def _algorithm(definition: Step) -> str:
 
 
 def _vocabulary(model: Step, added: dict[int, AddedToken], size: int) -> Vocabulary:
-    """Rows with no token get a placeholder. Added tokens with no row are left out: the model cannot read them."""
+    """The tokens of a tokenizer.json's `model`, with the added ones.
+
+    Rows with no token get a placeholder. Added tokens with no row are left out: the model cannot read them.
+    """
     entries = model["vocab"]
     ids = entries.items() if isinstance(entries, dict) else [(text, index) for index, (text, _) in enumerate(entries)]
     vocabulary = Vocabulary([f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size)
@@ -93,7 +99,10 @@ def _byte_level(header: Header, definition: Step, vocabulary: Vocabulary) -> Non
 
 
 def _sentencepiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
-    """llama.cpp joins the neighbours that make the highest-scoring token, so a token scores minus its merge's rank."""
+    """Adapts the vocabulary to llama.cpp's SentencePiece tokenizer.
+
+    llama.cpp joins the neighbours that make the highest-scoring token, so a token scores minus its merge's rank.
+    """
     model = definition["model"]
     header.add_add_space_prefix(_prefixes_space(header, definition, vocabulary))
     known = model["vocab"]
@@ -150,14 +159,20 @@ def _prepend_scheme(metaspace: Step) -> str:
 
 
 def _require_single_words(vocabulary: Vocabulary) -> None:
-    """llama.cpp does not split at spaces first. That is the same so long as no token reaches across one."""
+    """Raises if a token reaches across a space.
+
+    llama.cpp does not split at spaces first. That is the same so long as no token reaches across one.
+    """
     for text, kind in zip(vocabulary.texts, vocabulary.types, strict=True):
         if kind == TokenType.NORMAL and SPACE in text[1:]:
             raise NotInLlamaCppError(f"its tokenizer splits at spaces, and llama.cpp would join {text!r} across one")
 
 
 def _wordpiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
-    """llama.cpp marks the tokens that start a word, where WordPiece marks those that continue one."""
+    """Adapts the vocabulary to llama.cpp's WordPiece tokenizer.
+
+    llama.cpp marks the tokens that start a word, where WordPiece marks those that continue one.
+    """
     normalizers, splitters = steps(definition["normalizer"]), steps(definition["pre_tokenizer"])
     lowers_first = normalizers[:1] == [{"type": "Lowercase"}]  # as sentence-transformers' do_lower_case does
     normalizers = normalizers[lowers_first:]

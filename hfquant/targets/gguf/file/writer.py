@@ -26,7 +26,10 @@ def file_bytes(metadata: Mapping[str, GGUFValue], slots: Slots) -> int:
 
 
 def _header_bytes(metadata: Mapping[str, GGUFValue], slots: Slots) -> int:
-    """Counted rather than packed: packing a large vocabulary takes a second, and a search asks for many sizes."""
+    """The size of the metadata and the tensors' entries.
+
+    Counted rather than packed: packing a large vocabulary takes a second, and a search asks for many sizes.
+    """
     size = 4 + 4 + 8 + 8  # magic, version, tensor count, key count
     for key, entry in metadata.items():
         size += _string_bytes(key) + 4 + _value_bytes(entry.value, entry.type, entry.sub_type)
@@ -50,7 +53,10 @@ def _value_bytes(value: Any, kind: GGUFValueType, item_kind: GGUFValueType | Non
 
 
 class GgufWriter:
-    """Holds no file open between calls, so an abandoned one needs no closing."""
+    """Writes a GGUF file a tensor at a time, in any order.
+
+    Holds no file open between calls, so an abandoned one needs no closing.
+    """
 
     def __init__(self, path: Path, metadata: Mapping[str, GGUFValue], slots: Slots) -> None:
         self.path = path

@@ -36,7 +36,7 @@ class EmbeddingProbe(Probe):
 
     @cached_property
     def texts(self) -> list[Sample]:
-        """Those that fidelity is measured on, which are the ones that the task would choose for any other model."""
+        """The texts that fidelity is measured on: the ones that the task would choose for any other target."""
         if is_ready(self.samples):
             raise InputError(
                 "llama.cpp does its own tokenizing, so a GGUF embedder is measured on texts, not token ids."
@@ -71,7 +71,10 @@ class EmbeddingProbe(Probe):
         return self._measured(partial(self.task.embed, self.source.bench.reference))
 
     def _long_in_llama_cpp(self, path: Path, scratch: Path) -> dict[str, float]:
-        """The source's client cuts a long text itself. For llama.cpp it is cut where the file says, as Ollama would."""
+        """The file's cosine on a text beyond the model's limit.
+
+        The source's client cuts a long text itself. For llama.cpp it is cut where the file says, as Ollama would.
+        """
         task = self.task.at_full_length()
         limit = cast(Text, task.inputs).limit
         length = _context_length(path) if task.sentence and task.sentence.max_length == limit else limit
@@ -103,7 +106,10 @@ class EmbeddingProbe(Probe):
         return remembering(self.texts), scores
 
     def _shortened(self, text: str) -> str:
-        """llama.cpp does not truncate, so both sides get a text that fits, with room for tokenizers that differ."""
+        """The start of a text, within nine tenths of the model's limit.
+
+        llama.cpp does not truncate, so both sides get a text that fits, with room for tokenizers that differ.
+        """
         room, text = 0.9 * self.limit, text[: 32 * self.limit].replace(llama_cpp.SEPARATOR, " ")
         while text and (length := len(self.inputs.processor(text, verbose=False).input_ids)) > room:
             text = text[: int(len(text) * room / length)]

@@ -43,7 +43,7 @@ class Probe(ABC):
         """The data, in words. Raises if it cannot be measured on. It needs no weights."""
 
     def notes(self) -> list[str]:
-        """For the card, on figures that are from other data than `describe` names."""
+        """Sentences for the card, on figures that are from other data than `describe` names."""
         return []
 
     @abstractmethod
@@ -52,7 +52,7 @@ class Probe(ABC):
 
     @abstractmethod
     def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:
-        """Without `parts`, it leaves out any that would take more data than the other figures do."""
+        """The file's quality in llama.cpp. Without `parts`, figures that need data of their own are left out."""
 
     @abstractmethod
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality: ...

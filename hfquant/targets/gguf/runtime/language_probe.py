@@ -42,7 +42,10 @@ class Windows:
 
     @cached_property
     def source_losses(self) -> list[float]:
-        """Each window's mean. The base file clips rare tokens, so those that llama.cpp takes from it would be low."""
+        """The source's mean cross-entropy on each window.
+
+        llama.cpp's own figure would be too low, since the file of the source's logits clips rare tokens.
+        """
         return list(map(_mean_loss, self._outputs(self.source.bench.reference)))
 
     def in_llama_cpp(self, path: Path, scratch: Path) -> Divergence:
@@ -84,7 +87,10 @@ class LanguageProbe(Probe):
 
     @cached_property
     def kinds(self) -> list[Windows]:
-        """Each kind's passages are joined in a ring, so that the first has a context too, and is scored."""
+        """The windows of each kind of text in the probe.
+
+        A kind's passages are joined in a ring, so that the first has a context too, and is scored.
+        """
         found, width = [], min(self.limit, PROBE_WIDTH)
         for kind, rows in probe_tokens(self.inputs).items():
             tokens = [token for row in rows for token in row]
@@ -131,7 +137,10 @@ class LanguageProbe(Probe):
         return self._scores([loss for text in self.evaluated for loss in text.source_losses])
 
     def _scores(self, losses: list[float]) -> dict[str, Score]:
-        """The samples to resample are whole windows, since llama-perplexity reports nothing finer."""
+        """The perplexity on the user's text, if there is any.
+
+        The samples to resample are whole windows, since llama-perplexity reports nothing finer.
+        """
         return {} if self.samples.built_in else {"perplexity": Score.of(losses, lambda rows: float(rows.mean().exp()))}
 
     def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:

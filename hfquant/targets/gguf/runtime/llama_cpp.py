@@ -56,7 +56,10 @@ def version(program: str) -> str:
 
 
 def uses_blas(program: str) -> bool:
-    """A build with BLAS multiplies 32 tokens or more in float, whatever `-dev` says, and so rounds no activations."""
+    """Whether the program is built with BLAS.
+
+    A build with BLAS multiplies 32 tokens or more in float, whatever `-dev` says, and so rounds no activations.
+    """
     printed = _start(program, ["--list-devices"], Path(), BASE_SECONDS)
     return bool(re.search(r"(?m)^\s*BLAS:", printed.out + printed.log))
 
@@ -114,7 +117,7 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
 
 
 def embeddings(model: Path, texts: list[str], longest: int, pooling: list[str], scratch: Path) -> Tensor:
-    """[texts, width]. No text may have more than `longest` tokens."""
+    """The texts' vectors, as [texts, width]. No text may have more than `longest` tokens."""
     prompts = scratch.resolve() / "texts.txt"
     options = ["-f", prompts, "--no-escape", "--embd-separator", SEPARATOR, "--embd-output-format", "array", *pooling]
     vectors: list[list[float]] = []
@@ -155,7 +158,7 @@ def bench(model: Path, prompt: int, generated: int, embeds: bool) -> list[dict[s
 
 
 def _run(program: str, model: Path, options: list[Any]) -> Printed:
-    """Runs in the model's folder, since llama-bench would split a path at any comma."""
+    """Runs a program on a model, from the model's folder, since llama-bench would split a path at any comma."""
     limit = BASE_SECONDS + SECONDS_PER_GB * model.stat().st_size / 1e9
     arguments = ["-m", f"./{model.name}", "-t", torch.get_num_threads(), *CPU_ONLY, *options]
     for _ in range(ATTEMPTS):

@@ -70,7 +70,10 @@ def probe_for(source: SourceModel, layout: Contents) -> Probe:
 
 
 class LlamaCpp(Runtime):
-    """A conversion gives the files' contents, as an `outline` and then `exact`. Otherwise they are described anew."""
+    """Measures GGUF files in llama.cpp, or where that is not installed, decoded in transformers.
+
+    A conversion gives the files' contents, as an `outline` and then `exact`. Otherwise they are described anew.
+    """
 
     def __init__(
         self,
@@ -111,7 +114,7 @@ class LlamaCpp(Runtime):
         return gguf_usage(recommend(report).variant, embeds, chats, pooling_options(self.layout))
 
     def _require_measurable(self, report: Report, result: ModelFiles) -> None:
-        """For files that an earlier conversion made."""
+        """Raises unless the files of an earlier conversion can be measured here."""
         if "--gguf-base" in report.command:
             raise InputError(
                 "These files were made with --gguf-base, which only `convert` takes. Convert again to measure."
@@ -182,7 +185,10 @@ class LlamaCpp(Runtime):
         return replace(found, fidelity={name: value for name, value in found.fidelity.items() if math.isfinite(value)})
 
     def _tokenizer_notes(self, path: Path) -> list[str]:
-        """A language model is measured on token ids, so a wrong tokenizer, as from a base file, would not show."""
+        """A note for the card, if llama.cpp tokenizes the probe differently from the source.
+
+        A language model is measured on token ids, so a wrong tokenizer, as from a base file, would not show.
+        """
         if not (isinstance(self.probe, LanguageProbe) and llama_cpp.is_installed(llama_cpp.TOKENIZE)):
             return []
         text = " ".join(sample.value for sample in built_in_text("probe").items).strip()

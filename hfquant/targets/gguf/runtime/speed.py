@@ -20,7 +20,10 @@ TEXT_TOKENS = 64  # of the text that an embedder is timed on
 
 
 def time_files(paths: list[Path], baseline: Path, limit: int, embeds: bool) -> dict[Path, Speed]:
-    """`limit` is the most tokens that the model takes. `baseline` may be one of `paths`. May raise `BusyError`."""
+    """Times each file against the baseline, in turns, with llama-bench.
+
+    `limit` is the most tokens that the model takes. `baseline` may be one of `paths`. May raise `BusyError`.
+    """
     prompt = min(TEXT_TOKENS if embeds else PROMPT_TOKENS, limit)
     generated = 0 if embeds else min(DECODED_TOKENS, limit)
     workloads = [("prefill", f"prefill of {prompt} tokens", prompt)]
