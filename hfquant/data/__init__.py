@@ -12,6 +12,7 @@ from hfquant.common.text_files import TextFile, check_encoding
 from hfquant.data import iterables, records, tables
 from hfquant.data.built_in import built_in_text
 from hfquant.data.chats.conversations import with_request_opened
+from hfquant.data.columns import column_names
 from hfquant.data.files import remote
 from hfquant.data.files.delimited import read_delimited
 from hfquant.data.files.folders import SUFFIXES, passed_over, read_media_folder, visible_files
@@ -122,18 +123,11 @@ class Reader:
             if suffix not in TABLES:
                 return _lines(file)
             if suffix in (".csv", ".tsv"):
-                named = [*self._wanted([]), *filter(None, [self.label_column])]
+                named = [*column_names(self.column, []), *filter(None, [self.label_column])]
                 table = read_delimited(file, "\t" if suffix == ".tsv" else ",", named)
             else:
                 table = read_json(file)
         return self._table(table, path.name, path.parent)
-
-    def _wanted(self, names: list[str]) -> list[str]:
-        if not self.column or self.column in names:
-            return [self.column] if self.column else []
-        if len(wanted := [name.strip() for name in self.column.split(",")]) > 2:
-            raise InputError("--column takes one name, or two with a comma for a pair of texts.")
-        return wanted
 
     def _table(self, table: tables.Table, name: str, folder: Path) -> Samples:
         if not table.rows:
@@ -141,19 +135,21 @@ class Reader:
         table = self.schema.prepare(with_request_opened(table))
         if (own := self.schema.read_table(table, name, self)) is not None:
             return own
+        wanted = column_names(self.column, table.columns)
         if self.modality == "text":
-            return records.text_samples(table, name, self._wanted(table.columns), self.label_column)
-        return records.media_samples(table, name, self._wanted(table.columns), self.label_column, folder)
+            return records.text_samples(table, name, wanted, self.label_column)
+        return records.media_samples(table, name, wanted, self.label_column, folder)
 
     def _iterable(self, data: Any) -> Samples:
         name, (items, is_cut) = "data given in Python", iterables.take(data, self.modality)
         if (rows := iterables.records(items, self.modality)) is not None:
             table = tables.Table.of_records(rows, tables.rest_unread(is_cut), getattr(data, "features", None))
             return self._table(table, name, Path())
-        found = [iterables.samples(item, self.modality) for item in items]
+        unused: set[str] = set()
+        found = [iterables.samples(item, self.modality, unused) for item in items]
         empty = [f"{counted(found.count([]), 'empty item')} skipped"] if [] in found else []
-        samples = Samples(name, [sample for each in found for sample in each])
-        return replace(samples, notes=(*empty, *tables.rest_unread(is_cut)))
+        notes = (*empty, *tables.rest_unread(is_cut))
+        return Samples(name, [sample for each in found for sample in each], notes=notes, unused=tuple(sorted(unused)))
 
 
 def _without_broken_text(samples: Samples) -> Samples:

@@ -75,6 +75,15 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def column_names(option: str | None, names: Sequence[str]) -> list[str]:
+    """Splits the value of --column at its comma, unless the whole value is one of the table's `names`."""
+    if not option or option in names:
+        return [option] if option else []
+    if len(wanted := [name.strip() for name in option.split(",")]) > 2:
+        raise InputError("--column takes one name, or two with a comma for a pair of texts.")
+    return wanted
+
+
 class Columns:
     """Finds columns by their names and by what they hold. Each answer is a position, from 0."""
 
@@ -103,9 +112,7 @@ class Columns:
 
     def chosen(self, wanted: str | None) -> list[int]:
         """The columns that --column names: none, one, or two with a comma."""
-        if not wanted or wanted in self.names:
-            return [self.find(wanted)] if wanted else []
-        return [self.find(name.strip()) for name in wanted.split(",")]
+        return [self.find(name) for name in column_names(wanted, self.names)]
 
     def first(self, choices: Sequence[str]) -> int | None:
         return next(iter(self.named(choices)), None)
@@ -115,10 +122,9 @@ class Columns:
         found = (self.positions[name] for name in choices if name in self.positions)
         return [i for i in found if self.values[i]]
 
-    def label(self, wanted: str | None, or_transcript: bool = False) -> int | None:
-        if wanted:
-            return self.find(wanted)
-        return next(iter(self.named(LABEL_NAMES + (TRANSCRIPT_NAMES if or_transcript else ()))), None)
+    def find_or(self, wanted: str | None, usual: Sequence[str]) -> int | None:
+        """Returns the column that the user named, or else the first that has one of the `usual` names."""
+        return self.find(wanted) if wanted else self.first(usual)
 
     def remaining(self, inputs: list[int]) -> int | None:
         """Without a header, the one column that is not an input is the label."""

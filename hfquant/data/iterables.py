@@ -1,6 +1,6 @@
 """Data that comes from Python: lists, generators, Datasets, DataLoaders, data frames and single batches."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import chain, islice
 from numbers import Integral
 from os import PathLike
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from hfquant.data.chats.messages import is_chat
 from hfquant.data.columns import as_text, is_blank
 from hfquant.data.samples import Sample, Samples
-from hfquant.data.tables import MAX_ROWS
+from hfquant.data.tables import MAX_ROWS, holds_anything
 from hfquant.data.tokens import holds_ids, token_samples
 from hfquant.errors import InputError
 
@@ -49,10 +49,9 @@ def take(data: Any, modality: str) -> tuple[list[Any], bool]:
     else:
         count = MAX_ROWS if is_text and not (first and _is_only_ids(first[0])) else MAX_SAMPLES
     items = list(islice(chain(first, rest), count))
-    # An iterator is not asked for one more item, which its owner would lose.
-    return items, len(data) > count if isinstance(data, Sized) and not isinstance(data, DataLoader) else len(
-        items
-    ) == count
+    if isinstance(data, Sized) and not isinstance(data, DataLoader):
+        return items, len(data) > count
+    return items, len(items) == count  # an iterator is not asked for one more item, which its owner would lose
 
 
 def count_inputs(samples: Samples) -> int:
@@ -72,25 +71,33 @@ def records(items: list[Any], modality: str) -> list[dict[str, Any]] | None:
     return [row for item in items for row in _unbatched(item)]
 
 
-def samples(item: Any, modality: str) -> list[Sample]:
+def samples(item: Any, modality: str, unused: set[str]) -> list[Sample]:
+    """Returns the samples in one item of an iterable, and names in `unused` what they leave out of a tuple."""
     if is_blank(item) or (isinstance(item, list | tuple) and not item):
         return []
     if isinstance(item, str | PathLike):
         value = as_text(item) if modality == "text" else Path(item)
         return [Sample(value)] if value else []
     if modality == "text" and _is_labelled_ids(item):
+        unused.update(extra_items(item, 2))
         return token_samples(item[0], item[1] if len(item) > 1 else None)
     if modality == "text" and holds_ids(item):
         return token_samples(item)
     if not isinstance(item, list | tuple):
         return [Sample(item)]
     if all(isinstance(part, str) for part in item) and (isinstance(item, list) or len(item) != 2):
-        return [sample for part in item for sample in samples(part, modality)]  # a DataLoader's batch
+        return [sample for part in item for sample in samples(part, modality, unused)]  # a DataLoader's batch
     if isinstance(item[0], list | tuple) and isinstance(item[0][0], str):  # the same, a column at a time
-        return [sample for row in zip(*item, strict=True) for sample in samples(tuple(row), modality)]
+        return [sample for row in zip(*item, strict=True) for sample in samples(tuple(row), modality, unused)]
     second = item[1] if len(item) > 1 and isinstance(item[0], str) and isinstance(item[1], str) else None
-    rest = item[1 if second is None else 2 :]
-    return [Sample(item[0], second, rest[0] if rest and not is_blank(rest[0]) else None)]
+    inputs = 1 if second is None else 2
+    unused.update(extra_items(item, inputs + 1))
+    return [Sample(item[0], second, item[inputs] if item[inputs:] and not is_blank(item[inputs]) else None)]
+
+
+def extra_items(item: Sequence[Any], used: int) -> list[str]:
+    """Names the items of a tuple that come after the first `used` and hold anything."""
+    return [f"the tuples' item [{i}]" for i in range(used, len(item)) if holds_anything(item[i])]
 
 
 def _is_one_item(data: Any) -> bool:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from hfquant.data.chats.conversations import Conversation, find_layout
-from hfquant.data.columns import Columns, as_text, is_blank
+from hfquant.data.columns import LABEL_NAMES, TRANSCRIPT_NAMES, Columns, as_text, is_blank
 from hfquant.data.files.folders import file_finder
 from hfquant.data.samples import Sample, Samples, counted, plain_text
-from hfquant.data.tables import Table, rest_unread
+from hfquant.data.tables import Table, empty_rows, rest_unread
 from hfquant.data.tokens import token_samples
 
 MAX_SEQUENCES = 1024  # of token ids, since each is a batch of its own
@@ -19,7 +19,7 @@ TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 def text_samples(table: Table, name: str, wanted: list[str], wanted_label: str | None) -> Samples:
     columns = Columns(table.columns, table.rows, name)
-    label = columns.label(wanted_label)
+    label = columns.find_or(wanted_label, LABEL_NAMES)
     chosen = [columns.find(column) for column in wanted]
     pair = [] if wanted else columns.pair()
     candidates = chosen or [i for i in range(len(table.columns)) if i != label]
@@ -56,7 +56,7 @@ def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str 
     """`folder` is where the files that the table names lie."""
     columns = Columns(table.columns, table.rows, name)
     position = columns.find(wanted[0]) if wanted else columns.media()
-    label = columns.label(wanted_label, or_transcript=True)
+    label = columns.find_or(wanted_label, LABEL_NAMES + TRANSCRIPT_NAMES)
     label = columns.remaining([position]) if label is None else label
     find_file = file_finder(folder)
     values = (media_in(row[position], find_file) for row in table.rows)
@@ -105,12 +105,10 @@ def collect(
     kept = [sample for sample in samples if sample is not None]
     origin = f"{kind} from {', '.join(repr(table.columns[i]) for i in inputs)}"
     origin += "" if label is None else f"; labels from {table.columns[label]!r}"
-    notes = list(table.notes)
-    if empty := len(samples) - len(kept):
-        notes.append(f"{counted(empty, 'row')} with an empty input skipped, first row {samples.index(None) + 1}")
+    notes = (*table.notes, *empty_rows(samples))
     if label is not None and (unlabelled := sum(not sample.has_label for sample in kept)):
         origin += f", of which {unlabelled:,} blank"
-    return Samples(name, kept, columns=origin, notes=tuple(notes), unused=table.unused([*inputs, label, *others]))
+    return Samples(name, kept, columns=origin, notes=notes, unused=table.unused([*inputs, label, *others]))
 
 
 def label_in(row: list[Any], position: int | None) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from hfquant.common.text_files import TextFile, open_text
 from hfquant.data.columns import is_blank
+from hfquant.data.samples import counted
 from hfquant.errors import InputError, optional_package
 
 MAX_BYTES = 500_000_000  # of a file
@@ -38,11 +39,11 @@ class Table:
     def unused(self, used: Iterable[int | None]) -> tuple[str, ...]:
         """Names the columns that hold anything and are not among `used`, for `Samples.unused`."""
         others = sorted(set(range(len(self.columns))) - set(used))
-        filled = (i for i in others if any(_holds_anything(row[i]) for row in self.rows))
+        filled = (i for i in others if any(holds_anything(row[i]) for row in self.rows))
         return tuple(f"the column {self.columns[i]!r:.60}" for i in filled)
 
 
-def _holds_anything(cell: Any) -> bool:
+def holds_anything(cell: Any) -> bool:
     return bool(cell) if isinstance(cell, list | dict) else not is_blank(cell)
 
 
@@ -82,6 +83,12 @@ def rest_unread(is_cut: bool) -> list[str]:
     return ["the rest is past the limit on what is read"] if is_cut else []
 
 
+def empty_rows(samples: Sequence[object]) -> list[str]:
+    """Returns a note on the rows that were skipped, if any. `samples` has what each row gave: None or [] if nothing."""
+    empty = [number for number, sample in enumerate(samples, 1) if not sample]
+    return [f"{counted(len(empty), 'row')} with an empty input skipped, first row {empty[0]}"] if empty else []
+
+
 def held_bytes(value: Any) -> int:
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return sys.getsizeof(value) + sum(map(held_bytes, parts))
@@ -106,19 +113,20 @@ def with_json_parsed(records: list[dict[str, Any]], schema: Any) -> list[dict[st
     ]
 
 
-def read_parquet(path: Path, has_media: bool) -> Table:
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Yields a Parquet file's rows as dicts, and holds only a small batch of them in memory."""
     arrow, parquet = optional_package("pyarrow", "data"), optional_package("pyarrow.parquet", "data")
-
-    def records() -> Iterator[dict[str, Any]]:
+    try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(256):
                 yield from with_json_parsed(batch.to_pylist(), batch.schema)
-
-    try:
-        kept, is_cut = first_rows(records(), size=MAX_BYTES if has_media else None)
-        metadata = parquet.read_schema(path).metadata or {}
     except (arrow.ArrowException, OSError) as error:
         raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None
+
+
+def read_parquet(path: Path, has_media: bool) -> Table:
+    kept, is_cut = first_rows(parquet_records(path), size=MAX_BYTES if has_media else None)
+    metadata = optional_package("pyarrow.parquet", "data").read_schema(path).metadata or {}
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
     except (KeyError, TypeError, ValueError):

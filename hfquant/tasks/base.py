@@ -18,7 +18,7 @@ from hfquant.data.columns import as_number
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.schema import Schema
 from hfquant.errors import InputError
-from hfquant.tasks.inputs.modalities import Inputs, Text
+from hfquant.tasks.inputs.modalities import Inputs, Text, is_ready
 from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Outputs, token_losses
 
@@ -69,6 +69,18 @@ class Workload:
     count: int  # how many of `unit` (texts, images, tokens) one run processes
     unit: str
     run: Callable[[nn.Module], object]
+
+
+class Tower(nn.Module):
+    """One encoder of a model such as CLIP, as a module: `method` is `get_text_features` or `get_image_features`."""
+
+    def __init__(self, model: nn.Module, method: str) -> None:
+        super().__init__()
+        self.model, self.method = model, method
+
+    def forward(self, **arguments: Any) -> Tensor:
+        features = getattr(self.model, self.method)(**arguments)
+        return features if isinstance(features, Tensor) else features.pooler_output
 
 
 class Task:
@@ -286,12 +298,6 @@ def _size_in_words(batch: Batch) -> str:
         return f" of {batch.arguments['input_ids'].shape[-1]} tokens"
     pixels = batch.arguments.get("pixel_values")
     return f" of {pixels.shape[-1]} × {pixels.shape[-2]} pixels" if pixels is not None and pixels.ndim == 4 else ""
-
-
-def is_ready(samples: Samples) -> bool:
-    """Whether the samples are already batches of tensors, as a DataLoader gives, and need no preprocessing."""
-    value = samples.items[0].value
-    return isinstance(value, Tensor) or (isinstance(value, Mapping) and "array" not in value)
 
 
 def flat_labels(labels: list[Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import hfquant
 from hfquant.data import Reader, built_in_text
+from hfquant.data.images.multimodal import MultimodalReader
 from hfquant.data.samples import Sample
 from hfquant.report.results import Report
 from hfquant.tasks import Task
@@ -225,3 +226,19 @@ def test_metrics_agree_with_independent_ones():
     a, b = torch.tensor([1.0, 2, 2, 5, 4]), torch.tensor([3.0, 1, 4, 4, 9])
     assert spearman(a, b) == pytest.approx(100 * spearmanr(a, b)[0])
     assert word_errors(["The cat sat down.", "it's late"], ["the hat sat", "oh, It’s late!"]).value == 3 / 6
+
+
+@pytest.mark.parametrize(
+    ("item", "places"),
+    [
+        (("A text", 1), []),
+        (("A text", 1, None), []),
+        (("A text", 1, "id-7"), [2]),
+        (("A text", "Its pair", 1, 0.5, "id-7"), [3, 4]),
+        (([5, 6, 7], 1, 0.5), [2]),
+        ((np.zeros((4, 4, 3), np.uint8), 1, "id-7"), [2]),
+    ],
+)
+def test_unused_items_of_tuples_are_named(item, places):
+    samples = MultimodalReader("text").read([item])
+    assert samples.items[0].label == 1 and samples.unused == tuple(f"the tuples' item [{i}]" for i in places)

@@ -172,3 +172,10 @@ def test_rows_are_positives_unless_a_column_may_be_their_relevance():
     assert judged(read(rows)) == {query: dict.fromkeys(grades, 1) for query, grades in JUDGED.items()}
     doubtful = read([{"query": query, "passage": passage, "verdict": grade} for query, passage, grade in ROWS])
     assert not judged(doubtful) and "'verdict' may be the relevance" in doubtful.notes[0]
+
+
+def test_unused_beir_fields_are_named(tmp_path):
+    write(beir(tmp_path) / "corpus.jsonl", [record | {"metadata": {"year": 1990}} for record in CORPUS])
+    write(tmp_path / "queries.jsonl", [record | {"metadata": {}} for record in QUERIES])
+    samples = read(tmp_path)
+    assert judged(samples) == JUDGED and samples.unused == ("the field 'metadata' of corpus.jsonl",)

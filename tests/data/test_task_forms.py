@@ -189,3 +189,11 @@ def test_tuples_are_targets_and_classes_are_not(tmp_path):
         for header in ("", "text\ttarget\n"):
             path = written(tmp_path, "classes.tsv", header + rows)
             assert read_pairs(path) == Reader("text").read(path)
+
+
+@pytest.mark.parametrize(
+    ("form", "numbers"), [("{word} {tag}", ""), ("{word} NN I-NP {tag}", "23"), ("{word}\t_\tNN\t{tag}", "3")]
+)
+def test_unused_conll_columns_are_named(tmp_path, form, numbers):
+    samples = read_tags(written(tmp_path, "a.conll", word_lines(form)))
+    assert tagged(samples) == SENTENCES and samples.unused == tuple(f"the column '{n}'" for n in numbers)

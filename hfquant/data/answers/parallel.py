@@ -9,9 +9,9 @@ from hfquant.data.cells import structure
 from hfquant.data.chats.conversations import ChatColumns, Conversation, find_layout
 from hfquant.data.columns import SOURCE_NAMES, SUMMARY_NAMES, TARGET_NAMES, Columns, as_text
 from hfquant.data.records import with_unused_parts
-from hfquant.data.samples import Sample, Samples, counted, plain_text
+from hfquant.data.samples import Sample, Samples, plain_text
 from hfquant.data.schema import Schema
-from hfquant.data.tables import Table
+from hfquant.data.tables import Table, empty_rows
 from hfquant.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class ParallelSchema(Schema):
             if (target := next(usual, None) if target is None else target) is None:
                 return None
             sources = sources or _source(columns, target)
-        if target is None or target in columns.numeric or len(sources) > 2:
+        if target is None or target in columns.numeric:
             return None
 
         pair = (languages[sources[0]], languages[target]) if {sources[0], target} <= languages.keys() else None
@@ -159,9 +159,7 @@ def _sample(sources: list[str], cell: Any, kind: Target) -> Sample | None:
 
 
 def _collect(name: str, samples: list[Sample | None], origin: str, table: Table, used: list[int]) -> Samples:
-    kept, notes = [sample for sample in samples if sample is not None], list(table.notes)
-    if empty := len(samples) - len(kept):
-        notes.append(f"{counted(empty, 'row')} with an empty input skipped, first row {samples.index(None) + 1}")
+    kept, notes = [sample for sample in samples if sample is not None], [*table.notes, *empty_rows(samples)]
     if any(sample.label and len(sample.label.texts) > 1 for sample in kept):
         notes.append("a list of targets is read as alternatives, of which the closest counts")
     return Samples(name, kept, columns=origin, notes=tuple(notes), unused=table.unused(used))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hfquant.data.cells import structure
-from hfquant.data.columns import Columns, as_text, is_blank
-from hfquant.data.samples import Sample, Samples, counted
+from hfquant.data.columns import LABEL_NAMES, Columns, as_text, is_blank
+from hfquant.data.samples import Sample, Samples
 from hfquant.data.schema import Schema
-from hfquant.data.tables import Table, first_rows, rest_unread
+from hfquant.data.tables import Table, empty_rows, first_rows, rest_unread
 from hfquant.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ class QuestionSchema(Schema):
         inputs = columns.chosen(reader.column) or columns.named(QUESTION_NAMES)[:1] + columns.named(CONTEXT_NAMES)[:1]
         if len(inputs) != 2:
             return None
-        gold = columns.find(reader.label_column) if reader.label_column else columns.first(GOLD_NAMES)
-        if gold is None and (gold := columns.remaining(inputs)) is None and columns.label(None) is not None:
+        gold = columns.find_or(reader.label_column, GOLD_NAMES)
+        if gold is None and (gold := columns.remaining(inputs)) is None and columns.named(LABEL_NAMES):
             return None  # labels of another kind, which are then reported as unused
-        impossible, samples, empty = columns.first(["isimpossible"]), [], []
+        impossible, samples = columns.first(["isimpossible"]), list[Sample | None]()
         for number, row in enumerate(table.rows, 1):
             texts = None if gold is None else _answer_texts(row[gold], f"{name}, row {number}")
             if impossible is not None and str(row[impossible]).casefold() in ("true", "1", "1.0"):
@@ -44,12 +44,11 @@ class QuestionSchema(Schema):
             if (question := as_text(row[inputs[0]])) and (context := as_text(row[inputs[1]])):
                 samples.append(Sample(question, context, None if texts is None else Answers(tuple(texts))))
             else:
-                empty.append(number)
+                samples.append(None)
         origin = f"questions from {table.columns[inputs[0]]!r}; contexts from {table.columns[inputs[1]]!r}"
         origin += "" if gold is None else f"; answers from {table.columns[gold]!r}"
-        skipped = [f"{counted(len(empty), 'row')} with an empty input skipped, first row {empty[0]}"] if empty else []
-        unused = table.unused([*inputs, gold, impossible])
-        return Samples(name, samples, columns=origin, notes=(*table.notes, *skipped), unused=unused)
+        kept, notes = list(filter(None, samples)), (*table.notes, *empty_rows(samples))
+        return Samples(name, kept, columns=origin, notes=notes, unused=table.unused([*inputs, gold, impossible]))
 
 
 def _flattened(table: Table, name: str) -> Table:

@@ -41,22 +41,24 @@ class TagSchema(Schema):
 
     def read_path(self, path: Path, reader: "Reader") -> Samples | None:
         files = visible_files(path) if path.is_dir() else [path]
-        origins: dict[Path, str] = {}
+        layouts: dict[Path, conll.Conll] = {}
 
         def sentences() -> Iterator[Sentence]:
             for each in filter(_may_be_conll, files):
                 with open_data(each, reader.encoding) as file:
                     is_declared, chosen = each.suffix.lower() in conll.SUFFIXES, (reader.column, reader.label_column)
                     if layout := conll.find_conll(file, is_declared, set(self.model_tags), *chosen):
-                        origins[each] = layout.origin
+                        layouts[each] = layout
                         yield from layout.sentences()
 
         kept, is_cut = first_rows(sentences())
-        if not origins:
+        if not layouts:
             return None
-        notes = rest_unread(is_cut) or passed_over([file for file in files if file not in origins])
+        notes = rest_unread(is_cut) or passed_over([file for file in files if file not in layouts])
         name = path.resolve().name if path.is_dir() else path.name
-        return self._samples(name, kept, " | ".join(dict.fromkeys(origins.values())), notes, None)
+        origin = " | ".join(dict.fromkeys(layout.origin for layout in layouts.values()))
+        unused = dict.fromkeys(column for layout in layouts.values() for column in layout.unused)
+        return replace(self._samples(name, kept, origin, notes, None), unused=tuple(unused))
 
     def read_table(self, table: Table, name: str, reader: "Reader") -> Samples | None:
         columns = Columns(table.columns, table.rows, name)
@@ -64,7 +66,7 @@ class TagSchema(Schema):
         if len(chosen) != 1 or not columns.values[word := chosen[0]]:
             return None
         usual = TAG_NAMES if "O" in self.model_tags else GRAMMAR_NAMES + TAG_NAMES
-        tag = columns.find(reader.label_column) if reader.label_column else columns.first(usual)
+        tag = columns.find_or(reader.label_column, usual)
         tag = columns.remaining([word]) if tag is None else tag
         if tag is not None and table.columns[tag] == "labels" and "input_ids" in table.columns:
             tag = None  # they belong to the subwords

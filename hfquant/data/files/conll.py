@@ -9,6 +9,7 @@ from itertools import islice
 from hfquant.common.text_files import TextFile
 from hfquant.data.columns import WORD_NAMES, Columns, plain_name
 from hfquant.data.samples import counted
+from hfquant.data.tables import Table
 from hfquant.errors import InputError
 
 SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes"}
@@ -30,6 +31,7 @@ class Conll:
     word: int
     tag: int | None
     known_tags: Collection[str]
+    unused: tuple[str, ...]  # a name for each other column that holds anything
 
     @property
     def origin(self) -> str:
@@ -101,7 +103,9 @@ def find_conll(
         return share(position) >= 0.5, len(own - {"O"}), position == width - 1
 
     tag = columns.find(label_column) if label_column else max(others, key=fit, default=None)
-    return Conll(file, has_tabs, width, header, columns.find(column) if column else word, tag, known_tags)
+    word = columns.find(column) if column else word
+    filled = Table(columns.names, [[cell.strip("_") for cell in row] for row in regular])  # _ is CoNLL-U's blank
+    return Conll(file, has_tabs, width, header, word, tag, known_tags, filled.unused([word, tag]))
 
 
 def _cells(line: str, has_tabs: bool) -> list[str]:

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from hfquant.data import DATASET_ID, TABLES, TEXTS, Reader, iterables, records, tables
 from hfquant.data.chats.conversations import ChatColumns, Conversation
-from hfquant.data.columns import ANSWER_NAMES, CHAT_NAMES, MEDIA_NAMES, PROMPT_NAMES, Columns, as_text, plain_name
+from hfquant.data.columns import (
+    ANSWER_NAMES,
+    CHAT_NAMES,
+    LABEL_NAMES,
+    MEDIA_NAMES,
+    PROMPT_NAMES,
+    Columns,
+    as_text,
+    plain_name,
+)
 from hfquant.data.files.folders import FROM_TEXT_FILES, SUFFIXES, file_finder, visible_files
 from hfquant.data.images.pictures import Picture, has_images, holds_pixels
 from hfquant.data.samples import Sample, Samples, counted
@@ -59,14 +68,14 @@ class MultimodalReader(Reader):
     def _table(self, table: tables.Table, name: str, folder: Path) -> Samples:
         if table.rows:
             columns = Columns(table.columns, table.rows, name)
-            chosen = [columns.find(column) for column in self._wanted(table.columns)]
+            chosen = columns.chosen(self.column)
             if (position := _image_column(columns, chosen, folder)) is not None:
                 return self._pictures(table, columns, position, [i for i in chosen if i != position], folder)
         return Reader._table(replace(self, modality="text"), table, name, folder)
 
     def _pictures(self, table: tables.Table, columns: Columns, image: int, chosen: list[int], folder: Path) -> Samples:
         """`chosen` holds the column of text that the user named beside the image's, if any."""
-        label = columns.label(self.label_column)
+        label = columns.find_or(self.label_column, LABEL_NAMES)
         if not (chosen or self.label_column) and (other := columns.remaining([image])) is not None:
             chosen = [other]
         captions, asked = columns.named(CAPTION_NAMES), []
@@ -110,19 +119,21 @@ class MultimodalReader(Reader):
         name, (items, is_cut) = "data given in Python", iterables.take(data, "image")
         if (rows := iterables.records(items, "image")) is not None:
             return self._table(tables.Table.of_records(rows, tables.rest_unread(is_cut)), name, Path())
-        found = [sample for item in items for sample in self._of_item(item)]
-        return Samples(name, found, notes=tuple(tables.rest_unread(is_cut)))
+        unused: set[str] = set()
+        found = [sample for item in items for sample in self._item_samples(item, unused)]
+        return Samples(name, found, notes=tuple(tables.rest_unread(is_cut)), unused=tuple(sorted(unused)))
 
-    def _of_item(self, item: Any) -> list[Sample]:
+    def _item_samples(self, item: Any, unused: set[str]) -> list[Sample]:
         """An item is a text, a ready-made batch, an image, or an image and its words, which may be a class number."""
         if not _holds_image(item):
-            return iterables.samples(item, "text")
+            return iterables.samples(item, "text", unused)
         if not isinstance(item, list | tuple):
             item = (item,)
         if holds_pixels(item[0]):
-            return iterables.samples(item, "image")
+            return iterables.samples(item, "image", unused)
         if len(item) > 1 and all(map(_holds_image, item)):
-            return [sample for image in item for sample in self._of_item(image)]
+            return [sample for image in item for sample in self._item_samples(image, unused)]
+        unused.update(iterables.extra_items(item, 2))
         value, words = Path(item[0]) if isinstance(item[0], str | PathLike) else item[0], item[1] if item[1:] else None
         if not isinstance(words, str | list | tuple):
             return [Picture(value, label=words)]

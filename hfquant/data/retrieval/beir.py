@@ -14,13 +14,14 @@ from hfquant.data.files.json_files import read_json
 from hfquant.data.retrieval import relevance
 from hfquant.data.retrieval.relevance import Qrels
 from hfquant.data.samples import Sample, Samples, counted
-from hfquant.errors import InputError, optional_package, some
+from hfquant.errors import InputError, some
 
 MAX_CORPUS_BYTES = 100_000_000_000
 LONGEST_DOCUMENT = 20_000  # characters, which is more than any model is given
 CALIBRATION_SHARE = 4  # of a folder's only split, one query in this many calibrates, so that the rest can measure
 SPLITS = ("test", "dev", "validation", "train")
 RECORDS = (".jsonl", ".ndjson", ".parquet")
+TEXT_FIELDS = {"_id", "id", "title", "text"}  # what is read of a query or a document
 QRELS = (".tsv", ".csv", ".txt", ".json", *RECORDS)
 QRELS_COLUMNS = (
     ("queryid", "qid"),
@@ -45,9 +46,10 @@ def read_beir(folder: Path, encoding: str | None, is_calibration: bool) -> Sampl
     if is_calibration and len(splits) == 1:
         chosen = chosen[::CALIBRATION_SHARE]
         notes.append(f"one query in {CALIBRATION_SHARE} of its only split calibrates")
-    queries, _ = _read_texts(query_files, encoding, set(chosen), 0)
+    unused: set[str] = set()
+    queries, _ = _read_texts(query_files, encoding, set(chosen), 0, unused)
     wanted = {document for query in queries for document in qrels[query]}
-    corpus, total = _read_texts(corpus_files, encoding, wanted, max(0, relevance.MAX_DOCUMENTS - len(wanted)))
+    corpus, total = _read_texts(corpus_files, encoding, wanted, max(0, relevance.MAX_DOCUMENTS - len(wanted)), unused)
     judged = [(query, document) for query in chosen for document in qrels[query]]
     items = [Sample(queries[q], corpus[d], qrels[q][d], ids=(q, d)) for q, d in judged if q in queries and d in corpus]
     if not items:
@@ -57,7 +59,7 @@ def read_beir(folder: Path, encoding: str | None, is_calibration: bool) -> Sampl
         notes.append(f"{counted(missing, 'judgement')} of a missing or empty query or document skipped")
     notes += [] if is_calibration else relevance.corpus_note(len(corpus), total)
     origin = f"the {split} qrels of {len(queries):,} queries, and {counted(len(corpus), 'document')}"
-    return Samples(name, items, columns=origin, notes=tuple(notes), corpus=corpus)
+    return Samples(name, items, columns=origin, notes=tuple(notes), corpus=corpus, unused=tuple(sorted(unused)))
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -128,7 +130,7 @@ def _id(value: Any) -> str:
 
 
 def _read_texts(
-    files: list[Path], encoding: str | None, wanted: Container[str], spare: int
+    files: list[Path], encoding: str | None, wanted: Container[str], spare: int, unused: set[str]
 ) -> tuple[dict[str, str], int]:
     """By id, the texts that are `wanted` and a reservoir sample of `spare` others. Also how many there were."""
     kept: dict[str, str] = {}
@@ -145,6 +147,8 @@ def _read_texts(
             if name in wanted:
                 if kept.setdefault(name, text) != text:
                     raise InputError(f"{file.name}, {place} gives the id {name!r:.100} to a second text.")
+                extra = (key for key in record.keys() - TEXT_FIELDS if tables.holds_anything(record[key]))
+                unused.update(f"the field {key!r:.60} of {file.name}" for key in extra)
                 continue
             passed += 1
             if len(others) < spare:
@@ -158,7 +162,7 @@ def _read_texts(
 def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """Each record, with its place in the file."""
     if path.suffix.lower() == ".parquet":
-        yield from ((f"row {number}", record) for number, record in enumerate(_parquet_records(path), 1))
+        yield from ((f"row {number}", record) for number, record in enumerate(tables.parquet_records(path), 1))
         return
     with tables.open_data(path, encoding, MAX_CORPUS_BYTES) as file:
         for number, line in enumerate(file.lines(tables.MAX_ROW_CHARACTERS), 1):
@@ -167,13 +171,3 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
                     yield f"line {number}", json.loads(line)
                 except (ValueError, RecursionError):
                     raise InputError(f"{path.name}, line {number} is not one whole JSON object.") from None
-
-
-def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    arrow, parquet = optional_package("pyarrow", "data"), optional_package("pyarrow.parquet", "data")
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(256):
-                yield from batch.to_pylist()
-    except (arrow.ArrowException, OSError) as error:
-        raise InputError(f"{path.name} is not a readable Parquet file: {error}") from None

@@ -9,9 +9,9 @@ from hfquant.data import records
 from hfquant.data.columns import LABEL_NAMES, Columns, as_text, is_blank, plain_name
 from hfquant.data.retrieval import relevance
 from hfquant.data.retrieval.beir import read_beir
-from hfquant.data.samples import Sample, Samples, counted, digest
+from hfquant.data.samples import Sample, Samples, digest
 from hfquant.data.schema import Schema
-from hfquant.data.tables import Table
+from hfquant.data.tables import Table, empty_rows
 from hfquant.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,25 +48,21 @@ class _Retrieval(Schema):
 
     def read_table(self, table: Table, name: str, reader: "Reader") -> Samples | None:
         columns = Columns(table.columns, table.rows, name)
-        chosen = _chosen_pair(columns, reader.column)
-        pair = [] if reader.column and not chosen else _query_and_passage(columns, chosen)
+        if len(chosen := columns.chosen(reader.column)) == 1:
+            return None
+        pair = _query_and_passage(columns, chosen)
         if not pair or not (self.by_name or pair[:1] == columns.named(["query"])):
             # An inference set repeats each premise too, and its labels are no grades.
-            is_unnamed = bool(chosen) or not (columns.has_header or reader.column)
-            if columns.pair() or not is_unnamed:
+            if columns.pair() or (columns.has_header and not chosen):
                 return None
             return _by_layout(
                 records.text_samples(table, name, [table.columns[i] for i in chosen], reader.label_column)
             )
-        label = columns.find(reader.label_column) if reader.label_column else None
-        label = next(iter(columns.named(LABEL_NAMES + RELEVANCE_NAMES)), None) if label is None else label
+        label = columns.find_or(reader.label_column, LABEL_NAMES + RELEVANCE_NAMES)
         negatives = [i for i in _negatives(columns) if label is None and i not in pair]
         rows = [list(_row_judgements(row, pair, label, negatives, name)) for row in table.rows]
-        samples = Samples(name, [sample for row in rows for sample in row], notes=tuple(table.notes))
-        samples = replace(samples, unused=table.unused([*pair, label, *negatives]))
-        if empty := rows.count([]):
-            skipped = f"{counted(empty, 'row')} with an empty input skipped, first row {rows.index([]) + 1}"
-            samples = replace(samples, notes=(*samples.notes, skipped))
+        items, notes = [sample for row in rows for sample in row], (*table.notes, *empty_rows(rows))
+        samples = Samples(name, items, notes=notes, unused=table.unused([*pair, label, *negatives]))
         query, passage = (repr(table.columns[i]) for i in pair)
         origin = f"queries from {query}, passages from {passage}"
         if label is not None and not samples.labelled():
@@ -84,11 +80,6 @@ class _Retrieval(Schema):
 def _unranked(samples: Samples, reason: str) -> Samples:
     items = [replace(sample, ids=None) for sample in samples.items]
     return replace(samples, items=items, notes=(*samples.notes, f"nothing is ranked, since {reason}"))
-
-
-def _chosen_pair(columns: Columns, wanted: str | None) -> list[int]:
-    names = wanted.split(",") if wanted and wanted not in columns.names else []
-    return [columns.find(name.strip()) for name in names] if len(names) == 2 else []
 
 
 def _query_and_passage(columns: Columns, chosen: list[int]) -> list[int]:

@@ -270,8 +270,7 @@ class Audio(Inputs):
         return [Sample(piece) for piece in np.array_split(wave, -(-len(wave) // (MAX_SECONDS * rate)))]
 
     def report_unused(self, samples: Samples) -> None:
-        first = samples.items[0].value
-        if self.processor is None or isinstance(first, Tensor) or (isinstance(first, Mapping) and "array" not in first):
+        if self.processor is None or is_ready(samples):
             return  # ready-made batches are used as they are
         some, rate = samples.at_most(CHECKED_CLIPS).items, self.processor.sampling_rate
         if cut := sum(len(read_waveform(s.value, rate, MAX_SECONDS + 1)) > MAX_SECONDS * rate for s in some):
@@ -281,6 +280,12 @@ class Audio(Inputs):
         if self.processor is None:
             return None
         return self.encode([Sample(np.random.default_rng(0).normal(0, 0.05, 5 * self.processor.sampling_rate))] * count)
+
+
+def is_ready(samples: Samples) -> bool:
+    """Whether the samples are already batches of tensors, as a DataLoader gives, and need no preprocessing."""
+    value = samples.items[0].value
+    return isinstance(value, Tensor) or (isinstance(value, Mapping) and "array" not in value)
 
 
 def _share(count: int, checked: Sized, samples: Samples) -> str:

@@ -20,7 +20,7 @@ from hfquant.data import Reader, built_in_text
 from hfquant.data.images.drawings import drawn_images
 from hfquant.data.images.pictures import Picture, holds_pixels, pictures_in, with_captions_together
 from hfquant.data.samples import Sample, Samples
-from hfquant.tasks.base import EVALUATED, TOKENS_PER_SAMPLE, Batch, Task, Workload, class_name, is_ready
+from hfquant.tasks.base import EVALUATED, TOKENS_PER_SAMPLE, Batch, Task, Tower, Workload, class_name, is_ready
 from hfquant.tasks.inputs.modalities import Images, Inputs, Text
 from hfquant.tasks.metrics.basic import accuracy
 from hfquant.tasks.metrics.scores import Score, ratio_of_sums, shuffled
@@ -95,7 +95,7 @@ class ImageText(Multimodal):
 
     def run(self, model: PreTrainedModel, batch: Batch) -> Any:
         is_images = "pixel_values" in batch.arguments
-        return batch.run(_Tower(model, "get_image_features" if is_images else "get_text_features"))
+        return batch.run(Tower(model, "get_image_features" if is_images else "get_text_features"))
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
         vectors = self.run(model, batch).float()
@@ -189,16 +189,6 @@ class ImageText(Multimodal):
         ]
 
 
-class _Tower(nn.Module):
-    def __init__(self, model: PreTrainedModel, method: str) -> None:
-        super().__init__()
-        self.model, self.method = model, method
-
-    def forward(self, **arguments: Any) -> Tensor:
-        features = getattr(self.model, self.method)(**arguments)
-        return features if isinstance(features, Tensor) else features.pooler_output
-
-
 class _Texts(Task):
     """The text tower alone. It embeds the two texts of a pair separately."""
 
@@ -222,7 +212,7 @@ class _Texts(Task):
         return super().within(samples, tokens)
 
     def run(self, model: nn.Module, batch: Batch) -> Any:
-        return batch.run(_Tower(model, "get_text_features"))
+        return batch.run(Tower(model, "get_text_features"))
 
     def usage_result(self, call: str) -> list[str]:
         return ["print(model.get_text_features(**inputs).pooler_output.shape)"]

@@ -20,7 +20,7 @@ from hfquant.data.retrieval.relevance import Collection
 from hfquant.data.retrieval.rows import read_retrieval
 from hfquant.data.samples import Sample, Samples
 from hfquant.source.texts import overlong_text
-from hfquant.tasks.base import EVALUATED, Batch, Task, class_name, is_ready, spread
+from hfquant.tasks.base import EVALUATED, Batch, Task, Tower, class_name, is_ready, spread
 from hfquant.tasks.inputs.modalities import Inputs, Text
 from hfquant.tasks.inputs.sentence_text import shared_prompt
 from hfquant.tasks.metrics import ranking
@@ -140,7 +140,7 @@ class Embedding(Task):
 
     def run(self, model: PreTrainedModel, batch: Batch) -> Any:
         if self.inputs.modality == "text" and hasattr(model, "get_text_features"):  # CLAP, or a pooled CLIP
-            model = _TextTower(model)
+            model = Tower(model, "get_text_features")
         elif getattr(model.config, "is_encoder_decoder", False):
             model = model.get_encoder()
         else:
@@ -259,16 +259,6 @@ class TokenEmbedding(Embedding):
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
         return []
-
-
-class _TextTower(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **arguments: Any) -> Tensor:
-        features = self.model.get_text_features(**arguments)
-        return features if isinstance(features, Tensor) else features.pooler_output
 
 
 def _scored_pairs(samples: Samples) -> list[Sample]:
