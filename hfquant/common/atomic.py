@@ -48,7 +48,7 @@ def staged(output: Path, check: Callable[[], None], carry_over: Callable[[Path],
     with _locked(workspace, output):
         try:
             _recover(previous, output)
-            _clear(workspace)  # of a run that was killed
+            _clear(workspace)  # a run that was killed may have left files
             check()
             fresh.mkdir()
             _copy_permissions(output, fresh)
@@ -74,7 +74,7 @@ def _require_movable(output: Path) -> None:
 
 @contextmanager
 def _locked(workspace: Path, output: Path) -> Iterator[None]:
-    """Makes `workspace` and holds it. Afterwards it is removed, if only the lock is left in it."""
+    """Creates `workspace` and holds its lock. Afterwards the folder is removed, if only the lock is left in it."""
     try:
         workspace.mkdir(parents=True, exist_ok=True)
         lock = FileLock(workspace / "lock", timeout=0)
@@ -138,14 +138,14 @@ def _move_into_place(fresh: Path, output: Path, previous: Path) -> None:
             os.chdir(output)
 
 
-def _refill(folder: Path, model: Path) -> None:
-    """Makes `folder` hold what `model` does, keeping the subfolders that both have."""
+def _refill(folder: Path, template: Path) -> None:
+    """Makes `folder` hold the same files as `template`, and keeps the subfolders that both have."""
     for path in folder.iterdir():
         if path.is_symlink() or not path.is_dir():
             path.unlink()
-        elif not (model / path.name).is_dir():
+        elif not (template / path.name).is_dir():
             shutil.rmtree(path)
-    for path in model.iterdir():
+    for path in template.iterdir():
         copy = folder / path.name
         if path.is_dir():
             copy.mkdir(exist_ok=True)

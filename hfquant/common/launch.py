@@ -1,4 +1,4 @@
-"""Tells a process that a launcher started as one rank of a group from one that only inherited such variables.
+"""Tells whether a launcher started this process as one rank of a group, or it only inherited the variables.
 
 Schedulers and containers set RANK or WORLD_SIZE for their own ends, and accelerate acts on any one of them.
 """
@@ -13,7 +13,7 @@ SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if the environment has all that accelerate needs to form a group of several."""
+    """Returns this process's rank, or None unless the environment has all that accelerate needs to form a group."""
     rank, size = _number(RANKS), _number(SIZES)
     if rank is None or size is None or size < 2 or rank >= size or not torch.distributed.is_available():
         return None

@@ -28,14 +28,17 @@ _SHORTEST_TOKEN = 8  # a shorter value is a placeholder such as "none", and mask
 
 
 def masked(text: str) -> str:
-    """The text with *** for the tokens in use and for anything of a token's shape. Nothing else changes."""
+    """Replaces the access tokens in use, and anything of a token's shape, with ***. Nothing else changes."""
     for token in _tokens_in_use():
         text = text.replace(token, "***")
     return _TOKENS.sub("***", text)
 
 
 def _tokens_in_use() -> list[str]:
-    """Longest first, since one may hold another. huggingface_hub's `get_token` is no use here: it may call the Hub."""
+    """Returns the user's access tokens, longest first, since one may contain another.
+
+    huggingface_hub's `get_token` is avoided because it may call the Hub.
+    """
     from huggingface_hub import constants
 
     tokens = [os.environ.get(name, "").strip() for name in _TOKEN_VARIABLES]
@@ -51,11 +54,11 @@ def printable(text: object) -> str:
 
 
 def markdown(text: object) -> str:
-    """The text on one line, escaped so that Markdown shows it literally, even in a table cell."""
+    """Returns the text on one line, escaped so that Markdown shows it literally, even in a table cell."""
     line = " ".join(printable(text).split())
     return re.sub(r"[\\`*_{}\[\]<>|~&$!#@]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", line)
 
 
 def code(text: object) -> str:
-    """An inline code span that nothing in the text can end."""
+    """Returns the text as a Markdown code span, with the characters that could end the span replaced."""
     return "`" + " ".join(printable(text).split()).replace("`", "'").replace("|", "¦") + "`"

@@ -26,6 +26,7 @@ class TextFile:
         self._encoding = webencodings.Encoding(encoding, codecs.lookup(encoding))
 
     def chunks(self) -> Iterator[str]:
+        """Yields the decoded text in pieces. A lone NUL is dropped, and a run of NULs or a bad byte is refused."""
         self._file.seek(0)
         blocks, line, held = iter(lambda: self._file.read(CHUNK_BYTES), b""), 1, ""
         try:
@@ -48,7 +49,11 @@ class TextFile:
             raise InputError(f"{self.name} is not {self._encoding.name}: {error}. {self._advice}") from None
 
     def lines(self, longest: int) -> Iterator[str]:
-        """The lines with their ends. One of over `longest` characters comes in pieces, cut at spaces where possible."""
+        """Yields each line with its line feed.
+
+        A line of over `longest` characters comes in pieces, cut at spaces where possible. Only the last piece ends in a
+        line feed.
+        """
         pending: list[str] = []
         length = 0
         for chunk in self.chunks():
@@ -99,6 +104,6 @@ def open_text(
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The whole text of a file of at most `limit` bytes."""
+    """Returns the whole text of a file of at most `limit` bytes."""
     with open_text(path, limit) as file:
         return "".join(file.chunks())

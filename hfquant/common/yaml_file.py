@@ -70,7 +70,7 @@ def read_yaml(path: Path, max_bytes: int = MAX_BYTES, max_nodes: int = MAX_NODES
 
 
 def _cause(error: yaml.MarkedYAMLError, text: str) -> str:
-    """The parser's finding, with the cure if it is a common slip."""
+    """Returns the parser's message, followed by the cure if the fault is a common mistake."""
     line = text.split("\n")[error.problem_mark.line :][:1] if error.problem_mark else []
     if "another document" in str(error):
         return "--- starts a second document. Remove it."

@@ -33,14 +33,16 @@ DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[\w.-]+)?")
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads data of any supported form into `Samples`, with the user's choice of columns and encoding."""
+
     modality: str  # text, image, audio, or tensor for batches that are ready for the model
     column: str | None = None
     label_column: str | None = None
-    encoding: str | None = None  # of the files that have no byte-order mark; UTF-8 by default
+    encoding: str | None = None  # for files that have no byte-order mark; None means UTF-8
     schema: Schema = field(default_factory=Schema)
 
     def read(self, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
-        """The samples in `data`. Of a Hub dataset with no split named, the first of `splits` that it has is read."""
+        """Reads and logs the samples in `data`. A Hub dataset's default split is the first of `splits` that it has."""
         if self.encoding:
             check_encoding(self.encoding)
         try:
@@ -88,7 +90,7 @@ class Reader:
         return self._joined(folder.resolve().name, map(self._file, data), notes)
 
     def _joined(self, name: str, parts: Iterable[Samples], notes: Iterable[str]) -> Samples:
-        """The samples of several files, which share one file's limits. Only the log names them: a card is public."""
+        """Joins the samples of several files, within one file's limits. File names go to the log, never to a card."""
         columns: dict[str, None] = {}
         unused: dict[str, None] = {}
         incomplete = []
@@ -99,7 +101,7 @@ class Reader:
                 unused.update(dict.fromkeys(part.unused))
                 if part.notes:
                     incomplete.append(f"{part.name}: {'; '.join(part.notes)}")
-                yield from ((sample, sample.value, sample.second) for sample in part.items)  # the parts that take room
+                yield from ((sample, sample.value, sample.second) for sample in part.items)  # first_rows sizes these
 
         kept, is_cut = tables.first_rows(each(), size=None if self.modality == "text" else tables.MAX_BYTES)
         for note in incomplete[:10]:
@@ -153,7 +155,10 @@ class Reader:
 
 
 def _without_broken_text(samples: Samples) -> Samples:
-    """JSON can escape half of a surrogate pair, as when a text was cut inside an emoji. No tokenizer takes that."""
+    """Drops the texts with half of a surrogate pair, which no tokenizer takes.
+
+    JSON can hold one, as an escape, when a text was cut inside an emoji.
+    """
 
     def is_broken(text: Any) -> bool:
         return isinstance(text, str) and not text.isascii() and bool(SURROGATE.search(text))

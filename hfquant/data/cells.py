@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-LONGEST_PARSED = 1_000_000  # characters, of Python's notation
+LONGEST_PARSED = 1_000_000  # the most characters that `ast.literal_eval` is given
 STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 NUMPY_ITEM = re.compile(rf"{STRING}|-?\d+")
 NUMPY_LIST = re.compile(rf"\[\s*(?:(?:{NUMPY_ITEM.pattern})(?:\s+|(?=\])))*\]")  # ['no' 'commas']
@@ -17,7 +17,7 @@ NUMPY_WRAPPING = re.compile(rf"({STRING})|\barray(?=\()|,\s*dtype=[\w'<]+")  # a
 
 
 def structure(cell: Any) -> Any:
-    """The list or the mapping that a cell holds or spells. Any other cell comes back as it is."""
+    """Parses a cell that holds a list or a mapping, or the text of one. Any other cell is returned unchanged."""
     if hasattr(cell, "tolist"):
         return cell.tolist()
     if isinstance(cell, tuple):
@@ -37,7 +37,7 @@ def structure(cell: Any) -> Any:
 
 
 def without_filler(cells: list[Any]) -> list[Any]:
-    """A column's cells as plain lists and dicts, without the nulls that Arrow adds.
+    """Returns a column's cells as plain lists and dicts, without the nulls that Arrow adds.
 
     Arrow gives all the mappings at one place in a column the same keys, so each tool call gets every other tool's
     arguments as nulls. Where the keys differ, or a null is in every mapping, the nulls are the data's own, and stay.

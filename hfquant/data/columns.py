@@ -1,4 +1,4 @@
-"""Which columns of a table are the input and the label."""
+"""Finds which columns of a table are the input and the label."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def plain_name(name: str) -> str:
 
 
 def as_number(value: Any) -> float | None:
-    """The value as a finite number, or None. A decimal comma and full-width digits are accepted."""
+    """Returns the value as a finite number, or None. A decimal comma and full-width digits are accepted."""
     if isinstance(value, str):
         value = value.translate(NUMBER_MARKS) if len(value) < 100 else None
     try:
@@ -60,7 +60,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_text(value: Any) -> str:
-    """A cell's text. A list, such as the parts of a message, gives one line for each."""
+    """Returns a cell's text. A list, such as the parts of a message, gives one line for each item."""
     if isinstance(value, list):
         return "\n".join(filter(None, map(as_text, value)))
     if isinstance(value, Mapping):
@@ -69,7 +69,7 @@ def as_text(value: Any) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    """NaN is how pandas marks a blank."""
+    """Whether a cell is None, white space, or NaN, which is how pandas marks a blank."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -85,7 +85,7 @@ def column_names(option: str | None, names: Sequence[str]) -> list[str]:
 
 
 class Columns:
-    """Finds columns by their names and by what they hold. Each answer is a position, from 0."""
+    """Finds columns by their names and by a sample of their values. The methods return positions, from 0."""
 
     def __init__(self, names: list[str], rows: Sequence[list[Any]], source: str) -> None:
         self.names, self.source = names, source
@@ -111,14 +111,14 @@ class Columns:
         raise InputError(f"{self.source} has no column {name!r}. {suggest(name, self.names)}")
 
     def chosen(self, wanted: str | None) -> list[int]:
-        """The columns that --column names: none, one, or two with a comma."""
+        """Returns the columns that the value of --column names: none, one or two."""
         return [self.find(name) for name in column_names(wanted, self.names)]
 
     def first(self, choices: Sequence[str]) -> int | None:
         return next(iter(self.named(choices)), None)
 
     def named(self, choices: Sequence[str]) -> list[int]:
-        """The columns that have one of these names and are not empty."""
+        """Returns the columns that have one of these names and are not empty, in the order of `choices`."""
         found = (self.positions[name] for name in choices if name in self.positions)
         return [i for i in found if self.values[i]]
 
@@ -127,7 +127,7 @@ class Columns:
         return self.find(wanted) if wanted else self.first(usual)
 
     def remaining(self, inputs: list[int]) -> int | None:
-        """Without a header, the one column that is not an input is the label."""
+        """Returns the label's column in a table with no header: the only one that is not an input. Otherwise None."""
         others = [i for i in range(len(self.names)) if i not in inputs]
         return others[0] if len(others) == 1 and not self.has_header else None
 
@@ -140,7 +140,7 @@ class Columns:
         return found[0]
 
     def known_text(self, label: int | None) -> list[int]:
-        """The columns with a usual name for text. One that is mostly empty beside a full one does not count."""
+        """Returns the columns with a usual name for text, but not one that is mostly empty beside a full one."""
         texts = self._texts(label)
         fullest = max((len(self.values[i]) for i in self._prose(texts)), default=0)
         return [
@@ -150,7 +150,7 @@ class Columns:
         ]
 
     def text(self, label: int | None) -> list[int]:
-        """The one column of text, or the two of a scored pair that has no header."""
+        """Returns the one column of text, or the two of a scored pair that has no header."""
         if len(known := self.known_text(label)) == 1:
             return known
         texts = self._texts(label)
@@ -168,7 +168,7 @@ class Columns:
         return [i for i in others if any(map(as_text, self.values[i]))]
 
     def _prose(self, texts: list[int]) -> list[int]:
-        """Those that hold sentences, and not ids, dates or class names."""
+        """Returns the columns among `texts` that hold sentences, and not ids, dates or class names."""
 
         def is_prose(values: list[str]) -> bool:
             is_long = sum(map(len, values)) > 12 * len(values)

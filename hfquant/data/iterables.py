@@ -23,7 +23,7 @@ BATCH_SIZE = 16
 
 
 def take(data: Any, modality: str) -> tuple[list[Any], bool]:
-    """The items to use, and whether there were more."""
+    """Returns the items of `data` that are within the limits, and whether there were more."""
     is_text = modality == "text"
     if isinstance(data, Mapping | Tensor) or (is_text and _is_one_item(data)):
         return [data], False
@@ -55,13 +55,13 @@ def take(data: Any, modality: str) -> tuple[list[Any], bool]:
 
 
 def count_inputs(samples: Samples) -> int:
-    """How many texts, images or clips there are. A ready-made batch is one sample, and holds several."""
+    """Counts the texts, images or clips. A ready-made batch is one sample, and counts as all of its rows."""
     tensors = (_tensor_in(sample.value) for sample in samples.items)
     return sum(len(tensor) if tensor is not None and tensor.ndim else 1 for tensor in tensors)
 
 
 def records(items: list[Any], modality: str) -> list[dict[str, Any]] | None:
-    """The items as rows of a table, if they are records with named fields, or chats. None otherwise."""
+    """Returns the items as rows of a table if they are chats or records with named fields, and None otherwise."""
     if not items or (modality == "text" and _is_only_ids(items[0])):
         return None
     if is_chat(items[0]):
@@ -108,7 +108,7 @@ def _is_one_item(data: Any) -> bool:
 
 
 def _is_only_ids(item: Any) -> bool:
-    """A record that also has its text, as `datasets.map` leaves it, is read as a row of a table."""
+    """Whether an item is token ids alone. One that also has its text, as after `datasets.map`, is a table's row."""
     if not isinstance(item, Mapping):
         return holds_ids(item)
     firsts = (value[0] if isinstance(value, list) and value else value for value in item.values())
@@ -116,7 +116,7 @@ def _is_only_ids(item: Any) -> bool:
 
 
 def _is_labelled_ids(item: Any) -> bool:
-    """(ids, label), or a DataLoader's [ids, labels]."""
+    """Whether an item is a tuple (ids, label), or a DataLoader's [ids, labels]."""
     if not isinstance(item, list | tuple) or not holds_ids(item[0]):
         return False
     return (
@@ -128,7 +128,7 @@ def _is_labelled_ids(item: Any) -> bool:
 
 
 def _collated(items: list[Any], is_text: bool) -> list[Any]:
-    """A Dataset's items in batches. Token ids stay apart if they differ in length or are batches already."""
+    """Stacks a Dataset's items into batches. Token ids stay apart if they differ in length or are batches already."""
     shapes = {tensor.shape for item in items if (tensor := _tensor_in(item)) is not None}
     if is_text and (len(shapes) > 1 or len(next(iter(shapes))) > 1):
         return items
@@ -145,12 +145,12 @@ def _unbatched(record: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _plain(cell: Any) -> Any:
-    """A data frame holds a chat as an array of objects."""
+    """Turns a NumPy array of objects, which is how a data frame holds a chat, into a list."""
     return cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype == object else cell
 
 
 def _tensor_in(item: Any) -> Tensor | None:
-    """The item's first tensor if it is already the model's input, and None if it still needs preprocessing."""
+    """Returns the first tensor of an item that is ready for the model, and None if it needs preprocessing."""
     if isinstance(item, Mapping):
         is_ready = item and all(isinstance(value, Tensor) for value in item.values())
         return next(iter(item.values())) if is_ready else None

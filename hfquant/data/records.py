@@ -1,4 +1,4 @@
-"""From a table's rows to samples."""
+"""Turns a table's rows into samples of text, conversations, token ids or media."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from hfquant.data.samples import Sample, Samples, counted, plain_text
 from hfquant.data.tables import Table, empty_rows, rest_unread
 from hfquant.data.tokens import token_samples
 
-MAX_SEQUENCES = 1024  # of token ids, since each is a batch of its own
+MAX_SEQUENCES = 1024  # the most rows of token ids that are read, since each is a batch of its own
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -53,7 +53,7 @@ def text_samples(table: Table, name: str, wanted: list[str], wanted_label: str |
 
 
 def media_samples(table: Table, name: str, wanted: list[str], wanted_label: str | None, folder: Path) -> Samples:
-    """`folder` is where the files that the table names lie."""
+    """Makes a sample of each row's image or clip. File names in the table are relative to `folder`."""
     columns = Columns(table.columns, table.rows, name)
     position = columns.find(wanted[0]) if wanted else columns.media()
     label = columns.find_or(wanted_label, LABEL_NAMES + TRANSCRIPT_NAMES)
@@ -77,6 +77,7 @@ def _of_conversation(conversation: Conversation, label: Any, is_scored: bool) ->
 
 
 def with_unused_parts(samples: Samples, conversations: list[Conversation]) -> Samples:
+    """Adds to `samples.unused` each part that the conversations left out, with its number of rows."""
     counts = Counter(part for conversation in conversations for part in sorted(conversation.unused))
     parts = (f"{part} in {counted(count, 'row')}" for part, count in counts.items())
     return replace(samples, unused=(*parts, *samples.unused))
@@ -101,7 +102,10 @@ def collect(
     label: int | None,
     others: Sequence[int] = (),
 ) -> Samples:
-    """`others` are any further columns that the samples were made from."""
+    """Gathers the rows' samples, where None is an empty row, and records which columns they came from.
+
+    `kind` names the inputs, such as "pairs". `inputs`, `label` and `others` are the columns that were used.
+    """
     kept = [sample for sample in samples if sample is not None]
     origin = f"{kind} from {', '.join(repr(table.columns[i]) for i in inputs)}"
     origin += "" if label is None else f"; labels from {table.columns[label]!r}"

@@ -25,26 +25,26 @@ class Turn(NamedTuple):
     content: str
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
-    fields: Mapping[str, Any] = {}  # the rest of its message, such as `name` and `tool_call_id`
+    fields: Mapping[str, Any] = {}  # the message's other fields, such as `name` and `tool_call_id`
 
     @property
     def text(self) -> str:
-        """The turn as plain text, with a line of JSON for each call."""
+        """Returns the turn as plain text, with a line of JSON for each tool call."""
         calls = (as_json({"name": call.name, "arguments": call.arguments}) for call in self.calls)
         return "\n".join(filter(None, [self.reasoning, self.content, *calls]))
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`value` is a text, a media file's path or bytes, an image, a waveform, or a batch ready for the model."""
+    """One input. `value` is a text, a media file's path or bytes, an image, a waveform, or a ready-made batch."""
 
     value: Any
     second: str | None = None  # the second text of a pair
     label: Any = None
-    turns: tuple[Turn, ...] = ()  # of a conversation, which a model with no chat template reads as `value`
-    ids: tuple[str, str] | None = None  # of a query, `value`, and a passage, `second`, whose relevance is `label`
+    turns: tuple[Turn, ...] = ()  # a conversation, whose plain text is in `value`
+    ids: tuple[str, str] | None = None  # (query id, passage id), if `label` is the relevance of `second` to `value`
     prompt: str | None = None  # the embedder's prompt that `value` begins with, once one is chosen
-    template_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # beside `turns`, such as `tools`
+    template_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # such as a chat's `tools`
 
     @property
     def has_label(self) -> bool:
@@ -52,36 +52,38 @@ class Sample:
         return self.label is not None or is_inside
 
     def digest(self) -> bytes:
-        """A hash of the content, so that a copy under another file name has the same digest."""
+        """Hashes the content of `value`, so that a copy under another file name has the same digest."""
         return hashlib.sha256(_content(self.value)).digest()
 
 
 @dataclass(frozen=True)
 class Samples:
-    name: str  # what a card may call them: never a local path
+    """The samples that were read from one source, with what the log and the card say about them."""
+
+    name: str  # the source's name on a card, never a local path
     items: Sequence[Sample]
     built_in: bool = False
     columns: str = ""  # where in the file the inputs and the labels were found
     notes: tuple[str, ...] = ()  # what was skipped or left unread, each as a clause
-    corpus: Mapping[str, str] = field(default_factory=dict)  # by id, the documents to search, if they are given apart
-    unused: tuple[str, ...] = ()  # the parts of its records that no sample holds. Only the log names them
+    corpus: Mapping[str, str] = field(default_factory=dict)  # a BEIR folder's documents, by id
+    unused: tuple[str, ...] = ()  # names of the records' parts that no sample holds, for the log only
 
     def __len__(self) -> int:
         return len(self.items)
 
     def at_most(self, count: int) -> "Samples":
-        """A seeded random subset, in order. Taking the first `count` would be biased in a file sorted by class."""
+        """Returns a seeded random subset, in order. The first `count` would be biased in a file sorted by class."""
         if len(self) <= count:
             return self
         return replace(self, items=[self.items[i] for i in sorted(random.Random(0).sample(range(len(self)), count))])
 
     def split(self, every: int) -> tuple["Samples", "Samples"]:
-        """The samples to keep, and the held-out ones: one in `every`."""
+        """Returns the samples to keep and the held-out ones, which are one in `every`."""
         most = [sample for i, sample in enumerate(self.items) if i % every != every - 1]
         return replace(self, items=most), replace(self, items=self.items[every - 1 :: every])
 
     def without(self, other: "Samples") -> "Samples":
-        """Those that share no text with `other`. A query's judgements stay or go together, by the query alone.
+        """Returns the samples that share no text with `other`. Relevance judgements are compared by their query alone.
 
         Dropping one passage would change that query's ranking, and a corpus is known before its queries are.
         """
@@ -96,7 +98,7 @@ class Samples:
         return bool(labels) and all(isinstance(label, str) for label in labels)
 
     def labelled(self) -> "Samples":
-        """Those that have a label. A ready-made batch carries its own."""
+        """Returns the samples that have a label. A ready-made batch may hold its labels among its tensors."""
         return replace(self, items=[sample for sample in self.items if sample.has_label])
 
 
@@ -109,7 +111,7 @@ def as_json(value: Any) -> str:
 
 
 def plain_text(turns: Sequence[Turn], template_arguments: Mapping[str, Any]) -> str:
-    """A conversation and its tools, for a model that has no chat template."""
+    """Joins a conversation's tools and turns by line feeds, for a model that has no chat template."""
     tools = [as_json(template_arguments["tools"])] if "tools" in template_arguments else []
     return "\n".join([*tools, *(turn.text for turn in turns)])
 

@@ -11,16 +11,16 @@ if TYPE_CHECKING:
 
 
 class Schema:
-    """Each `read_` method returns None for data that is not in its form, which is then read in the general way."""
+    """A task's hooks into `Reader`. A `read_` method returns None to leave the data to the general reader."""
 
     def prepare(self, table: Table) -> Table:
-        """The table as it is to be read, whether by `read_table` or in the general way."""
+        """Rewrites a table before it is read, whether by `read_table` or by the general reader."""
         return table
 
     def read_path(self, path: Path, reader: "Reader") -> Samples | None:
-        """A file or a folder that exists."""
+        """Reads a file or a folder, which exists, if it is in this task's own form."""
         return None
 
     def read_table(self, table: Table, name: str, reader: "Reader") -> Samples | None:
-        """At least one row, from a file, a Hub dataset or Python."""
+        """Reads a table if it is in this task's own form. The table has at least one row."""
         return None

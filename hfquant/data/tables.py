@@ -13,9 +13,9 @@ from hfquant.data.columns import is_blank
 from hfquant.data.samples import counted
 from hfquant.errors import InputError, optional_package
 
-MAX_BYTES = 500_000_000  # of a file
+MAX_BYTES = 500_000_000  # the largest file that is opened
 MAX_ROWS = 100_000
-MAX_KEPT_BYTES = 120_000_000  # of memory, for the rows of a text file
+MAX_KEPT_BYTES = 120_000_000  # the most memory that the rows of a text file may fill
 MAX_ROW_CHARACTERS = 33_000_000  # the csv module holds a cell in 4 bytes a character, rounded up to a power of two
 
 Row = TypeVar("Row")
@@ -23,14 +23,14 @@ Row = TypeVar("Row")
 
 @dataclass(frozen=True)
 class Table:
-    columns: list[str]  # without a header, their numbers from 1
+    columns: list[str]  # the names, or "1", "2"... without a header
     rows: list[list[Any]]
     notes: list[str] = field(default_factory=list)  # what was left out, each as a clause
-    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # by column: what its numbers stand for
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # each ClassLabel column's names
 
     @classmethod
     def of_records(cls, records: list[Any], notes: Iterable[str] = (), features: Any = None) -> "Table":
-        """`features` are those of a Hugging Face dataset."""
+        """Makes a table with a column for each key of the records. `features` is a Hub dataset's `Features`."""
         records = [record if isinstance(record, Mapping) else {"text": record} for record in records]
         columns = list(dict.fromkeys(key for record in records for key in record))
         rows = [[record.get(key) for key in columns] for record in records]
@@ -48,7 +48,7 @@ def holds_anything(cell: Any) -> bool:
 
 
 def class_names(features: Any) -> dict[str, list[str]]:
-    """The names of each column's ClassLabel, from a dataset's `features` or from their JSON."""
+    """Returns the class names of each ClassLabel column, from a dataset's `features` or from their JSON."""
 
     def names(feature: Any) -> list[str]:
         if isinstance(feature, list):  # as older versions of `datasets` write a sequence
@@ -68,7 +68,7 @@ def open_data(path: Path, encoding: str | None, limit: int | None = None) -> Abs
 
 
 def first_rows(rows: Iterable[Row], count: int | None = None, size: int | None = None) -> tuple[list[Row], bool]:
-    """The rows that fit the limits on their number and their memory, and whether any are left."""
+    """Returns the first rows that fit in `count` rows and `size` bytes of memory, and whether any are left."""
     kept: list[Row] = []
     count, room = count or MAX_ROWS, size or MAX_KEPT_BYTES
     for row in rows:

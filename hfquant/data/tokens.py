@@ -25,14 +25,14 @@ LABELS = ("labels", "label")
 
 
 def holds_ids(value: Any) -> bool:
-    """Whether it is one sequence of ids or several: bare, under `input_ids`, or in a `tokenizers.Encoding`."""
+    """Whether `value` is one or more sequences of ids: bare, under `input_ids`, or in a `tokenizers.Encoding`."""
     if isinstance(value, Mapping):
         return "input_ids" in value and not isinstance(value["input_ids"], str)
-    return hasattr(value, "type_ids") or _depth(value) in (1, 2)
+    return hasattr(value, "type_ids") or _ndim(value) in (1, 2)
 
 
 def token_samples(value: Any, label: Any = None) -> list[Sample]:
-    """A padded batch stays one batch. Sequences of different lengths become a batch each."""
+    """Makes ready batches of token ids. A padded batch stays one batch, and ragged sequences get one each."""
     if hasattr(value, "type_ids"):
         value = {"input_ids": value.ids, "attention_mask": value.attention_mask, "token_type_ids": value.type_ids}
     given = value if isinstance(value, Mapping) else {"input_ids": value}
@@ -40,10 +40,10 @@ def token_samples(value: Any, label: Any = None) -> list[Sample]:
     ids = fields.get("input_ids", [])
     if not hasattr(ids, "__len__") or not len(ids):
         return []
-    if not (depth := _depth(ids)):
+    if not (ndim := _ndim(ids)):
         raise InputError("input_ids must be whole numbers, as a tokenizer returns them.")
     is_tensor = isinstance(ids, Tensor) or (isinstance(ids, np.ndarray) and ids.dtype != object)
-    if depth == 2 and not is_tensor:
+    if ndim == 2 and not is_tensor:
         each = {name: field for name, field in fields.items() if hasattr(field, "__len__") and len(field) == len(ids)}
         rows = ({name: field[i] for name, field in each.items()} for i in range(len(ids)))
         return [sample for row in rows for sample in token_samples(row)]
@@ -52,13 +52,13 @@ def token_samples(value: Any, label: Any = None) -> list[Sample]:
     for name, field in fields.items():
         if name in LABELS and (tensor := _tensor(field)) is None:
             label = field  # a class's name
-        elif (tensor := _tensor(field)) is not None and (tensor.ndim or name in LABELS or depth > 1):
-            arguments[name] = tensor[None] if depth == 1 else tensor  # one sequence's `idx` is no argument
+        elif (tensor := _tensor(field)) is not None and (tensor.ndim or name in LABELS or ndim > 1):
+            arguments[name] = tensor[None] if ndim == 1 else tensor  # one sequence's `idx` is no argument
     return [Sample(arguments, label=label)]
 
 
-def _depth(value: Any) -> int:
-    """How many levels of sequence lie above whole numbers, or 0 if it holds anything else."""
+def _ndim(value: Any) -> int:
+    """Returns the number of dimensions of nested integers, which may be ragged, or 0 for anything else."""
     if isinstance(value, Tensor):
         return 0 if value.is_floating_point() else value.ndim
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -67,7 +67,7 @@ def _depth(value: Any) -> int:
         return 0
     if isinstance(value[0], Integral):
         return 1
-    inner = _depth(next((row for row in value if not isinstance(row, list) or row), None))  # an empty text has no ids
+    inner = _ndim(next((row for row in value if not isinstance(row, list) or row), None))  # an empty text has no ids
     return inner and inner + 1
 
 

@@ -49,7 +49,7 @@ def task_for(
     trust_remote_code: bool = False,
     hub_arguments: Mapping[str, Any] | None = None,
 ) -> Task:
-    """The task that fits `model`. `location` is the folder or Hub id that holds its tokenizer or processor.
+    """Returns the task for `model`. `location` is the folder or Hub id that holds its tokenizer or processor.
 
     `hub_arguments`, such as `token`, `revision` and `subfolder`, go to every load of a tokenizer or a processor.
     """
@@ -59,7 +59,7 @@ def task_for(
 
 
 def task_of(model: nn.Module, client: Client) -> Task:
-    """The task that fits `model`, when its users load it through `client`."""
+    """Returns the task for `model`, when its users load it through `client`."""
     location = client.modules_folder or client.location
     chosen = _chosen(model, location)
     is_text = getattr(model, "main_input_name", None) == "input_ids"

@@ -34,7 +34,7 @@ class Batch:
     positional: tuple[Any, ...] = ()
     samples: Sequence[Sample] = ()
     extras: dict[str, Tensor] = field(default_factory=dict)  # for the task's own use; never passed to the model
-    part: str = ""  # what fidelity is also reported under: a modality, or a kind of text
+    part: str = ""  # a modality or a kind of text, under which this batch's fidelity is also reported
 
     def run(self, model: nn.Module, **options: Any) -> Any:
         """Calls the model on its own device and in its own dtype. With `generate=True`, calls `generate` instead."""
@@ -92,9 +92,9 @@ class Task:
 
     name = "generic"
     pipeline_tag: str | None = None
-    figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # with `metrics`, what may be required
-    metrics: tuple[str, ...] = ()  # the task's own, which some data could measure
-    labels_needed = ""  # the data that would, as the end of "Give --eval-data ..."
+    figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # a recipe may set limits on these
+    metrics: tuple[str, ...] = ()  # the task metrics, such as accuracy, that labelled data can measure
+    labels_needed = ""  # the data that `metrics` need, as the end of "Give --eval-data ..."
     schema = Schema()
     parts: tuple[str, ...] = ()  # the values of `Batch.part`. Each has its own figures, such as `code_kl`
     is_as_good_as_its_worst_part = False  # so that a sound text tower cannot make up for a ruined image tower
@@ -109,39 +109,40 @@ class Task:
 
     @classmethod
     def fits(cls, model: nn.Module, location: str | Path | None) -> bool:
+        """Whether this task is for the model. `location` is the model's folder or Hub id, if it has one."""
         return True
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         return replace(reader, schema=self.schema).read(data, splits)
 
     def batches(self, samples: Samples, model: nn.Module) -> list[Batch]:
-        """The batches to measure fidelity on.
+        """Returns the batches to measure fidelity on.
 
         `model` is the float model. A sequence-to-sequence task runs it to get the decoder's inputs.
         """
         return list(self.encode(samples.at_most(EVALUATED[self.inputs.modality])))
 
     def probe_batches(self, samples: Samples) -> list[Batch]:
-        """Built-in data to measure beside `samples`. It counts only towards the figures of its own parts."""
+        """Returns built-in batches to measure beside `samples`. They count only towards their own parts' figures."""
         return []
 
     def describe(self, samples: Samples, batches: list[Batch]) -> str:
-        """What fidelity was measured on, for the card."""
+        """Says what fidelity was measured on, for the card: "200 texts from reviews.csv"."""
         return f"{sum(batch.size for batch in batches):,} {self.inputs.unit} from {samples.name}"
 
     def used_module(self, model: nn.Module) -> nn.Module:
-        """The part of the model that its users run. A fidelity gate needs every quantized layer of it to be reached."""
+        """Returns the part of the model that its users run. A fidelity gate must reach each quantized layer in it."""
         return model
 
     def built_in_calibration(self) -> Samples:
-        """The text to calibrate on if the user gives none. The model must read text."""
+        """Returns the text to calibrate on if the user gives none. Only a model that reads text has any."""
         return built_in_calibration(self.inputs.tokenizer)
 
     def calibration_batches(self, samples: Samples, model: nn.Module, tokens: int) -> list[Batch]:
         return list(self.encode(self.within(samples, tokens)))
 
     def within(self, samples: Samples, tokens: int) -> Samples:
-        """As many of the samples as make about `tokens` tokens. Ready-made batches are all kept."""
+        """Returns a subset of the samples that has about `tokens` tokens. Ready-made batches are all kept."""
         if is_ready(samples):
             return samples
         if self.inputs.modality != "text":
@@ -165,7 +166,7 @@ class Task:
         return Batch(arguments, samples=samples)
 
     def ready_batch(self, sample: Sample) -> Batch:
-        """From a sample that is already the model's input: a tensor, or a mapping of keyword arguments."""
+        """Wraps a sample that is already the model's input: a tensor, or a mapping of keyword arguments."""
         if isinstance(sample.value, Mapping):
             arguments = dict(sample.value)
             label = arguments.pop("labels", arguments.pop("label", sample.label))
@@ -177,7 +178,7 @@ class Task:
         return Batch({}, (sample.value,), [sample])
 
     def _token_arguments(self, inputs: Text, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The user's own token ids, checked, and truncated as text would be if the model cannot take them whole."""
+        """Checks the user's own token ids, and truncates them as text would be if they are too long for the model."""
         ids = arguments["input_ids"]
         inputs.check_ids(ids)
         if "token_type_ids" not in self.accepts:
@@ -187,7 +188,7 @@ class Task:
         return {name: t[..., : inputs.limit] if t.shape == ids.shape else t for name, t in arguments.items()}
 
     def run(self, model: nn.Module, batch: Batch) -> Any:
-        """The work that is timed."""
+        """Runs the model on a batch as its users would. This is the call that benchmarks time."""
         return batch.run(model)
 
     def outputs(self, model: nn.Module, batch: Batch) -> Outputs:
@@ -198,22 +199,22 @@ class Task:
         return Outputs(vectors=first.flatten(1) if first.ndim > 1 else first.view(1, -1))
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
-        """Those of `metrics` that the user's samples have the labels for. It runs no model, and logs nothing."""
+        """Returns those of `metrics` that the samples have the labels for. It runs no model, and logs nothing."""
         return ()
 
     def why_unmeasurable(self, samples: Samples) -> str:
-        """A sentence, for samples that lack the labels for a metric, or have labels that no metric can use."""
+        """Tells the user, in a sentence, why the samples' labels do not allow a task metric."""
         return f"Give --eval-data {self.labels_needed}." if self.metrics else "This kind of model has no task metric."
 
     def scores(self, model: nn.Module, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
-        """A score for each of `measurable(samples)`, of which there is at least one.
+        """Scores the model on each metric of `measurable(samples)`, which must not be empty.
 
         With a `codec`, an embedder may add its scores at each precision, under names such as `binary_ndcg`.
         """
         raise NotImplementedError
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        """The cross-entropy against the data's own targets: the next tokens, or the class labels."""
+        """Returns the cross-entropy against the data's own targets: the next tokens, or the class labels."""
         labels = [sample.label for sample in batch.samples]
         predictions = outputs.vectors if type(self) is Task else outputs.logits
         if outputs.targets is not None and predictions is not None:
@@ -224,7 +225,7 @@ class Task:
         return token_losses(predictions, torch.tensor(classes)).mean()
 
     def classes(self, labels: list[Any]) -> list[int | None]:
-        """Each label's class index, or None if the model has no such class.
+        """Returns each label's class index, or None where the model has no such class.
 
         A label may be the index, the name in `id2label`, or one of that name's comma-separated synonyms.
         """
@@ -240,11 +241,11 @@ class Task:
         return [find(label) for label in flat_labels(labels)]
 
     def examples(self, model: nn.Module, samples: Samples) -> list[tuple[str, str]]:
-        """A few pairs of an input and the model's output, as text, for the card's side-by-side table."""
+        """Returns a few pairs of an input and the model's output, as text, for the card's side-by-side table."""
         return []
 
     def workloads(self, samples: Samples | None) -> list[Workload]:
-        """The calls to time: here a full batch, and a single sample. Without samples, the inputs are synthetic."""
+        """Returns the calls to time: a full batch and a single sample. Without samples, the inputs are synthetic."""
         unit, size = self.inputs.unit, self.inputs.batch_size
         if samples is not None and is_ready(samples):
             batch = self.ready_batch(samples.items[0])
@@ -257,7 +258,7 @@ class Task:
         return found
 
     def timed_batch(self, samples: Samples | None, count: int) -> Batch | None:
-        """`count` samples from around the median length, or synthetic inputs if there are no samples."""
+        """Batches `count` samples of about the median length, or synthetic inputs if there are no samples."""
         if samples is None or self.inputs.processor is None:
             return None if (arguments := self.inputs.stand_in(count)) is None else Batch(arguments)
         items = self.inputs.arrange(samples.at_most(EVALUATED["text"])) * (count if len(samples) < count else 1)
@@ -265,7 +266,7 @@ class Task:
         return self.batch(items[start : start + count])
 
     def usage(self) -> tuple[list[str], list[str]]:
-        """The imports and the statements of the card's usage snippet, in which `model` and `model_id` are defined."""
+        """Returns the imports and the statements of the card's snippet, which may use `model` and `model_id`."""
         modality, call = self.inputs.modality, "model(**inputs)"
         if self.inputs.processor is None:
             return [], ["print(model)"]
@@ -290,6 +291,7 @@ class Task:
         return ["import torch", *imports], [f"{load}.from_pretrained(model_id)", *feed, *result]
 
     def usage_result(self, call: str) -> list[str]:
+        """Returns the snippet's last statements, which print the result of `call`, the model's forward pass."""
         return [f"print({call}[0].shape)"]
 
 
@@ -301,7 +303,7 @@ def _size_in_words(batch: Batch) -> str:
 
 
 def flat_labels(labels: list[Any]) -> list[Any]:
-    """One label for each input. A ready-made batch is one sample, whose label is a tensor of all its labels."""
+    """Returns one label for each input. A ready-made batch is one sample, whose label is a tensor of several."""
     return [one for label in labels for one in (label.flatten().tolist() if torch.is_tensor(label) else [label])]
 
 
@@ -310,5 +312,5 @@ def class_name(model: nn.Module) -> str:
 
 
 def spread(items: Sequence[Sample], count: int = 3) -> list[Sample]:
-    """`count` of the items, evenly spaced."""
+    """Returns `count` of the items, evenly spaced."""
     return list(items[len(items) // (2 * count) :: max(1, len(items) // count)][:count])

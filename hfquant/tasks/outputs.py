@@ -21,13 +21,13 @@ class Outputs:
 
 
 def kl_divergence(was: Tensor, now: Tensor) -> Tensor:
-    """KL(source ‖ quantized) in nats, for each row of logits. A class whose source logit is -inf adds nothing."""
+    """Returns KL(source ‖ quantized) in nats for each row of logits. A source logit of -inf adds nothing."""
     was, now = (logits.clamp(min=-1e30).log_softmax(-1) for logits in (was, now))
     return kl_div(now, was, log_target=True, reduction="none").sum(-1)
 
 
 def divergence(was: Outputs, now: Outputs) -> Tensor:
-    """A differentiable loss: the sum of cosine distance, KL and relative squared error, where each applies."""
+    """Returns a differentiable loss: the sum of cosine distance, KL and relative squared error, where each applies."""
     terms = []
     if was.vectors is not None and now.vectors is not None:
         terms.append(1 - cosine_similarity(was.vectors, now.vectors).mean())

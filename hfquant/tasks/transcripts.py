@@ -8,11 +8,11 @@ from hfquant.tasks.inputs.modalities import Audio
 from hfquant.tasks.metrics.basic import word_errors
 from hfquant.tasks.metrics.scores import Score
 
-MOST_PIECES = 4 * EVALUATED["audio"]  # of up to 30 seconds. No further clip is begun after this many
+MOST_PIECES = 4 * EVALUATED["audio"]  # no further clip is begun after this many pieces of up to 30 seconds
 
 
 def word_error_rate(task: Task, samples: Samples, transcribe: Callable[[Batch], list[str]]) -> Score:
-    """A long clip is transcribed a piece at a time. Cut short, it would have the rest of its words count as errors."""
+    """Scores the transcripts of whole clips. A long clip goes in pieces, as words cut off would count as errors."""
     references, transcripts, count = [], [], 0
     for sample in samples.labelled().at_most(EVALUATED["audio"]).items:
         pieces = task.inputs.pieces(sample) if isinstance(task.inputs, Audio) and not is_ready(samples) else [sample]

@@ -35,9 +35,11 @@ LANGUAGE_NAMES = {
 
 @dataclass(frozen=True)
 class Target:
+    """The label of a source text: what a translator or a summariser should write for it."""
+
     texts: tuple[str, ...]  # the references, of which the closest counts
     languages: tuple[str, str] | None = None  # from and to, as the data names them
-    is_summary: bool = False  # by its column's name
+    is_summary: bool = False  # whether the column has a name such as `summary`
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,10 @@ class ParallelSchema(Schema):
     def _direction(
         self, name: str, languages: dict[int, str], chosen: list[int], target: int | None
     ) -> tuple[int, int]:
-        """The columns' order says nothing: datasets sort their languages by the alphabet."""
+        """Returns the source's and the target's columns, as the user or the model names their languages.
+
+        The order of the columns is no guide, since datasets sort their languages by the alphabet.
+        """
         target = chosen[1] if len(chosen) > 1 and target is None else target
         pairs = [(a, b) for a in chosen[:1] or languages for b in languages if a != b and target in (None, b)]
         own = [(a, b) for a, b in pairs if (languages[a][:2], languages[b][:2]) in self.directions]
@@ -94,14 +99,17 @@ class ParallelSchema(Schema):
 
 
 def pairs_as_targets(samples: Samples) -> Samples:
-    """Python's `(source, target)` tuples, which have no column names, and are first read as pairs of inputs."""
+    """Turns the second text of Python's `(source, target)` tuples, first read as an input, into the label."""
     if samples.columns or not all(sample.second and sample.label is None for sample in samples.items):
         return samples
     return replace(samples, items=[Sample(s.value, label=Target((str(s.second),))) for s in samples.items])
 
 
 def _with_languages_as_columns(table: Table) -> tuple[Table, bool]:
-    """The table, and whether it was opened up from `translation: {en, de}`. A first row of languages is a header."""
+    """Returns the table with a column for each language, and whether they came from `translation: {en, de}`.
+
+    A first row that consists of languages becomes the header.
+    """
     first = table.rows[0]
     if table.columns == ["1", "2"] and table.rows[1:] and all(_code(str(cell)) for cell in first):
         return Table(first, table.rows[1:], table.notes), False
@@ -118,20 +126,20 @@ def _code(title: str) -> str | None:
 
 
 def _languages(columns: Columns) -> dict[int, str]:
-    """The columns of text that are named for a language. `id` is Indonesian only inside `translation`."""
+    """Returns the language code of each text column that is named for one. `id` is not taken for Indonesian."""
     texts = (i for i, title in enumerate(columns.names) if title != "id" and columns.values[i])
     return {i: code for i in texts if i not in columns.numeric and (code := _code(columns.names[i]))}
 
 
 def _holds_targets(columns: Columns, position: int) -> bool:
-    """Not numbers, nor a few names of classes over and over."""
+    """Whether a column holds texts to generate, and not numbers or a few repeated class names."""
     texts = list(filter(None, map(as_text, columns.values[position])))
     is_class = 2 * len(set(texts)) <= len(texts) and all(len(text.split()) <= 2 and len(text) < 20 for text in texts)
     return bool(texts) and position not in columns.numeric and not is_class
 
 
 def _source(columns: Columns, target: int) -> list[int]:
-    """Beside an article, a column called `source` may be where it was published. So the longest of them is taken."""
+    """Returns the source's column. Of several usual names the longest texts win, as `source` may be a publisher."""
     named = [i for i in columns.named(SOURCE_NAMES) if i != target]
     if not named:
         return columns.pair() or columns.text(target)

@@ -52,7 +52,7 @@ class QuestionSchema(Schema):
 
 
 def _flattened(table: Table, name: str) -> Table:
-    """A row for each question. SQuAD nests them in `qas`, in `paragraphs`, in articles."""
+    """Returns a table with a row for each question. SQuAD nests questions in `qas`, in `paragraphs`, in articles."""
 
     def members(record: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
         found = [] if is_blank(record.get(key)) else structure(record[key])
@@ -71,7 +71,7 @@ def _flattened(table: Table, name: str) -> Table:
 
 
 def _answer_texts(cell: Any, place: str) -> list[str] | None:
-    """None for a blank, which is a missing label. An empty list is a question with no answer."""
+    """Returns a cell's gold answers: [] for an unanswerable question, and None for a missing label."""
     if is_blank(cell):
         return None
     found = structure(cell)

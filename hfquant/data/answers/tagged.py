@@ -37,7 +37,7 @@ class TaggedWords:
 @dataclass(frozen=True)
 class TagSchema(Schema):
     model_tags: Sequence[str]
-    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # of a Dataset given in Python
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # the ClassLabel names of a Python Dataset
 
     def read_path(self, path: Path, reader: "Reader") -> Samples | None:
         files = visible_files(path) if path.is_dir() else [path]
@@ -95,7 +95,7 @@ class TagSchema(Schema):
     def _samples(
         self, name: str, sentences: list[Sentence], origin: str, notes: Iterable[str], names: Sequence[str] | None
     ) -> Samples:
-        """`names` are what the data itself says that numbered tags stand for."""
+        """Makes a sample of each sentence. Numbered tags get the data's own `names`, or else the model's."""
         given = {tag for _, tags in sentences for tag in tags} - NO_TAG
         is_numbered = bool(given) and all(map(conll.NUMBER.fullmatch, given))
         is_assumed = is_numbered and not names
@@ -115,7 +115,7 @@ class TagSchema(Schema):
 
 
 def whole_sentences(data: Any) -> Any:
-    """Python data, with a number beside each record's words. Lists alone would be taken for a DataLoader's batch."""
+    """Adds a number to each Python record of words, since a record of lists alone would be split up as a batch."""
 
     def numbered(number: int, item: Any) -> Any:
         fields = item.items() if isinstance(item, Mapping) else ()
@@ -131,13 +131,13 @@ def whole_sentences(data: Any) -> Any:
 
 
 def _may_be_conll(path: Path) -> bool:
-    """A pipe cannot be read again as other text, so only its suffix can tell."""
+    """Whether to look into a file for CoNLL. A pipe can be read only once, so its suffix alone decides."""
     suffix = path.suffix.lower()
     return suffix in conll.SUFFIXES or (path.is_file() and suffix not in (TABLES | UNREADABLE) - {".tsv"})
 
 
 def _parts(cell: Any) -> list[str]:
-    """A list, or a text with spaces between its parts."""
+    """Returns the words or the tags in a cell, which is a list, or a text with spaces between them."""
     found = structure(cell)
     if isinstance(found, list):
         return list(map(_text, found))
@@ -145,7 +145,7 @@ def _parts(cell: Any) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    """pandas makes floats of a column of numbers that has a gap."""
+    """Returns a cell as text, with 3.0 as "3", since pandas makes floats of a column of integers that has a gap."""
     if is_blank(value):
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
@@ -156,7 +156,7 @@ def _are_words(cells: list[Any]) -> bool:
 
 
 def _are_tags(cells: list[Any], model_tags: Sequence[str]) -> bool:
-    """Beside plain text, a label may also be a class's name of several words, or a list of spans or of topics."""
+    """Whether the cells are mostly tags, and not class names of several words, or lists of spans or topics."""
     parts = [part for cell in cells for part in _parts(cell)]
     return 2 * sum(part in model_tags or bool(conll.ENTITY_TAG.fullmatch(part)) for part in parts) > len(parts)
 
@@ -171,7 +171,7 @@ def _sentence_rows(table: Table, name: str, word: int, tag: int | None) -> Itera
 
 
 def _word_rows(table: Table, word: int, tag: int, sentence: int | None) -> Iterator[Sentence]:
-    """A row for each word. A sentence's id may be on its first row alone."""
+    """Yields the sentences of a table that has a row for each word. A sentence's id may be on its first row alone."""
     words: list[str] = []
     tags: list[str] = []
     current = ""

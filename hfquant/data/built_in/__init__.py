@@ -13,16 +13,16 @@ from hfquant.data.samples import Sample, Samples, Turn
 
 KINDS = ("prose", "chat", "code", "maths", "languages")
 SPEAKER = re.compile(r"(?m)^(System|User|Assistant): ")
-BYTES_PER_TOKEN = 3.3  # of the other languages: English tokenizers get less than 3, and multilingual ones 4 or more
+BYTES_PER_TOKEN = 3.3  # on non-English text, English tokenizers get less than 3, and multilingual ones 4 or more
 
 
 def built_in_text(name: str) -> Samples:
-    """Plain paragraphs: `probe` to measure on, or `calibration` to calibrate on."""
+    """Returns built-in paragraphs. `name` is `probe` to measure on, or `calibration` to calibrate on."""
     return Samples(f"hfquant's {name} text", [Sample(_unescaped(line)) for line in _lines(name)], built_in=True)
 
 
 def built_in_calibration(tokenizer: Any) -> Samples:
-    """For an encoder: the paragraphs and many short texts, also in other languages if the tokenizer is multilingual."""
+    """Returns an encoder's calibration texts, with other languages among them if its tokenizer is multilingual."""
     paragraphs, lines, foreign = (
         built_in_text("calibration"),
         _lines("calibration_english"),
@@ -34,14 +34,14 @@ def built_in_calibration(tokenizer: Any) -> Samples:
 
 
 def _is_made_for(tokenizer: Any, texts: list[str]) -> bool:
-    """Whether it has the texts' words. Otherwise it spells them in fragments, or has no token for their letters."""
+    """Whether the tokenizer's vocabulary covers the texts: it gives few unknown tokens, and few tiny fragments."""
     ids = [token for row in tokenizer(texts, add_special_tokens=False, verbose=False).input_ids for token in row]
     known = len(ids) - ids.count(tokenizer.unk_token_id)
     return known >= 0.99 * len(ids) and len("".join(texts).encode()) >= BYTES_PER_TOKEN * len(ids)
 
 
 def built_in_passages() -> dict[str, list[Sample]]:
-    """Longer texts to measure a language model on, by kind.
+    """Returns, for each of `KINDS`, longer texts to measure a language model on.
 
     Each conversation has a system turn, so that a template's own system prompt, which may be long, is left out.
     """
@@ -50,7 +50,7 @@ def built_in_passages() -> dict[str, list[Sample]]:
 
 
 def built_in_openings() -> dict[str, list[str]]:
-    """Beginnings for a language model to continue, by kind: prose, chat, code, maths and languages."""
+    """Returns, for each of `KINDS`, the beginnings of texts for a language model to continue."""
     found = defaultdict(list, prose=[_unescaped(line)[:120].rpartition(" ")[0] for line in _lines("calibration")])
     for kind, _, text in (line.partition("\t") for line in _lines("openings")):
         found[kind].append(_unescaped(text))

@@ -6,7 +6,7 @@ from hfquant.data.samples import Sample, Samples
 
 
 def built_in_pairs() -> Samples:
-    """Each query with its answer, a passage on its subject that does not answer it, and two of the next query's."""
+    """Pairs each query with its answer, a related passage that is no answer, and the next query's two passages."""
     text = Path(__file__).with_name("pairs.txt").read_text(encoding="utf-8")
     rows = [line.split("\t") for line in text.splitlines()]
     pairs = zip(rows, rows[1:] + rows[:1], strict=True)
@@ -15,7 +15,7 @@ def built_in_pairs() -> Samples:
 
 
 def built_in_questions() -> Samples:
-    """Each line of the file is a context and its questions, with tabs between them."""
+    """Pairs each question with its context. A line of the file is a context and its questions, split by tabs."""
     lines = Path(__file__).with_name("questions.txt").read_text(encoding="utf-8").splitlines()
     rows = (line.split("\t") for line in lines)
     return Samples("hfquant's probe questions", [Sample(question, row[0]) for row in rows for question in row[1:]])

@@ -1,4 +1,4 @@
-"""What a card gives a summariser or a translator, written for hfquant."""
+"""The example inputs that a card shows for a summariser or a translator, written for hfquant."""
 
 ARTICLES = (
     "The ferry to the islands will run all winter, the council said on Monday. Until now it has stopped in October, "

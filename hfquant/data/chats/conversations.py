@@ -14,7 +14,7 @@ from hfquant.data.tables import Table
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
     template_arguments: dict[str, Any]
-    unused: set[str]  # a name for each part of its row that it leaves out
+    unused: set[str]  # names of the row's parts that the turns leave out
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _history(cell: Any, unused: set[str]) -> list[Turn]:
 
 
 def find_layout(columns: Columns, candidates: list[int]) -> ChatColumns | None:
-    """How the columns among `candidates` make a conversation, or None if they do not.
+    """Finds which of the `candidates` columns make up a conversation, or returns None if none do.
 
     Its tools, template options and system prompt may be in any column, since a chat is not the same without them.
     """
@@ -123,7 +123,7 @@ def find_layout(columns: Columns, candidates: list[int]) -> ChatColumns | None:
 
 
 def with_request_opened(table: Table) -> Table:
-    """The OpenAI API's batch and preference files hold a row's messages and tools one level down, in one column."""
+    """Unpacks a column of OpenAI API requests, as in batch files, into columns such as `messages` and `tools`."""
 
     def request(cell: Any) -> Mapping[str, Any] | None:
         found = structure(cell) if isinstance(cell, str) else cell

@@ -28,14 +28,14 @@ TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
 def is_chat(value: Any) -> bool:
-    """Whether it is a list of messages, as OpenAI's format and ShareGPT's have them."""
+    """Whether `value` is a list of messages, in OpenAI's format or in ShareGPT's."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(turn, Mapping) for turn in value):
         return False
     return any(key in value[0] for key in ROLE_KEYS) and any(key in value[0] for key in (*CONTENT_KEYS, *CALL_KEYS))
 
 
 def read_turns(cell: Any, unused: set[str]) -> list[Turn]:
-    """The turns of a cell that holds a list of messages, or one message. Any other cell has none."""
+    """Returns the turns of a cell that holds a list of messages, or one message. Any other cell has none."""
     found = structure(cell)
     messages = [structure(message) for message in (found if isinstance(found, list) else [found])]
     turns: list[Turn] = []
@@ -54,7 +54,7 @@ def read_turns(cell: Any, unused: set[str]) -> list[Turn]:
 
 
 def read_tools(cell: Any, unused: set[str]) -> list[dict[str, Any]]:
-    """Each tool as `{"type": "function", "function": {...}}`, which is what chat templates take."""
+    """Returns a cell's tools, each as `{"type": "function", "function": {...}}`, which chat templates take."""
     found, tools = structure(cell), []
     for tool in map(structure, found if isinstance(found, list) else [found]):
         if not isinstance(tool, Mapping):
@@ -67,7 +67,7 @@ def read_tools(cell: Any, unused: set[str]) -> list[dict[str, Any]]:
 
 
 def read_text(cell: Any, unused: set[str]) -> str:
-    """The text of a cell that is no chat, such as an instruction or an answer."""
+    """Returns the text of a cell that is no chat, such as an instruction or an answer."""
     return _turn({"content": cell}, unused).text.strip()
 
 
@@ -102,7 +102,7 @@ def _turn(message: Mapping[str, Any], unused: set[str]) -> Turn:
 
 
 def _parts(content: Any, role: str) -> list[Mapping[str, Any]]:
-    """The content as typed parts. A number, a structured answer or a tool's structured result is written as JSON."""
+    """Returns a message's content as typed parts. A number or any structured value becomes JSON text."""
     parts = [part for part in (content if isinstance(content, list) else [content]) if part is not None]
     if role == "tool":
         is_data = not all(isinstance(part, Mapping) and part.get("type") in TEXT_KINDS for part in parts)
@@ -114,12 +114,15 @@ def _parts(content: Any, role: str) -> list[Mapping[str, Any]]:
 
 
 def _verbatim(value: Any) -> str:
-    """A text keeps its spaces, which a chat template may keep too. Anything else gives its texts, or else its JSON."""
+    """Returns a string unstripped, as a chat template may keep it. Any other value gives its texts, or its JSON."""
     return value if isinstance(value, str) else "" if value is None else as_text(value) or as_json(value)
 
 
 def _text_and_calls(value: Any, unused: set[str]) -> tuple[str, list[Call]]:
-    """LlamaFactory writes calls as JSON, which may follow the model's thoughts, or stand in <tool_call> tags."""
+    """Splits a message into its text and its tool calls.
+
+    LlamaFactory writes calls as JSON, which may follow the model's thoughts, or stand in <tool_call> tags.
+    """
     if not isinstance(value, str):
         return "", _calls(value, unused)
     thoughts, end, rest = value.rpartition("</think>")
@@ -147,7 +150,7 @@ def _calls(value: Any, unused: set[str]) -> list[Call]:
 
 
 def _parsed(arguments: Any) -> Any:
-    """The OpenAI API gives arguments as JSON text, and chat templates expect a mapping. Invalid JSON stays text."""
+    """Parses a call's arguments, which the OpenAI API gives as JSON text, for templates. Invalid JSON stays text."""
     try:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

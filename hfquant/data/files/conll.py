@@ -22,7 +22,7 @@ LONGEST_LINE = 100_000
 
 @dataclass(frozen=True)
 class Conll:
-    """Where the words and the tags are. Positions count from 0."""
+    """A CoNLL file, with the columns that hold its words and its tags. Columns count from 0."""
 
     file: TextFile
     has_tabs: bool
@@ -58,7 +58,7 @@ class Conll:
             yield words, tags
 
     def _is_comment(self, cells: list[str]) -> bool:
-        """A word may begin with # too, but then it has a tag."""
+        """Tells a comment line from a word that begins with #, which has a tag beside it."""
         if not cells[0].startswith("#"):
             return False
         if len(cells) != self.width or (self.word and cells[0] == "#"):
@@ -69,7 +69,7 @@ class Conll:
 def find_conll(
     file: TextFile, is_declared: bool, known_tags: Collection[str], column: str | None, label_column: str | None
 ) -> Conll | None:
-    """The file's layout, or None if it is other text. `is_declared` is whether its suffix says CoNLL."""
+    """Finds a CoNLL file's columns, or returns None for other text. With `is_declared`, the suffix says CoNLL."""
     lines = list(islice(file.lines(LONGEST_LINE), SNIFFED_LINES))
     body = [line for line in lines if line.strip() and not line.lstrip().startswith(("#", "-DOCSTART-"))]
     has_tabs = 2 * sum("\t" in line.strip() for line in body) > len(body)
@@ -98,7 +98,7 @@ def find_conll(
         return None
 
     def fit(position: int) -> tuple[bool, int, bool]:
-        """CoNLL-2003 has parts of speech and phrases beside its entities: the model's own tags tell which to take."""
+        """Ranks a column as the tags. CoNLL-2003 has three columns of tags, so the model's own tags decide."""
         own = {row[position] for row in regular} & set(known_tags)
         return share(position) >= 0.5, len(own - {"O"}), position == width - 1
 
@@ -109,7 +109,7 @@ def find_conll(
 
 
 def _cells(line: str, has_tabs: bool) -> list[str]:
-    """Split at ASCII spaces only, since a no-break space may be a word."""
+    """Splits a line into columns at tabs or ASCII spaces only, since a no-break space may be a word."""
     if line.isspace():
         return []
     is_tabbed, line = has_tabs and "\t" in line, line.lstrip("\ufeff").rstrip("\n\t ")

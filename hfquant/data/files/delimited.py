@@ -25,7 +25,7 @@ TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
-    line: int  # where it starts
+    line: int  # the line of the file on which the row starts
     cells: list[str]
 
 
@@ -35,7 +35,7 @@ class StrayQuoteError(InputError):
 
 
 def read_delimited(file: TextFile, usual_delimiter: str, wanted: list[str]) -> Table:
-    """`wanted` holds the column names that the user gave, which help to tell the header."""
+    """Reads a table, and finds its delimiter and header. `wanted` has the column names that the user gave."""
     names = KNOWN_NAMES | {plain_name(name) for name in wanted if not name.isdigit()}
     head = next(file.chunks(), "")[:SNIFFED_CHARACTERS]
     with _long_cells():
@@ -77,7 +77,7 @@ def _read_rows(file: TextFile, delimiter: str) -> tuple[list[Row], bool]:
 
 
 def _parse(file: TextFile, delimiter: str, quoting: Any) -> Iterator[Row]:
-    """The rows that are not blank."""
+    """Yields the rows that are not blank, and raises `StrayQuoteError` for a quote that runs past its row."""
     last_line = ""
 
     def lines() -> Iterator[str]:
@@ -108,7 +108,7 @@ def _parse(file: TextFile, delimiter: str, quoting: Any) -> Iterator[Row]:
 
 
 def _loosely_quoted(line: str, delimiter: str) -> list[str]:
-    """The cells of a line that has text after a closing quote. A quote that does not enclose a whole cell is text."""
+    """Splits a line that has text after a closing quote. A quote that does not enclose a whole cell is text."""
     mark = re.escape(delimiter)
     quoted = rf' *"((?:\\"|""|[^"]|"(?! *(?:{mark}|$)))*?)" *'
     cells = re.finditer(rf"(?:^|{mark})(?:{quoted}|([^{mark}]*))(?={mark}|$)", line)
@@ -116,7 +116,7 @@ def _loosely_quoted(line: str, delimiter: str) -> list[str]:
 
 
 def _refuse_merged_rows(name: str, rows: list[Row], delimiter: str) -> None:
-    """Two stray quotes make one valid cell of all the rows between them. Its lines still look like the other rows."""
+    """Refuses a cell whose lines look like rows: two stray quotes make one valid cell of the rows between them."""
     spanning = [row for row in rows if len(row.cells) > 1 and any("\n" in cell for cell in row.cells)]
     seen = {(i, cell) for row in rows[:1000] for i, cell in enumerate(row.cells) if cell}
     for row in spanning:
@@ -132,7 +132,10 @@ def _refuse_merged_rows(name: str, rows: list[Row], delimiter: str) -> None:
 
 
 def _sniff(text: str, usual: str, names: set[str]) -> str:
-    """The delimiter that splits a header, or else gives the most rows the same width."""
+    """Returns the delimiter that splits a header, or else the one that gives the most rows the same width.
+
+    `csv.Sniffer` is not used, since it takes the commas of prose for delimiters.
+    """
 
     def rows(delimiter: str) -> list[list[str]]:
         found = []
@@ -162,7 +165,7 @@ def _sniff(text: str, usual: str, names: set[str]) -> str:
 
 
 def _split_header(rows: list[Row], names: set[str]) -> tuple[list[str] | None, list[Row]]:
-    """The header's cells if there is one, and the rows below it. Titles above the table are dropped."""
+    """Returns the header's cells, or None, and the rows below it. Titles above the table are dropped."""
     if not rows:
         return None, []
     top = [row.cells for row in rows[:1000]]
@@ -227,7 +230,7 @@ def _usual(widths: list[int]) -> int:
 
 
 def _filled(cells: list[str]) -> int:
-    """A row's width, without its trailing empty cells."""
+    """Returns a row's width without its trailing empty cells."""
     return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
 
 

@@ -21,14 +21,14 @@ FROM_TEXT_FILES = "labels from .txt files"
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """All files under `folder`, except hidden ones and what macOS and Windows leave in folders."""
+    """Lists all files under `folder`, except hidden ones and those that macOS and Windows leave in folders."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     files = (file for file in files if file.name.lower() not in ("thumbs.db", "desktop.ini"))
     return [f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.relative_to(folder).parts)]
 
 
 def file_finder(folder: Path) -> Callable[[str], Path]:
-    """Finds the files that a table names. A name from Windows or macOS may differ from the disk in case or accents."""
+    """Returns a function from a file name in a table to its path, whatever the name's case or Unicode form."""
 
     @cache
     def entries(parent: Path) -> dict[str, Path]:
@@ -44,13 +44,16 @@ def file_finder(folder: Path) -> Callable[[str], Path]:
 
 
 def passed_over(files: list[Path]) -> tuple[str, ...]:
-    """A note on the files of a folder that were not read."""
+    """Returns a note that counts these skipped files and names their suffixes, or no note if there are none."""
     kinds = sorted({file.suffix.lower() if file.suffix[1:].isalnum() else "no suffix" for file in files})
     return (f"{counted(len(files), 'other file')} skipped ({some(kinds)})",) if files else ()
 
 
 def read_media_folder(folder: Path, modality: str, encoding: str | None) -> Samples:
-    """A label is `NAME.txt`, a line `NAME text` of a transcript file, or else the name of a class's subfolder."""
+    """Reads a folder of images or audio.
+
+    A file's label is the text of `NAME.txt`, a line `NAME text` of a transcript file, or else its subfolder's name.
+    """
     files = visible_files(folder)
     media = [file for file in files if file.suffix.lower() in SUFFIXES[modality]]
     keys = {_key(file) for file in media}

@@ -35,7 +35,10 @@ def read_json(file: TextFile) -> Table:
 
 
 class _Stream:
-    """Walks the outer brackets itself, and leaves each record inside them to the `json` module."""
+    """Reads JSON in bounded memory: it walks the outer brackets, and the `json` module parses each record.
+
+    Streaming parsers such as ijson name no line in their errors, and refuse the NaN that Python writes.
+    """
 
     def __init__(self, file: TextFile) -> None:
         self.name, self.chunks, self.decoder = file.name, file.chunks(), json.JSONDecoder()
@@ -43,7 +46,7 @@ class _Stream:
         self.is_cut = False
 
     def peek(self) -> str:
-        """The next character that is not a space or a comma, or nothing at the end of the file."""
+        """Skips spaces and commas, and returns the next character, or "" at the end of the file."""
         while True:
             self.position = BETWEEN_VALUES.match(self.text, self.position).end()  # type: ignore[union-attr]
             if self.position < len(self.text) or not self._read_more():
@@ -54,7 +57,7 @@ class _Stream:
             yield self._value()
 
     def outermost(self) -> Any:
-        """The file's first value. It may be the whole file, so its arrays and objects keep only their first rows."""
+        """Parses the file's first value. That may be the whole file, so only the first rows in it are kept."""
         if self.peek() == "[":
             kept, self.is_cut = first_rows(self._value() for _ in self._members("]"))
             return kept
@@ -111,7 +114,7 @@ class _Stream:
                     return value
 
     def _read_more(self) -> bool:
-        """Doubles the unread text, so that a long value is parsed only a few times over."""
+        """Reads on, and returns False at the end. The buffer doubles, so a long value is parsed only a few times."""
         unread, more, length = len(self.text) - self.position, [], 0
         if unread > MAX_ROW_CHARACTERS:
             place = f"{self.name}, line {self._line(self.position)}"
@@ -135,7 +138,7 @@ class _Stream:
 
 
 def _document(whole: Any, name: str, notes: list[str]) -> Table:
-    """The table in a file of one value. The layouts have the names that pandas' `orient` gives them."""
+    """Returns the table in a file that is one JSON value. The comments name each layout by pandas' `orient`."""
     if not isinstance(whole, dict):
         is_one_record = not isinstance(whole, list) or is_chat(whole) or all(type(item) is int for item in whole)
         return _rows([whole] if is_one_record and whole else whole or [], notes)
@@ -171,7 +174,7 @@ def _document(whole: Any, name: str, notes: list[str]) -> Table:
 
 
 def _is_by_row(whole: dict[str, dict[str, Any]]) -> bool:
-    """Whether the outer keys are the rows' and the inner ones the columns', or the other way round."""
+    """Whether an object of objects is keyed by row and then by column, and not the other way round."""
     inner = next(iter(whole.values()))
     for is_column_name in (lambda key: plain_name(key) in KNOWN_NAMES, lambda key: not key.isdecimal()):
         if (inside := any(map(is_column_name, inner))) != any(map(is_column_name, whole)):
@@ -182,7 +185,7 @@ def _is_by_row(whole: dict[str, dict[str, Any]]) -> bool:
 
 
 def _rows(records: list[Any], notes: list[str]) -> Table:
-    """Records are objects, texts, chats, lists of token ids, or arrays of cells (pandas' `values`)."""
+    """Makes a table of records: objects, texts, chats, lists of token ids, or arrays of cells (pandas' `values`)."""
     if not records or not all(isinstance(record, list) and record for record in records):
         return Table.of_records(records, notes)
     if all(type(cell) is int for record in records[:100] for cell in record):

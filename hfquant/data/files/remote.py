@@ -1,4 +1,4 @@
-"""Data that is elsewhere: a file at an https URL, or a dataset on the Hub."""
+"""Fetches remote data: a file at an https URL, or a dataset on the Hub."""
 
 import hashlib
 from itertools import islice
@@ -44,7 +44,7 @@ def download(url: str) -> Path:
 
 
 def read_dataset(reference: str, modality: str, splits: tuple[str, ...]) -> Table:
-    """`owner/name[:config][@split]`. Without a split, the first of `splits` that it has."""
+    """Streams the first rows of `owner/name[:config][@split]`. The default split is the first of `splits` found."""
     datasets = optional_package("datasets", "datasets")
     rest, _, split = reference.partition("@")
     name, _, config = rest.partition(":")

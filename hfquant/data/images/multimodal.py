@@ -35,7 +35,7 @@ IMAGE_PLACEHOLDER = "<image>"  # where LLaVA's data puts the image in a prompt
 
 @dataclass(frozen=True)
 class MultimodalReader(Reader):
-    """Images come as `Picture`s. Data with no images is read as a text model reads it."""
+    """Reads each image as a `Picture`. Data with no images is read as it is for a text model."""
 
     reads_prompts: bool = False  # whether the text beside an image is a question about it, rather than a caption
 
@@ -74,7 +74,7 @@ class MultimodalReader(Reader):
         return Reader._table(replace(self, modality="text"), table, name, folder)
 
     def _pictures(self, table: tables.Table, columns: Columns, image: int, chosen: list[int], folder: Path) -> Samples:
-        """`chosen` holds the column of text that the user named beside the image's, if any."""
+        """Reads a table with images in column `image`. `chosen` has the text column that the user named, if any."""
         label = columns.find_or(self.label_column, LABEL_NAMES)
         if not (chosen or self.label_column) and (other := columns.remaining([image])) is not None:
             chosen = [other]
@@ -124,7 +124,7 @@ class MultimodalReader(Reader):
         return Samples(name, found, notes=tuple(tables.rest_unread(is_cut)), unused=tuple(sorted(unused)))
 
     def _item_samples(self, item: Any, unused: set[str]) -> list[Sample]:
-        """An item is a text, a ready-made batch, an image, or an image and its words, which may be a class number."""
+        """Reads one item: a text, a ready-made batch, an image, or an image with its words or its class number."""
         if not _holds_image(item):
             return iterables.samples(item, "text", unused)
         if not isinstance(item, list | tuple):
@@ -148,7 +148,7 @@ def _as_picture(sample: Sample) -> Sample:
 
 
 def _first_items(data: Any) -> list[Any]:
-    """Enough of the data to tell what it holds. A data frame's rows are judged later, as a table's."""
+    """Returns enough items to tell whether the data holds images. A data frame gives none: it is read as a table."""
     if isinstance(data, list | tuple):
         return list(data[: iterables.MAX_SAMPLES])
     if isinstance(data, Mapping | Tensor):
@@ -171,7 +171,7 @@ def _holds_image(value: Any) -> bool:
 
 
 def _image_column(columns: Columns, chosen: list[int], folder: Path) -> int | None:
-    """Under a usual name, file names are enough, so that a missing file is reported and not read as text."""
+    """Finds the column of images. Under a usual name its files need not exist, so that missing ones are reported."""
     named, find_file = chosen or columns.named(IMAGE_NAMES), file_finder(folder)
 
     def is_image(cell: Any, position: int) -> bool:
@@ -195,13 +195,13 @@ def _captions(cell: Any) -> tuple[str, ...]:
 
 
 def _prompt(conversation: Conversation | None) -> str | None:
-    """What the user says first."""
+    """Returns the text of the user's first turn, without the image's placeholder."""
     said = next((turn.content for turn in conversation.turns if turn.role == "user"), "") if conversation else ""
     return said.replace(IMAGE_PLACEHOLDER, "").strip() or None
 
 
 def _beyond_the_prompt(conversation: Conversation) -> Conversation:
-    """Notes what a picture leaves of its conversation. An image part there only marks the place of the row's image."""
+    """Marks all turns but the first question as unused. Image parts only place the row's image, so they are used."""
     unused = {part for part in conversation.unused if "image" not in part}
     others = {"turns besides the first question"} if len(conversation.turns) > 1 else set()
     return conversation._replace(unused=unused | others)

@@ -11,7 +11,10 @@ from hfquant.data.samples import Sample, Samples
 
 @dataclass(frozen=True)
 class Picture(Sample):
-    """`label` is its class. The words are not in `second`, since a prompt that two images share is no duplicate."""
+    """An image with its captions or its prompt, and its class in `label`.
+
+    The words are not in `second`, where two images that share a prompt would count as duplicates.
+    """
 
     captions: tuple[str, ...] = ()
     prompt: str | None = None
@@ -30,14 +33,14 @@ def has_images(samples: Samples) -> bool:
 
 
 def holds_pixels(value: object) -> bool:
-    """Whether it is a ready-made batch with images in it. Token ids are integers."""
+    """Whether `value` is a ready-made batch of images: a float tensor, or a mapping with `pixel_values`."""
     if isinstance(value, Mapping):
         return isinstance(value.get("pixel_values"), Tensor)
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def with_captions_together(samples: Samples) -> Samples:
-    """One sample for each image. COCO and Flickr give an image a row for each of its five captions."""
+    """Merges the samples of each image into one. COCO and Flickr give an image a row for each of its captions."""
     merged: dict[object, Sample] = {}
     for number, sample in enumerate(samples.items):
         if not isinstance(sample, Picture):

@@ -18,7 +18,7 @@ from hfquant.errors import InputError, some
 
 MAX_CORPUS_BYTES = 100_000_000_000
 LONGEST_DOCUMENT = 20_000  # characters, which is more than any model is given
-CALIBRATION_SHARE = 4  # of a folder's only split, one query in this many calibrates, so that the rest can measure
+CALIBRATION_SHARE = 4  # with only one split, one query in this many calibrates, so that the rest can measure
 SPLITS = ("test", "dev", "validation", "train")
 RECORDS = (".jsonl", ".ndjson", ".parquet")
 TEXT_FIELDS = {"_id", "id", "title", "text"}  # what is read of a query or a document
@@ -31,7 +31,7 @@ QRELS_COLUMNS = (
 
 
 def read_beir(folder: Path, encoding: str | None, is_calibration: bool) -> Samples | None:
-    """None for a folder with no qrels. An unpacked archive has its files one folder down."""
+    """Reads a BEIR folder, or the only folder inside it. Returns None if there are no qrels."""
     name, inside = folder.resolve().name, _entries(folder)
     if len(inside) == 1 and inside[0].is_dir() and not _files(folder, "qrels", QRELS):
         folder = inside[0]
@@ -67,14 +67,14 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path, stem: str, suffixes: tuple[str, ...]) -> list[Path]:
-    """`stem.jsonl`, or else the files in a folder of that name. Copies in a second format are passed over."""
+    """Finds `stem.jsonl`, or the files in a folder named `stem`. Only the first of `suffixes` found is taken."""
     named = [entry for entry in _entries(folder) if entry.stem.lower() == stem]
     files = [file for entry in named for file in (_entries(entry) if entry.is_dir() else [entry])]
     return next(filter(None, ([file for file in files if file.suffix.lower() == suffix] for suffix in suffixes)), [])
 
 
 def _splits(folder: Path) -> dict[str, list[Path]]:
-    """Each split's files, such as `test.tsv` or `test-00000-of-00001.parquet`, best to measure on first."""
+    """Returns each split's qrels files, such as `test.tsv` or `test-00000-of-00001.parquet`, in `SPLITS` order."""
     found: dict[str, list[Path]] = {}
     for file in _files(folder, "qrels", QRELS):
         found.setdefault(re.sub(r"-\d+-of-\d+.*", "", file.stem.lower()), []).append(file)
@@ -124,7 +124,7 @@ def _judgements(table: tables.Table, name: str) -> Iterator[tuple[str, str, floa
 
 
 def _id(value: Any) -> str:
-    """One file may hold as 7, or after pandas as 7.0, what another holds as "7"."""
+    """Returns an id as text, so that 7, "7" and the 7.0 that pandas may write all match."""
     text = str(value).strip()
     return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
@@ -132,7 +132,7 @@ def _id(value: Any) -> str:
 def _read_texts(
     files: list[Path], encoding: str | None, wanted: Container[str], spare: int, unused: set[str]
 ) -> tuple[dict[str, str], int]:
-    """By id, the texts that are `wanted` and a reservoir sample of `spare` others. Also how many there were."""
+    """Returns, by id, the `wanted` texts and a reservoir sample of `spare` others, and the count of all texts."""
     kept: dict[str, str] = {}
     others: list[tuple[str, str]] = []
     passed, generator = 0, random.Random(0)
@@ -160,7 +160,7 @@ def _read_texts(
 
 
 def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """Each record, with its place in the file."""
+    """Yields each record after its place in the file, such as "line 3", for error messages."""
     if path.suffix.lower() == ".parquet":
         yield from ((f"row {number}", record) for number, record in enumerate(tables.parquet_records(path), 1))
         return

@@ -16,21 +16,23 @@ WORDS = {
     **dict.fromkeys(("false", "no", "n", "irrelevant", "notrelevant", "nonrelevant", "negative"), 0.0),
 }
 
-Qrels = dict[str, dict[str, float]]  # by a query's id and a document's, its relevance
+Qrels = dict[str, dict[str, float]]  # qrels[query id][document id] is the relevance grade
 
 
 @dataclass(frozen=True)
 class Query:
     text: str
-    grades: dict[int, float]  # by their place in the collection, the judged documents' relevance
+    grades: dict[int, float]  # each judged document's relevance, by its index in the collection
     own: int | None = None  # the document that is the query itself, as in ArguAna, which is not ranked
-    candidates: Sequence[int] | None = None  # the places of the documents to rank, in order, if not all are
+    candidates: Sequence[int] | None = None  # the sorted indices of the documents to rank, or None for all
 
 
 @dataclass(frozen=True)
 class Collection:
+    """The queries and the documents that ranking is measured on, within `MAX_QUERIES` and `MAX_DOCUMENTS`."""
+
     queries: list[Query]  # each has a relevant document
-    documents: list[str]  # by descending id, which is how trec_eval breaks ties, and says nothing of relevance
+    documents: list[str]  # sorted by descending id, which is how trec_eval breaks ties
 
     @classmethod
     def of(cls, samples: Samples) -> "Collection":
@@ -52,13 +54,16 @@ class Collection:
 
 
 def grade_of(label: Any) -> float | None:
-    """A label as a relevance, or None if it is not one. As in trec_eval, a negative one is not relevant."""
+    """Returns a label as a relevance grade, or None if it is not one. As in trec_eval, a negative one counts as 0."""
     number = as_number(label)
     return WORDS.get(plain_name(str(label))) if number is None else max(0.0, number)
 
 
 def judgements(samples: Samples) -> list[Sample]:
-    """The pairs of a query and a passage to rank by: none if a label is no relevance, and all if none has a label."""
+    """Returns the query-passage pairs to rank by: the labelled ones, or all if none has a label.
+
+    If any label is not a relevance grade, no pair is returned.
+    """
     pairs = [sample for sample in samples.items if sample.ids]
     return [] if wrong_label(samples) is not None else [pair for pair in pairs if pair.has_label] or pairs
 
@@ -68,7 +73,7 @@ def wrong_label(samples: Samples) -> Any:
 
 
 def chosen_queries(qrels: Mapping[str, Mapping[str, float]]) -> list[str]:
-    """A seeded sample of the queries with a relevant document, whose judged documents all fit in the limit."""
+    """Returns a seeded sample of the queries with a relevant document, whose judged documents fit in the limit."""
     answered = sorted(query for query, grades in qrels.items() if any(grades.values()))
     random.Random(0).shuffle(answered)
     chosen: list[str] = []
@@ -82,7 +87,7 @@ def chosen_queries(qrels: Mapping[str, Mapping[str, float]]) -> list[str]:
 
 
 def collect(rows: Iterable[tuple[str, str, float]]) -> tuple[Qrels, list[str]]:
-    """From rows of a query's id, a document's and its relevance. Also notes on what ranking will leave out."""
+    """Builds qrels from rows of (query id, document id, grade), with notes on what ranking will leave out."""
     qrels: Qrels = defaultdict(dict)
     disputed = set()
     for query, document, grade in rows:

@@ -30,7 +30,7 @@ UNJUDGED = ("n/a", "#n/a", "na", "nan", "null", "none", "-", "?")
 
 
 def read_retrieval(reader: "Reader", data: object, splits: tuple[str, ...], by_name: bool = True) -> Samples:
-    """As `reader` reads `data`, with `ids` on the samples that pair a query with a passage.
+    """Reads `data` with `reader`, and sets `ids` on the samples that pair a query with a passage.
 
     Without `by_name`, only a column named `query` makes a table retrieval data, and `question` or `answer` does not.
     """
@@ -83,7 +83,7 @@ def _unranked(samples: Samples, reason: str) -> Samples:
 
 
 def _query_and_passage(columns: Columns, chosen: list[int]) -> list[int]:
-    """Their two columns, if they are named as such. Of two that the user chose, one such name is enough."""
+    """Finds the query's and the passage's columns by name. If the user chose two, one usual name is enough."""
     named = columns.named(QUERY_NAMES), columns.named(PASSAGE_NAMES)
     queries, passages = ([i for i in found if i not in columns.numeric] for found in named)
     pair = chosen or columns.pair() or queries[:1] + passages[:1]
@@ -91,12 +91,12 @@ def _query_and_passage(columns: Columns, chosen: list[int]) -> list[int]:
 
 
 def _negatives(columns: Columns) -> list[int]:
-    """Mined negatives are numbered: `negative_1`, `negative_2`."""
+    """Finds the columns of irrelevant passages, which may be numbered: `negative_1`, `negative_2`."""
     return [i for i, name in enumerate(columns.names) if plain_name(name).rstrip("0123456789") in NEGATIVE_NAMES]
 
 
 def _possible_relevance(columns: Columns) -> int | None:
-    """A column of grades under an unknown name. Taking its rows as positives would give wrong figures."""
+    """Finds a column that looks like grades under an unknown name, in which case not every row is relevant."""
     for i, (name, values) in enumerate(zip(columns.names, columns.values, strict=True)):
         grades = set(map(relevance.grade_of, values))
         is_numbering = len(grades) == len(values) > 2 and all(grade is None or grade.is_integer() for grade in grades)
@@ -109,7 +109,7 @@ def _possible_relevance(columns: Columns) -> int | None:
 def _row_judgements(
     row: list[Any], pair: list[int], label: int | None, negatives: list[int], source: str
 ) -> Iterator[Sample]:
-    """A cell may list several passages, and then the label's cell lists the relevance of each."""
+    """Yields a sample for each passage of a row. If a cell lists passages, the label's cell may list their grades."""
     query, cell = as_text(row[pair[0]]), row[pair[1]]
     given = (1 if negatives else None) if label is None or is_blank(row[label]) else row[label]
     if isinstance(given, list):
@@ -130,12 +130,12 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _judgement(query: str, passage: str, label: Any) -> Sample:
-    """The ids are hashes, so that the order of the rows, which often puts the relevant first, breaks no tie."""
+    """Makes a judged pair. Its ids are hashes, so that ties are not broken by row order, which often favours hits."""
     return Sample(query, passage, label, ids=(digest(query), digest(passage)))
 
 
 def _by_layout(samples: Samples) -> Samples:
-    """Pairs under no telling name are judgements if they have whole grades, and several for each first text."""
+    """Treats unnamed pairs as judgements if their labels are whole grades and the first texts repeat, as queries do."""
     grades = (relevance.grade_of(s.label) if s.second and not s.turns else None for s in samples.items)
     if not all(grade is not None and grade.is_integer() for grade in grades):
         return samples

@@ -76,13 +76,15 @@ TRIALS: tuple[tuple[list[Turn], dict[str, Any], list[Form]], ...] = (
 
 
 class Fit(NamedTuple):
+    """The form in which a template takes one conversation, and what that form costs."""
+
     form: Form
-    lost: frozenset[str]  # the kinds of part that the template leaves out even so
-    as_text: tuple[str, ...]  # those that it has no place for, and that the form writes into other turns
+    lost: frozenset[str]  # the kinds of part that the template drops even in this form
+    as_text: tuple[str, ...]  # the kinds of part that the form writes as a turn's text, as they have no other place
 
 
 class ChatTemplate:
-    """The template of one tokenizer. In the methods, `arguments` are a sample's `template_arguments`."""
+    """The chat template of one tokenizer. In the methods, `arguments` are a sample's `template_arguments`."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template
@@ -94,7 +96,7 @@ class ChatTemplate:
         self._refusal, self._has_warned = "", False
 
     def render(self, turns: Sequence[Turn], arguments: Mapping[str, Any]) -> str | None:
-        """None if the template refuses the conversation, or loses a part of it in every form."""
+        """Returns the conversation as the template writes it, or None if every form is refused or loses a part."""
         if (fit := self.fit(turns, arguments)) is None:
             return None
         if (text := self._written(turns, arguments, fit.form)) is None and not self._has_warned:
@@ -105,7 +107,7 @@ class ChatTemplate:
         return text or self._written(turns, arguments, self._usual_form | ALL_AS_TEXT)
 
     def fit(self, turns: Sequence[Turn], arguments: Mapping[str, Any]) -> Fit | None:
-        """The form closest to the conversation's own in which the template writes all but `OPTIONAL` parts."""
+        """Finds the least changed form of the conversation in which the template drops only `OPTIONAL` parts."""
         marked, marked_arguments, kinds = _stand_in(turns, arguments)
         shape = hash(repr((marked, marked_arguments)))
         if shape not in self._fits:
@@ -136,6 +138,7 @@ class ChatTemplate:
 
     @cached_property
     def _usual_form(self) -> Form:
+        """The changes that this template needs in general, found by running it on the small `TRIALS`."""
         form = Form.AS_GIVEN
         for turns, arguments, cures in TRIALS:
             for cure in (Form.AS_GIVEN, *cures):
@@ -145,7 +148,7 @@ class ChatTemplate:
         return form
 
     def _lost(self, turns: list[Turn], arguments: dict[str, Any], kinds: dict[str, str], form: Form) -> set[str] | None:
-        """The kinds of marker in a stand-in that the template does not write. None if it refuses the stand-in."""
+        """Returns the kinds of marker in a stand-in that the template drops, or None if the template refuses it."""
         if (text := self._written(turns, arguments, form)) is None:
             return None
         written = set(re.findall(r"mark\d+x", text.lower()))
@@ -166,7 +169,7 @@ class ChatTemplate:
 
 
 def conversation_findings(samples: Sequence[Sample], template: ChatTemplate | None) -> list[str]:
-    """A clause for each way in which conversations do not reach the model as they are written."""
+    """Returns a clause for the log on each way in which conversations do not reach the model as written."""
     lost, as_text, plain = Counter[str](), Counter[str](), 0
     for sample in filter(lambda sample: sample.turns, samples):
         fit = template.fit(sample.turns, sample.template_arguments) if template else None
@@ -193,7 +196,7 @@ def conversation_findings(samples: Sequence[Sample], template: ChatTemplate | No
 
 
 def _stand_in(turns: Sequence[Turn], arguments: Mapping[str, Any]) -> tuple[list[Turn], dict[str, Any], dict[str, str]]:
-    """The conversation with a marker for each of its texts, and the kind of part that each marker stands for."""
+    """Replaces each text of a conversation by a marker. Returns its turns, its arguments and each marker's kind."""
     kinds: dict[str, str] = {}
     ids: dict[str, str] = {}
 
@@ -202,7 +205,7 @@ def _stand_in(turns: Sequence[Turn], arguments: Mapping[str, Any]) -> tuple[list
         return marker
 
     def link(given: Any) -> str:
-        """Some templates refuse an id of any length but nine."""
+        """Replaces an id by a number of the same length, since some templates refuse any length but nine."""
         return ids.setdefault(str(given), str(len(ids)).zfill(len(str(given))))
 
     def marked(turn: Turn) -> Turn:
@@ -230,7 +233,7 @@ def _stand_in(turns: Sequence[Turn], arguments: Mapping[str, Any]) -> tuple[list
 
 
 def _messages(turns: Sequence[Turn], arguments: Mapping[str, Any], form: Form) -> list[dict[str, Any]]:
-    """The conversation in this form, as `apply_chat_template` takes it."""
+    """Returns the conversation in this form, as the messages that `apply_chat_template` takes."""
     turns = list(turns)
     if Form.DEVELOPER_AS_SYSTEM in form:
         turns = [turn._replace(role="system") if turn.role == "developer" else turn for turn in turns]
@@ -247,7 +250,7 @@ def _messages(turns: Sequence[Turn], arguments: Mapping[str, Any], form: Form) -
 
 
 def _recast(turns: list[Turn], form: Form) -> list[Turn]:
-    """Gives the user the turns that the form names. Many templates need the user and the assistant to alternate."""
+    """Makes user turns of the roles that `form` names, and merges them with neighbours so that roles alternate."""
     found: list[Turn] = []
     was_recast = False
     for i, turn in enumerate(turns):

@@ -13,7 +13,7 @@ MAX_SECONDS = 30
 
 
 def read_image(value: Any) -> Any:
-    """`value` is a path, a file's bytes, an array or a Pillow image."""
+    """Returns an RGB Pillow image from a path, a file's bytes, an array or a Pillow image."""
     pillow, operations = optional_package("PIL.Image", "data"), optional_package("PIL.ImageOps", "data")
     try:
         if isinstance(value, np.ndarray):
@@ -41,7 +41,7 @@ def _channels_last(pixels: np.ndarray) -> np.ndarray:
 
 
 def _eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """Scales from the smallest usual range that holds the pixels: 0..1, or 8, 12 or 16 bits.
+    """Scales pixels to uint8 from the smallest usual range that holds them: 0..1, or 8, 12 or 16 bits.
 
     Where none does, or the picture would be nearly black, it is stretched from its own darkest to its brightest.
     """
@@ -60,7 +60,10 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
 
 
 def read_waveform(value: Any, rate: int, seconds: int | None = MAX_SECONDS) -> np.ndarray:
-    """The first `seconds`, or with None all, in mono at the given rate. A bare array is taken to be at that rate."""
+    """Returns a clip's first `seconds`, or with None all of it, as mono float32 at `rate` samples a second.
+
+    A bare array is assumed to be at that rate already.
+    """
     if isinstance(value, Mapping):
         wave, own_rate = np.asarray(value["array"]), value.get("sampling_rate", rate)
     elif isinstance(value, np.ndarray):

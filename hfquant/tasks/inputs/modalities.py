@@ -1,4 +1,4 @@
-"""From samples to a model's arguments, one class for each modality."""
+"""Turns samples into a model's arguments, with one class for each modality."""
 
 import re
 from collections.abc import Mapping, Sequence, Sized
@@ -21,7 +21,7 @@ from hfquant.tasks.inputs.media import MAX_SECONDS, read_image, read_waveform
 MAX_TOKENS = 512
 MAX_GIVEN_TOKENS = 8192
 CLIPPED_PER_TOKEN = 24  # characters kept for each token of the limit, since a tokenizer truncates only after the work
-CHECKED_TEXTS, CHECKED_CLIPS = 1000, 32  # the most that are read to count those that are cut
+CHECKED_TEXTS, CHECKED_CLIPS = 1000, 32  # the sample sizes for counting truncated texts and clips
 SENTENCE_END = re.compile(r"(?<=[a-z]{2}[.?!]) (?=[A-Z])")
 
 # A tokenizer, an image processor or a feature extractor, or None if none loads. They share no typed base class.
@@ -64,7 +64,7 @@ class Inputs:
 
     @cached_property
     def tokenizer(self) -> Processor:
-        """What decodes the model's output: a speech or captioning model has one besides its processor."""
+        """The tokenizer that decodes the output. A speech or captioning model has one besides its processor."""
         if self.modality == "text":
             return self.processor
         return transformers.AutoTokenizer.from_pretrained(self.location, **self.load_options)
@@ -76,10 +76,10 @@ class Inputs:
         raise InputError(f"This model cannot read {self.modality} data, because {self.missing}.")
 
     def report_unused(self, samples: Samples) -> None:
-        """Logs what of the user's samples cannot reach the model."""
+        """Logs the parts of the user's samples that cannot reach the model, such as the ends of long texts."""
 
     def stand_in(self, count: int) -> dict[str, Tensor] | None:
-        """Synthetic inputs of a typical shape, for timing only. None if no shape is known."""
+        """Returns `count` synthetic inputs of a typical shape, for timing only, or None if no shape is known."""
         return None
 
     def arrange(self, samples: Samples) -> list[Sample]:
@@ -108,7 +108,7 @@ class Text(Inputs):
         return tokenizer
 
     def _pad_token(self, tokenizer: Processor) -> str:
-        """A token that the model has a row for. Padding is masked, so any can replace the tokenizer's own."""
+        """Picks a padding token that is within the embedding table. Padding is masked, so any such token will do."""
         settings = self.config.get_text_config() if self.config else None
         rows = getattr(settings, "vocab_size", None) or len(tokenizer)
         own = tokenizer.pad_token_id
@@ -125,7 +125,7 @@ class Text(Inputs):
 
     @property
     def start_ids(self) -> list[int]:
-        """The BOS token, if the tokenizer begins a text with one."""
+        """The BOS token's id in a list, or an empty list if the tokenizer does not begin a text with one."""
         return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
@@ -152,7 +152,7 @@ class Text(Inputs):
 
     @property
     def template(self) -> ChatTemplate | None:
-        """What writes conversations for this model. None if it reads them as plain text."""
+        """The chat template that conversations go through, or None if this model reads them as plain text."""
         if not (self.reads_chats and (source := getattr(self.processor, "chat_template", None))):
             return None
         if self._template is None or self._template.tokenizer is not self.processor or self._template.source != source:
@@ -160,7 +160,7 @@ class Text(Inputs):
         return self._template
 
     def chat_text(self, sample: Sample) -> str | None:
-        """A conversation as the model's chat template writes it. None for other text, or if no template takes it."""
+        """Returns a conversation as the chat template writes it. Other text, or a refused conversation, gives None."""
         if not sample.turns or (template := self.template) is None:
             return None
         return template.render(sample.turns, sample.template_arguments)
@@ -198,7 +198,7 @@ class Text(Inputs):
             raise InputError(f"The token ids run from {found}, and this model has {size}. Use its own tokenizer.")
 
     def fits(self, length: int) -> bool:
-        """Whether ids that the user made are run at their own length, which may be more than `limit`."""
+        """Whether the model takes the user's own token ids at this length, which may be more than `limit`."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) if self.config else None
         return length <= min(positions if positions and positions > 0 else MAX_GIVEN_TOKENS, MAX_GIVEN_TOKENS)
 
@@ -208,7 +208,7 @@ class Text(Inputs):
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def arrange(self, samples: Samples) -> list[Sample]:
-        """Sorted by length, so that batches need little padding.
+        """Returns the samples sorted by length, so that batches need little padding.
 
         The built-in text is paragraphs, so their sentences are added as well, to cover short inputs.
         """
@@ -264,7 +264,7 @@ class Audio(Inputs):
         return dict(self.processor(waves, sampling_rate=rate, return_tensors="pt"))
 
     def pieces(self, sample: Sample) -> list[Sample]:
-        """The whole of a clip, in equal pieces that are short enough for `encode`."""
+        """Splits a whole clip into equal pieces that are short enough for `encode`."""
         rate = self.processor.sampling_rate
         wave = read_waveform(sample.value, rate, None)
         return [Sample(piece) for piece in np.array_split(wave, -(-len(wave) // (MAX_SECONDS * rate)))]

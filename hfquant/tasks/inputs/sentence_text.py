@@ -24,7 +24,7 @@ class SentenceText(Text):
         return tokenizer
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """The library takes a prompt apart from its texts, since a chat template puts it in a turn of its own."""
+        """Tokenizes through sentence-transformers, with the prompt passed apart: a template gives it its own turn."""
         if self.processor is None or not all(isinstance(sample.value, str) for sample in samples):
             return super().encode(samples)
         prompt = shared_prompt(samples)
@@ -37,6 +37,6 @@ class SentenceText(Text):
 
 
 def shared_prompt(samples: Sequence[Sample]) -> str:
-    """The prompt that all the samples begin with, or "" if they differ."""
+    """Returns the prompt that all the samples begin with, or "" if their prompts differ."""
     prompts = {sample.prompt or "" for sample in samples}
     return prompts.pop() if len(prompts) == 1 else ""

@@ -21,15 +21,17 @@ from hfquant.tasks.outputs import Outputs
 
 # In tokens, as BERT was trained on SQuAD. A third of each window is shared with the next.
 WINDOW, LONGEST_QUESTION, LONGEST_ANSWER = 384, 64, 30
-EVALUATED_CHARACTERS = 2_000_000  # of contexts; fewer questions are scored if theirs are long
+EVALUATED_CHARACTERS = 2_000_000  # the budget for all contexts, so fewer questions are scored if they are long
 QUESTION, CONTEXT = "When does the ferry leave?", "The ferry to Harris leaves at noon, and a ticket costs eight pounds."
 
 
 class Window(NamedTuple):
+    """One model input: a question with a part of its context. `sample` is the question's index."""
+
     sample: int
     arguments: dict[str, list[int]]
     first: int  # the position of its first token of the context
-    offsets: list[tuple[int, int]]  # the characters of each token of the context
+    offsets: list[tuple[int, int]]  # each context token's start and end, in characters
 
 
 class QuestionAnswering(Task):
@@ -51,7 +53,7 @@ class QuestionAnswering(Task):
 
     @property
     def is_context_first(self) -> bool:
-        """As in XLNet, and in any model that transformers' scripts train with padding on the left."""
+        """Whether the context comes before the question, as it does for models that pad on the left, like XLNet."""
         return self.inputs.processor.padding_side == "left"
 
     def batches(self, samples: Samples, model: PreTrainedModel) -> list[Batch]:
@@ -61,7 +63,7 @@ class QuestionAnswering(Task):
         return super().describe(built_in_questions() if samples.built_in else samples, batches)
 
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
-        """The start logits and the end logits, each a distribution over the positions that are not padding."""
+        """Returns the start logits and the end logits, each a distribution over the positions that are not padding."""
         result = batch.run(model)
         logits = torch.stack([result.start_logits, result.end_logits]).float()
         if batch.masks:
@@ -93,7 +95,7 @@ class QuestionAnswering(Task):
         return answer_scores(gold, self.answer(model, chosen, may_abstain), contexts)
 
     def answer(self, model: PreTrainedModel, samples: Sequence[Sample], may_abstain: bool = False) -> list[str]:
-        """The span with the highest sum of start and end logits, in any window of each context.
+        """Returns each question's answer: the span with the highest sum of start and end logits, in any window.
 
         With `may_abstain`, it is the empty text if the CLS token beats that span in every window.
         """
@@ -119,7 +121,7 @@ class QuestionAnswering(Task):
         ]
 
     def _windows(self, number: int, sample: Sample) -> list[Window]:
-        """The pair is tokenized whole. Each window keeps its special tokens and question, and part of its context."""
+        """Cuts a tokenized pair into overlapping windows, each with the special tokens, question and some context."""
         tokenizer, width = self.inputs.processor, min(WINDOW, self.inputs.limit)
         texts = (sample.second, sample.value) if self.is_context_first else (sample.value, sample.second)
         whole = tokenizer(*texts, return_offsets_mapping=True, return_attention_mask=True, verbose=False)
@@ -158,7 +160,10 @@ class QuestionAnswering(Task):
 
 
 def span_statements(part: int) -> list[str]:
-    """A snippet's way from the logits `starts` and `ends` to the answer. The context is text number `part`."""
+    """Returns snippet lines that print the answer from the logits `starts` and `ends`.
+
+    `part` is the context's place in the tokenized pair: 0 or 1.
+    """
     return [
         f"inside = [i for i, part in enumerate(inputs.sequence_ids()) if part == {part}]  # the context's tokens",
         f"spans = [(i, j) for i in inside for j in inside if i <= j < i + {LONGEST_ANSWER}]",
@@ -168,7 +173,7 @@ def span_statements(part: int) -> list[str]:
 
 
 def _best_span(logits: Tensor) -> tuple[float, int, int]:
-    """From start and end logits, [tokens, 2]: the best span's score, and its first and last token."""
+    """Returns the best span's score, and its first and last token, from start and end logits [tokens, 2]."""
     sums = logits[:, 0, None] + logits[None, :, 1]
     allowed = torch.ones_like(sums, dtype=torch.bool).triu().tril(LONGEST_ANSWER - 1)
     score, place = sums.masked_fill(~allowed, -math.inf).flatten().max(0)

@@ -36,7 +36,7 @@ def _means_no_label(label: str) -> bool:
 
 
 def _label_of(sample: Sample) -> Any:
-    """A ready-made batch may hold its labels among its arguments."""
+    """Returns a sample's label, which a ready-made batch may hold among its arguments."""
     inside = sample.value if isinstance(sample.value, Mapping) else {}
     return inside.get("labels", inside.get("label", sample.label))
 
@@ -61,7 +61,10 @@ class ClassSchema(Schema):
         return replace(table, rows=[list(starmap(named, enumerate(row))) for row in table.rows]) if renamed else table
 
     def _are_in_another_order(self, names: list[str]) -> bool:
-        """Two classes may share a name, as ImageNet's cranes do. A name such as "1" is not taken for an index."""
+        """Whether the model has any of the dataset's class `names` at another index.
+
+        Two classes may share a name, as ImageNet's cranes do. A name such as "1" is not taken for an index.
+        """
         own = self.model_names
         return any(
             found is not None and own[found] != own.get(number) and (as_number(name) is None or name == own[found])
@@ -96,7 +99,7 @@ class Classification(Task):
         self.reads_pairs = self.labels_whole_input and inputs.reads_text and is_inference
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
-        """A config does not say that its model compares two texts, as for paraphrases, but labelled pairs do."""
+        """Reads the data. Labelled pairs show that the model compares two texts, which its config does not say."""
         samples = super().read(reader, data, splits)
         first = samples.items[0]
         self.reads_pairs |= bool(self.labels_whole_input and first.second and first.has_label and not first.turns)
@@ -110,7 +113,7 @@ class Classification(Task):
         return Outputs(scores=logits[:, 0]) if logits.shape[1] == 1 else Outputs(logits=logits)
 
     def _gold(self, samples: Sequence[Sample]) -> list[tuple[Any, float | None]]:
-        """Each label, with its class or its score. That is None for a label that is neither."""
+        """Pairs each label with its class index or its regression score, or with None if it is neither."""
         labels = flat_labels([_label_of(sample) for sample in samples])
         values = list(map(as_number, labels)) if self.config.num_labels == 1 else self.classes(labels)
         return list(zip(labels, values, strict=True))

@@ -58,7 +58,7 @@ class Tagging(Classification):
         return [sample.label for sample in samples.items if isinstance(sample.label, TaggedWords)]
 
     def _kind(self, tag: str) -> str:
-        """What must match between the data and the model, whose tagging schemes may differ."""
+        """Returns a tag without its B- or I- prefix, since the data and the model may use different schemes."""
         return split_tag(tag)[1] if self.finds_entities else tag.upper()
 
     def _fault(self, samples: Samples) -> str | None:
@@ -91,13 +91,16 @@ class Tagging(Classification):
         return {self.metrics[0]: replace(measure(gold, predicted), guess=guess, misnumbered=evidence)}
 
     def _misnumbered(self, gold: list[str], predicted: list[str]) -> str:
-        """A model of the IOB1 scheme starts an entity with I where the data has B, and that is no other numbering."""
+        """Returns evidence that the data numbers its tags in another order than the model, or "" if there is none.
+
+        A predicted I for a gold B is no such evidence: a model of the IOB1 scheme starts entities so.
+        """
         pairs = zip(gold, predicted, strict=True)
         moved = misnumbering([(a, a if (a[0], b) == ("B", f"I{a[1:]}") else b) for a, b in pairs])
         return f"its {self.tags.index(moved[0])} is mostly on words that the source tags {moved[1]}" if moved else ""
 
     def tag_words(self, model: PreTrainedModel, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
-        """Each word takes the tag of its first subword. A long sentence is read in windows that overlap."""
+        """Predicts each word's tag, which is that of its first subword. Long sentences go in overlapping windows."""
         tokenizer = self.inputs.processor
 
         def ids(texts: list[str]) -> list[list[int]]:

@@ -31,11 +31,11 @@ CHARACTERS_PER_TOKEN = 12  # a generous estimate, used to avoid tokenizing the w
 LONGEST_CHAT = 2_000_000  # characters that are tokenized of one conversation: its beginning and its end
 PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibonacci(n):")
 QUESTIONS = ("What is the capital of France?", "How do I make a cup of tea?", "What is 15% of 80?")
-COMPLETED_TOKENS, ANSWERED_TOKENS = 16, 24  # of an example on the card
+COMPLETED_TOKENS, ANSWERED_TOKENS = 16, 24  # the lengths of a card's example outputs
 
 
 def generate(model: PreTrainedModel, batch: Batch, tokens: int, exactly: bool = True, **options: Any) -> Any:
-    """Greedy decoding, whatever the model's generation config says. With `exactly`, EOS does not stop it early."""
+    """Decodes greedily, whatever the generation config says. With `exactly`, EOS does not stop it before `tokens`."""
     options |= {
         "max_new_tokens": tokens,
         "min_new_tokens": tokens if exactly else 0,
@@ -69,7 +69,7 @@ class CausalLanguage(Task):
         return tuple(probe_tokens(self.inputs))
 
     def windows(self, samples: Samples, count: int, purpose: str = "") -> list[Batch]:
-        """Up to `count` context-length windows of the samples joined into one text, spread evenly if it is long.
+        """Joins the samples into one text, and cuts up to `count` context-length windows, spread evenly if it is long.
 
         Each window begins with the BOS token if the tokenizer adds one. Given a `purpose`, such as "to measure on", the
         log says how much of the user's data the windows leave out.
@@ -110,7 +110,7 @@ class CausalLanguage(Task):
         return self.inputs.processor(text, add_special_tokens=False, verbose=False).input_ids
 
     def _text_rows(self, samples: Samples, count: int, room: int) -> tuple[list[list[int]], str]:
-        """The ids of each window, and which part of the text they are, unless they are all of it."""
+        """Returns each window's ids, at most `room`, and a phrase on which part of the text they are ("" for all)."""
         texts = [_plain_text(sample) for sample in samples.items]
         starts = [0, *accumulate(len(text) + 1 for text in texts)]  # in the joined text, which may be too big to build
         length, span = starts[-1] - 1, self.inputs.limit * CHARACTERS_PER_TOKEN
@@ -126,7 +126,7 @@ class CausalLanguage(Task):
         return rows, f"windows spread over its {length:,} characters"
 
     def _chat_rows(self, samples: Samples, count: int, room: int) -> tuple[list[list[int]], str]:
-        """Whole conversations, end to end: a seeded random choice of as many as fill the windows.
+        """Returns what `_text_rows` does, for whole conversations laid end to end in a seeded random order.
 
         If the last one is too long, its windows are spread over it. Its beginning may be nothing but a list of tools.
         """
@@ -147,7 +147,7 @@ class CausalLanguage(Task):
         return rows[:filled] + [ids[start : start + room] for start in starts], share
 
     def _given_windows(self, sample: Sample, count: int) -> Iterator[Batch]:
-        """The user's own batch. One too long for the model, such as a whole corpus, gives up to `count` windows."""
+        """Yields the user's own batch, or up to `count` windows of one that is too long for the model."""
         ids = sample.value.get("input_ids") if isinstance(sample.value, dict) else None
         if ids is None or self.inputs.fits(ids.shape[-1]):
             yield self.ready_batch(sample)
@@ -163,14 +163,14 @@ class CausalLanguage(Task):
         return self._passages() if samples.built_in else self.windows(samples, EVALUATED_WINDOWS, "to measure on")
 
     def probe_batches(self, samples: Samples) -> list[Batch]:
-        """Beside the user's data, it also adds the note that tells the card's reader which figures are on which."""
+        """Returns the built-in passages to measure beside the user's data, and notes that for the card."""
         batches = [] if samples.built_in else self._passages()
         if batches and probe_note(samples) not in self.notes:
             self.notes = (*self.notes, probe_note(samples))
         return batches
 
     def _passages(self) -> list[Batch]:
-        """Each passage of the probe by itself, from its beginning, as far as the context allows."""
+        """Returns a batch for each passage of the built-in probe, cut to the model's context."""
         if not (kinds := probe_tokens(self.inputs)):
             return []
         start, limit = self.inputs.start_ids, self.inputs.limit
@@ -181,7 +181,7 @@ class CausalLanguage(Task):
         ]
 
     def built_in_calibration(self) -> Samples:
-        """Paragraphs only: a window of unrelated short texts is unlike anything that the model reads."""
+        """Returns the built-in paragraphs only, since a window of unrelated short texts is unlike real input."""
         return built_in_text("calibration")
 
     def calibration_batches(self, samples: Samples, model: PreTrainedModel, tokens: int) -> list[Batch]:
@@ -206,7 +206,7 @@ class CausalLanguage(Task):
         return {"perplexity": perplexity(torch.cat(losses))}
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
-        """A chat model's answers to a few questions, or a base model's completions."""
+        """Returns a chat model's answers to a few questions, or a base model's completions."""
         if self._chat_prompts:
             return [(asked, self._written(model, ids, ANSWERED_TOKENS)) for asked, ids in self._chat_prompts.items()]
         prompts = {text: self.inputs.encode([Sample(text)])["input_ids"] for text in PROMPTS if self.inputs.processor}
@@ -214,7 +214,7 @@ class CausalLanguage(Task):
 
     @cached_property
     def _chat_prompts(self) -> dict[str, Tensor]:
-        """Each question's ids [1, tokens], up to the answer. Empty if the model has no template that takes them."""
+        """Each example question's ids [1, tokens], up to the answer. It is empty if no chat template takes them."""
         if not getattr(self.inputs.processor, "chat_template", None):
             return {}
         # A reasoning model would spend a short example on its thoughts. Other templates ignore `enable_thinking`.
@@ -228,14 +228,14 @@ class CausalLanguage(Task):
         return prompts if all(ids.numel() for ids in prompts.values()) else {}
 
     def _written(self, model: PreTrainedModel, ids: Tensor, tokens: int) -> str:
-        """What the model writes after a prompt, or after as much of its end as the context has room for."""
+        """Returns the model's continuation of a prompt, whose start is dropped if the context is too short."""
         tokens = min(tokens, self.inputs.limit // 2)
         ids = ids[:, tokens - self.inputs.limit :]
         written = generate(model, _prompt(ids), tokens, exactly=False)[0, ids.shape[1] :]
         return self.inputs.processor.decode(written, skip_special_tokens=True)
 
     def workloads(self, samples: Samples | None) -> list[Workload]:
-        """Prefill is the time to the first token of a long prompt. Decode generates from a prompt of four tokens."""
+        """Times prefill, as the first token after a long prompt, and decoding, after a prompt of four tokens."""
         steps = min(DECODED_TOKENS, self.inputs.limit - 4)
         if samples is None:
             ids = self.inputs.stand_in(1, self.inputs.limit)["input_ids"]

@@ -8,7 +8,7 @@ TOKENS_PER_KIND = 1500
 
 
 def probe_tokens(inputs: Text) -> dict[str, list[list[int]]]:
-    """For each kind of text, the token ids of its passages, without BOS. A model with no tokenizer has none.
+    """Returns the token ids of the probe's passages, without BOS, by kind of text. It is empty with no tokenizer.
 
     A passage is cut to an equal share of its kind's tokens. Otherwise a tokenizer that spells Hindi in bytes would make
     the probe several times as long, and would let that one language outweigh the others.
@@ -26,5 +26,5 @@ def probe_tokens(inputs: Text) -> dict[str, list[list[int]]]:
 
 
 def probe_note(samples: Samples) -> str:
-    """For a card whose other figures are on the user's `samples`."""
+    """Returns the card's note on which figures are on the probe, and which on the user's `samples`."""
     return f"The KL on each kind of text is on hfquant's probe text. The other figures are on {samples.name}."

@@ -23,20 +23,24 @@ OWN_PREFIX = re.compile(r"[A-Za-z][\w ]{2,60}:|>>\w+<<")
 
 @dataclass(frozen=True)
 class Prompt:
+    """What tells an encoder-decoder its task: a prefix for the sources, or a pair of language tokens."""
+
     prefix: str = ""  # before each source
     languages: tuple[str, str] | None = None  # from and to, as the data or the model names them
-    tokens: tuple[str, str] | None = None  # a multilingual model's own, for those languages
+    tokens: tuple[str, str] | None = None  # a multilingual model's tokens for those languages
     remark: str = ""  # what was done to the user's data, as a clause. Without one, the data is left as it is
 
     @property
     def source_language(self) -> str | None:
-        """As the tokenizer's `src_lang` takes it."""
+        """The source's language code, in the form that the tokenizer's `src_lang` takes."""
         return self.tokens[0].strip("_") if self.tokens else None
 
 
 class Prompting:
+    """Chooses a `Prompt` from a model's config and tokenizer, and from the user's data."""
+
     def __init__(self, config: Any, tokenizer: Any, first_tokens: Collection[int | None]) -> None:
-        """`first_tokens` are those that the generation config puts at the start of each output."""
+        """`first_tokens` are the token ids that the generation config puts at the start of each output."""
         self.tokenizer, self.first_tokens = tokenizer, [token for token in first_tokens if isinstance(token, int)]
         tasks = getattr(config, "task_specific_params", None) or {}
         self.prefixes = {
@@ -62,7 +66,7 @@ class Prompting:
 
     @property
     def directions(self) -> list[tuple[str, str]]:
-        """The languages that the model says it translates from and to."""
+        """The (source, target) language pairs that the model says it translates."""
         named = (re.fullmatch(r"translation_(\w+)_to_(\w+)", name) for name in self.prefixes)
         own = [getattr(self.tokenizer, name, None) for name in ("source_lang", "target_lang")]
         return [(match[1], match[2]) for match in named if match] + ([(str(own[0]), str(own[1]))] if all(own) else [])
@@ -85,14 +89,14 @@ class Prompting:
         return Prompt(prefix, languages)
 
     def defaults(self) -> list[Prompt]:
-        """What to show of the model when no data says how it is used."""
+        """Returns the prompts to show the model with when no data says how it is used."""
         if self.needs_languages:
             return [self.for_languages("en", "de")]
         found = [Prompt(self.prefixes["summarization"])] if "summarization" in self.prefixes else []
         return found + [self.for_languages(*pair) for pair in self.directions[:1]] or [Prompt()]
 
     def for_data(self, samples: Samples) -> Prompt:
-        """For samples of which some have a target."""
+        """Returns the prompt that the samples need. At least one of them must have a `Target`."""
         items = [sample for sample in samples.items if isinstance(sample.label, Target)]
         target, sources = items[0].label, [sample.value for sample in items]
         prompt = self.for_languages(*target.languages) if target.languages else Prompt()
@@ -116,7 +120,10 @@ class Prompting:
         return next((pair for pair in self.directions if self.for_languages(*pair).prefix in prefixes), None)
 
     def generation_options(self, prompt: Prompt) -> dict[str, int]:
-        """The first mBART starts its decoder with the language. The others write it after the start token."""
+        """Returns the `generate` option that sets the output's language.
+
+        The first mBART starts its decoder with the language's token. Other models write it after the start token.
+        """
         if not prompt.tokens:
             return {}
         is_first_mbart = type(self.tokenizer).__name__.removesuffix("Fast") == "MBartTokenizer"
@@ -124,7 +131,7 @@ class Prompting:
         return {name: self.tokenizer.convert_tokens_to_ids(prompt.tokens[1])}
 
     def shown(self, prompt: Prompt) -> list[tuple[Prompt, str]]:
-        """Built-in sources for a card, with their prefix: sentences to translate, or else articles to summarise."""
+        """Returns a card's example sources, prefixed and each with its prompt: sentences to translate, or articles."""
         if not (prompt.languages or self.language_tokens):
             return [(prompt, prompt.prefix + text) for text in ARTICLES]
         source, target = prompt.languages or (str(getattr(self.tokenizer, "src_lang", "en")), "")

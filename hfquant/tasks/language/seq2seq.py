@@ -67,7 +67,7 @@ class SequenceToSequence(Task):
         return self._data_prompt or self.prompting.defaults()[0]
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
-        """Sources with targets get the prefix or the languages that the model needs for them."""
+        """Reads the data, and gives sources that have targets the task prefix or languages that the model needs."""
         if not self.inputs.reads_text:
             return super().read(reader, data, splits)
         samples = pairs_as_targets(replace(reader, schema=ParallelSchema(self.prompting.directions)).read(data, splits))
@@ -86,7 +86,7 @@ class SequenceToSequence(Task):
         return super().batch(samples)
 
     def decode_limit(self, tokens: int) -> int:
-        """`tokens`, or fewer if the decoder has too few positions. Eight are left for its forced start tokens."""
+        """Caps `tokens` at the decoder's positions, less eight that are left for its forced start tokens."""
         decoder = self.config.get_text_config(decoder=True)
         limits = (getattr(decoder, name, None) for name in ("max_target_positions", "max_position_embeddings"))
         return min([tokens, *(limit - 8 for limit in limits if limit and limit > 8)])
@@ -151,18 +151,18 @@ class SequenceToSequence(Task):
         return {"wer": word_error_rate(self, samples, partial(self.generate_text, model, tokens=TRANSCRIPT_TOKENS))}
 
     def _length(self, text: str) -> int:
-        """In tokens, counted no further than any model here reads or writes."""
+        """Counts a text's tokens. A text far longer than `LONGEST_OUTPUT` is clipped first, to save time."""
         return len(self.inputs.processor(text[: LONGEST_OUTPUT * CLIPPED_PER_TOKEN], verbose=False).input_ids)
 
     def _target_length(self, sample: Sample) -> int:
-        """By `text_target`, since a translator may have a vocabulary for each side."""
+        """Counts the tokens of a sample's longest target, in the target vocabulary if the model has its own."""
         tokenizer, texts = self.inputs.processor, [t[: LONGEST_OUTPUT * CLIPPED_PER_TOKEN] for t in sample.label.texts]
         if not getattr(tokenizer, "spm_target", None):
             return max(map(self._length, texts))
         return max(map(len, tokenizer(text_target=texts, verbose=False).input_ids))
 
     def _chrf(self, model: PreTrainedModel, samples: Samples, longest_source: int) -> Score:
-        """Greedy outputs, each with room for twice its target. Notes what the figure leaves out."""
+        """Scores greedy outputs of up to twice their target's length, and notes what the figure leaves out."""
         most, total = self.decode_limit(LONGEST_OUTPUT), len(samples)
         samples = samples.at_most(SCORED_TEXTS)
         tokens = sum(min(most, self._target_length(sample)) for sample in samples.items)
@@ -186,7 +186,7 @@ class SequenceToSequence(Task):
         return chrf(references, outputs)
 
     def _shown(self) -> list[tuple[Prompt, str]]:
-        """The use that the data has, or else each of the model's own."""
+        """Returns the card's example sources: for the task in the user's data, or else for each of the model's own."""
         prompt = self._data_prompt
         is_told = prompt and (prompt.prefix or prompt.languages) and not self._lacks_languages
         prompts = [prompt] if prompt and is_told else self.prompting.defaults()

@@ -17,7 +17,7 @@ FEWEST_MISNUMBERED = 8  # labels; fewer can fall on one wrong class by accident
 
 
 def accuracy(chosen: Sequence[int], expected: Sequence[int], classes: int) -> Score:
-    """A guess is scored against shuffled labels, or where those are all alike, against any of the `classes`."""
+    """Scores the share of right classes. Chance is measured on shuffled labels, or random ones if all are alike."""
 
     def guess(random: Random) -> float:
         others = shuffled(expected, random) if len(set(expected)) > 1 else [random.randrange(classes) for _ in chosen]
@@ -27,10 +27,11 @@ def accuracy(chosen: Sequence[int], expected: Sequence[int], classes: int) -> Sc
 
 
 def misnumbering(pairs: Sequence[tuple[Label, Label]]) -> tuple[Label, Label] | None:
-    """From each sample's label and prediction: a label that stands for another of the model's classes, and that class.
+    """Finds a label that seems to stand for another of the model's classes, and returns it with that class.
 
-    Such a label is hardly ever right, and it and the other class mostly occur together. Classes that a sound model
-    confuses are told apart by making up little of its errors, and a model with one answer by giving it to all.
+    `pairs` has each sample's label and prediction. A misnumbered label is hardly ever predicted rightly, and it and the
+    other class mostly occur together. Two other causes are ruled out: classes that a sound model confuses make up under
+    a quarter of its errors, and a collapsed model gives its one answer to the other labels too.
     """
     labels, answers, both = Counter(a for a, _ in pairs), Counter(b for _, b in pairs), Counter(pairs)
     moved = [
@@ -44,7 +45,7 @@ def misnumbering(pairs: Sequence[tuple[Label, Label]]) -> tuple[Label, Label] | 
 
 
 def spearman(a: Tensor, b: Tensor) -> float:
-    """Spearman's rank correlation, times 100. Tied values share their mean rank."""
+    """Returns Spearman's rank correlation, times 100. Tied values share their mean rank."""
 
     def ranks(values: Tensor) -> Tensor:
         _, which, counts = values.cpu().unique(return_inverse=True, return_counts=True)
@@ -61,14 +62,14 @@ def rank_correlation(predicted: Tensor, gold: Tensor) -> Score:
 
 
 def word_errors(references: Sequence[str], transcripts: Sequence[str]) -> Score:
-    """Word substitutions, insertions and deletions, over the references' words. Ignores case and punctuation."""
+    """Scores substitutions, insertions and deletions over the references' words, ignoring case and punctuation."""
     said, heard = list(map(_words, references)), list(map(_words, transcripts))
 
     def rows(expected: list[list[str]]) -> list[tuple[int, int]]:
         return [(_edit_distance(a, b), len(a)) for a, b in zip(expected, heard, strict=True)]
 
     def guess(random: Random) -> float:
-        """Silence scores 1, so no guess needs to do worse."""
+        """Returns the error rate against shuffled references, capped at 1, which silence would score."""
         is_varied = any(words != said[0] for words in said)
         return min(1.0, Score.of(rows(shuffled(said, random)), ratio_of_sums).value) if is_varied else 1.0
 
@@ -76,7 +77,7 @@ def word_errors(references: Sequence[str], transcripts: Sequence[str]) -> Score:
 
 
 def perplexity(losses: Tensor) -> Score:
-    """From each token's loss. Neighbouring tokens are not independent, so they are resampled in runs."""
+    """Scores perplexity from each token's loss. Neighbouring tokens are correlated, so the bootstrap draws runs."""
     runs = [(float(run.double().sum()), len(run)) for run in losses.split(RUN_TOKENS)]
     return Score.of(runs, lambda rows: float(torch.tensor(ratio_of_sums(rows), dtype=torch.float64).exp()))
 

@@ -17,7 +17,7 @@ ALIKE = 8  # references of about one length are shuffled together, since a fitti
 
 
 def chrf(references: Sequence[Sequence[str]], outputs: Sequence[str]) -> Score:
-    """Over the corpus, as a fraction. Of an output's references, the one that it is closest to counts."""
+    """Scores corpus-level chrF, from 0 to 1. Each output is compared with the closest of its references."""
 
     @cache
     def row(reference: int, output: int) -> list[float]:
@@ -38,7 +38,7 @@ def chrf(references: Sequence[Sequence[str]], outputs: Sequence[str]) -> Score:
 
 
 def _counts(reference: str, output: str) -> list[float]:
-    """For each order in turn: the n-grams of the output, those of the reference, and those of both."""
+    """Returns three counts for each n-gram order: those in the output, those in the reference, and those in both."""
     counts: list[float] = []
     for order in range(1, ORDERS + 1):
         expected, found = _ngrams(reference, order), _ngrams(output, order)

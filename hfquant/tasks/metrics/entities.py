@@ -21,7 +21,7 @@ class Entity(NamedTuple):
 
 @lru_cache
 def split_tag(tag: str) -> tuple[str, str]:
-    """The place in an entity (B, I, E, S, or O for none) and the entity's kind. A bare `PER` is `I-PER`."""
+    """Splits a tag into its prefix (B, I, E, S or O) and its entity type. A bare `PER` is `I-PER`."""
     if tag.upper() == "O":
         return "O", ""
     match = PREFIXED.fullmatch(tag.upper())
@@ -29,7 +29,7 @@ def split_tag(tag: str) -> tuple[str, str]:
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """For any of the schemes IO, IOB1, BIO, BIOES and BILOU. An I after an O begins an entity."""
+    """Returns the entities that tags mark in IO, IOB1, BIO, BIOES or BILOU. An I after an O begins an entity."""
     found: list[Entity] = []
     is_open = False
     for i, (place, kind) in enumerate(map(split_tag, tags)):
@@ -42,7 +42,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def entity_f1(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> Score:
-    """Micro-averaged. An entity counts if its kind and both of its ends are right."""
+    """Scores micro-averaged F1. An entity is right if its type and both of its ends are."""
     pairs = [(set(entities(a)), set(entities(b))) for a, b in zip(gold, predicted, strict=True)]
     return Score.of([(len(a & b), len(a), len(b)) for a, b in pairs], _f1)
 

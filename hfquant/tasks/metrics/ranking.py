@@ -13,7 +13,7 @@ from hfquant.data.retrieval.relevance import Collection, Query, wrong_label
 from hfquant.data.samples import Samples
 from hfquant.tasks.metrics.scores import Score
 
-DEPTH = 10
+DEPTH = 10  # the cutoff k of nDCG@k, MRR@k and recall@k
 METRICS = ("ndcg", "mrr", "recall")
 LABELS_NEEDED = (
     "a BEIR folder, or rows of query, passage and relevance (name other columns with --column and --label-column). "
@@ -22,13 +22,13 @@ LABELS_NEEDED = (
 
 
 def measurable(collection: Collection) -> tuple[str, ...]:
-    """The metrics that are defined, and that some ranking would score worse on than another."""
+    """Returns the metrics that are defined on this collection, and that can tell a good ranking from a bad one."""
     reasons = _obstacles(collection)
     return tuple(name for name in METRICS if name not in reasons)
 
 
 def why_unmeasurable(samples: Samples, collection: Collection) -> str:
-    """Empty for samples that are not retrieval data."""
+    """Tells the user why a ranking metric cannot be measured, or returns "" if the samples are not retrieval data."""
     if (label := wrong_label(samples)) is not None:
         return f"The relevance {label!r:.100} is not a number."
     if not any(sample.ids for sample in samples.items):
@@ -53,7 +53,7 @@ def _obstacles(collection: Collection) -> dict[str, str]:
 
 
 def scores(collection: Collection, similarities: Iterable[Tensor]) -> dict[str, Score]:
-    """`similarities` has a tensor for each query, of its candidates' scores, or else of every document's."""
+    """Scores each measurable metric. `similarities` has a tensor for each query: [candidates], or [documents]."""
     rows = [_metrics(query, _best(query, row)) for query, row in zip(collection.queries, similarities, strict=True)]
     return {
         name: Score.of([row[name] for row in rows], guess=partial(_ranked_at_random, collection, name))
@@ -70,7 +70,7 @@ def _ranked_at_random(collection: Collection, metric: str, random: Random) -> fl
 
 
 def _best(query: Query, similarities: Tensor) -> list[int]:
-    """The places of the first results. Of two that tie, the one that is earlier in the collection goes first."""
+    """Returns the indices of a query's top ten documents. A tie goes to the one earlier in the collection."""
     similarities = similarities.nan_to_num(-math.inf)
     last = similarities.topk(min(DEPTH + 1, len(similarities))).values[-1]
     near = torch.where(similarities >= last)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 RESAMPLES = 1000
 TAILS = (0.025, 0.975)  # a 95% interval
-FEW = 5  # with fewer samples that differ, a bootstrap has not seen how much one can
+FEW = 5  # if fewer samples than this differ, the bootstrap's interval is too narrow
 
 Label = TypeVar("Label")
 
@@ -20,7 +20,7 @@ def mean(rows: Tensor) -> float:
 
 
 def ratio_of_sums(rows: Tensor) -> float:
-    """For rows of a count and the total that it is out of, such as a clip's word errors and its words."""
+    """Divides the sum of column 0 by that of column 1, such as all clips' word errors by all their words."""
     count, total = rows.sum(0).tolist()
     return count / max(1, total)
 
@@ -53,21 +53,21 @@ class Score:
         return self.statistic(self.rows)
 
     def resampled(self) -> Tensor:
-        """[RESAMPLES]: the metric on bootstrap samples. They depend only on the number of rows, so they are paired."""
+        """Returns the metric on RESAMPLES bootstrap draws. The draws are seeded, so two models' values are paired."""
         generator, count = torch.Generator().manual_seed(0), len(self.rows)
         draws = (torch.randint(count, (count,), generator=generator, device="cpu") for _ in range(RESAMPLES))
         return torch.tensor([self.statistic(self.rows[draw]) for draw in draws], dtype=torch.float64, device="cpu")
 
 
 def shuffled(labels: Sequence[Label], random: Random) -> list[Label]:
-    """The labels in a random order in which none keeps its place, so that even two samples have a level of chance."""
+    """Returns the labels in a random order in which none keeps its place, so that even two samples are mixed."""
     order = random.sample(range(len(labels)), len(labels))
     successor = dict(zip(order, order[1:] + order[:1], strict=True))
     return [labels[successor[place]] for place in range(len(labels))]
 
 
 def interval(value: float, resampled: Tensor, varying: Tensor, unit: float = 1) -> tuple[float, float]:
-    """The percentile bootstrap's interval. `varying` is [samples], and marks those that the value's spread comes from.
+    """Returns the percentile bootstrap's 95% interval. `varying` is [samples]: True for those that cause spread.
 
     If none of 20 answers changes, every resample says that nothing does. Yet up to 3 in 20 may, at 95% confidence (the
     rule of three). So when few vary, the interval spans at least that share of the metric's `unit` on each side.

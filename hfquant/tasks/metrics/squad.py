@@ -16,9 +16,9 @@ NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 def answer_scores(
     gold: Sequence[Sequence[str]], predicted: Sequence[str], contexts: Sequence[str] | None = None
 ) -> dict[str, Score]:
-    """Each question counts its best gold answer. If it has none, the right answer is the empty text.
+    """Scores exact match and F1 against each question's best gold answer, which is "" if it is unanswerable.
 
-    A guess is any span of the question's own context, as long as the answer to some other question.
+    Chance is measured on random spans of the `contexts`, each with the length of another question's answer.
     """
     right, answers = [list(map(_words, texts or [""])) for texts in gold], list(map(_words, predicted))
     passages = list(map(_words, contexts or ()))

@@ -22,7 +22,10 @@ SYNTHETIC = (
 
 
 class Multimodal(Task):
-    """`inputs` reads the text. In the methods, `purpose` is `probe` to measure on, or `calibration`."""
+    """The base of tasks with text, read by `inputs`, and images, read by `images`.
+
+    In the methods, `purpose` is `probe` for data to measure on, or `calibration`.
+    """
 
     parts: tuple[str, ...] = ("text", "image")
     is_as_good_as_its_worst_part = True
@@ -30,7 +33,7 @@ class Multimodal(Task):
     text_task: Task  # makes the batches of text
     reads_prompts: bool
     evaluated_images: int
-    most_drawn: dict[str, int]  # for each purpose
+    most_drawn: dict[str, int]  # the most synthetic images for each purpose
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         both = MultimodalReader(**vars(reader), reads_prompts=self.reads_prompts)
@@ -43,7 +46,7 @@ class Multimodal(Task):
         return self.images.processor is not None and not has_images(samples)
 
     def images_of(self, samples: Samples, purpose: str, count: int) -> Samples | None:
-        """Up to `count` of the user's images, or else synthetic ones. None if the model can read neither."""
+        """Returns up to `count` of the user's images, or else synthetic ones, or None if the model can read neither."""
         if self.draws_images(samples):
             return drawn_images(purpose, min(count, self.most_drawn[purpose]))
         own = [sample for sample in samples.items if isinstance(sample, Picture) or holds_pixels(sample.value)]
@@ -54,11 +57,11 @@ class Multimodal(Task):
         return replace(samples, items=items)
 
     def texts_of(self, samples: Samples, purpose: str) -> Samples | None:
-        """The user's texts, or else the built-in ones. None if the model can read neither."""
+        """Returns the user's texts, or else the built-in ones, or None if the model can read neither."""
         return self.own_texts(samples) or (built_in_text(purpose) if self.inputs.reads_text else None)
 
     def images_within(self, tokens: int) -> int:
-        """How many images to calibrate on, for a recipe's `calibration_tokens`."""
+        """Returns how many images to calibrate on, for a recipe's `calibration_tokens`."""
         raise NotImplementedError
 
     def encode_images(self, images: Samples) -> Iterator[Batch]:

@@ -27,7 +27,7 @@ from hfquant.tasks.metrics.scores import Score, ratio_of_sums, shuffled
 from hfquant.tasks.multimodal.base import Multimodal
 from hfquant.tasks.outputs import Outputs
 
-CLASS_PROMPT = "This is a photo of {}."  # that of transformers' zero-shot-image-classification pipeline
+CLASS_PROMPT = "This is a photo of {}."  # as in transformers' zero-shot-image-classification pipeline
 RECALL_AT = 10
 FEWEST_TO_RANK = 2 * RECALL_AT  # among fewer images, even a random ranking has the right one in its top ten
 FEWEST_CAPTIONS = 64  # with fewer, the built-in text is added to them
@@ -65,7 +65,7 @@ class ImageText(Multimodal):
         return with_captions_together(super().read(reader, data, splits))
 
     def own_texts(self, samples: Samples) -> Samples:
-        """With the images' captions, and the text half of ready-made batches."""
+        """Returns the user's texts, including the images' captions and the text half of ready-made batches."""
         items = list(super().own_texts(samples).items)
         for sample in samples.items:
             if isinstance(sample, Picture) and self.inputs.reads_text:
@@ -102,7 +102,7 @@ class ImageText(Multimodal):
         return Outputs(vectors=vectors[:, 0] if vectors.ndim == 3 else vectors)  # FLAVA projects every token
 
     def _image_vectors(self, model: PreTrainedModel, images: Sequence[Sample]) -> Tensor:
-        """[images, width], of unit length."""
+        """Returns the images' embeddings as [images, width], of unit length."""
         return self._vectors(model, self.encode_images(Samples("", images)))
 
     def _text_vectors(self, model: PreTrainedModel, texts: Sequence[str]) -> Tensor:
@@ -114,7 +114,7 @@ class ImageText(Multimodal):
         return normalize(torch.cat([self.outputs(model, batch).vectors for batch in batches])).cpu()  # type: ignore[misc]
 
     def _scored(self, samples: Samples) -> list[Picture]:
-        """The images that the metrics are measured on."""
+        """Returns the labelled images that the task metrics are measured on."""
         labelled = [picture for picture in pictures_in(samples) if picture.has_label and self.inputs.reads_text]
         return pictures_in(Samples("", labelled).at_most(self.evaluated_images))
 
@@ -146,7 +146,7 @@ class ImageText(Multimodal):
         return found
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
-        """The caption that the model picks for a few drawings, from among those of eight."""
+        """Returns the caption that the model picks, out of eight, for each of a few synthetic drawings."""
         if self.images.processor is None or not self.inputs.reads_text:
             return []
         drawings = pictures_in(drawn_images("probe", 8))
@@ -158,7 +158,7 @@ class ImageText(Multimodal):
         ]
 
     def workloads(self, samples: Samples | None) -> list[Workload]:
-        """Both towers: some images, and as many texts."""
+        """Times both towers together, on some images and as many texts."""
         texts = self.texts_of(samples, "probe") if samples else None
         if self.images.processor is None:
             return self.text_task.workloads(texts)
@@ -206,7 +206,7 @@ class _Texts(Task):
         return super().calibration_batches(self._apart(samples), model, tokens)
 
     def within(self, samples: Samples, tokens: int) -> Samples:
-        """SigLIP's tokenizer gives no attention mask, and all of its padding is input."""
+        """Counts every text at full length for SigLIP, which has no attention mask and reads its padding as input."""
         if isinstance(self.inputs, Text) and self.inputs.padding == "max_length" and not is_ready(samples):
             return samples.at_most(max(1, tokens // self.inputs.limit))
         return super().within(samples, tokens)
@@ -219,7 +219,7 @@ class _Texts(Task):
 
 
 def _recall(similarity: Tensor, texts: list[str], captions: list[tuple[str, ...]]) -> Score:
-    """The share of captions whose image is in their top ten. `similarity` is [texts, images].
+    """Scores the share of captions whose image is in their top ten. `similarity` is [texts, images].
 
     A caption that several images share finds any of them. An image that ties ranks ahead, so a model that gives every
     image one vector scores nothing. An image's captions are not independent, so they make one row.
@@ -266,5 +266,5 @@ def _class_of(picture: Picture) -> str:
 
 
 def _classes(samples: Samples) -> list[str]:
-    """Of all the images, so that measuring on some of them does not make the choice easier."""
+    """Returns the classes of all the images, so that measuring on a subset does not make the choice easier."""
     return sorted(set(map(_class_of, filter(_has_class, pictures_in(samples)))))

@@ -38,7 +38,7 @@ TOKENS_PER_IMAGE, MOST_CALIBRATION_IMAGES = 1024, 64
 
 
 class Questions(Inputs):
-    """An image and a question about it, through the processor's chat template."""
+    """Encodes an image with a question about it, through the processor's chat template."""
 
     modality, unit = "image", "images"
 
@@ -77,7 +77,7 @@ def _encode(processor: Processor, sample: Sample) -> dict[str, Tensor]:
 
 
 def _placeholder(processor: Processor) -> str:
-    """What marks the image's place in a prompt."""
+    """Returns the token that marks the image's place in a prompt, or "" if the processor has none."""
     return str(getattr(processor, "boi_token", None) or getattr(processor, "image_token", None) or "")
 
 
@@ -122,7 +122,7 @@ class VisionLanguage(Multimodal, CausalLanguage):
                 raise InputError("A batch of pixels needs its input_ids. Pass images, or what the processor returns.")
 
     def image_batches(self, images: Samples, model: PreTrainedModel) -> list[Batch]:
-        """The user's ready-made batches have their own text to score, and need no answer."""
+        """Batches each image with its question and the float model's answer. Ready-made batches stay as given."""
         if is_ready(images):
             return super().image_batches(images, model)
         questions = track(self.encode_images(images), "Answering questions about images", len(images))
@@ -138,7 +138,7 @@ class VisionLanguage(Multimodal, CausalLanguage):
             return []
 
     def _answer(self, model: PreTrainedModel, question: Batch, tokens: int) -> Tensor:
-        """[1, tokens or fewer]: the greedy answer's ids."""
+        """Returns the greedy answer's ids, as [1, at most `tokens`]."""
         ids = generate(model, question, tokens, exactly=False, return_dict_in_generate=False)
         return ids[:, question.arguments["input_ids"].shape[1] :].cpu()
 

@@ -11,14 +11,14 @@ import numpy as np
 from hfquant.data.retrieval.relevance import Collection, Query
 from hfquant.data.samples import Samples
 
-RETRIEVED = 20  # by BM25 for each query, and the most judged documents that are added to them
+RETRIEVED = 20  # a query's candidates are this many from BM25, and up to this many judged documents
 MAX_PAIRS = 5000
-K1, B = 0.9, 0.4  # Anserini's, with which BEIR's baseline was run
+K1, B = 0.9, 0.4  # BM25's parameters in Anserini, with which BEIR's baseline was run
 TERM = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")  # a word, or a CJK character
 
 
 def with_candidates(samples: Samples) -> tuple[Collection, list[str]]:
-    """As many queries as fit in MAX_PAIRS, each with its candidates, and notes on how those were chosen.
+    """Returns the queries that fit in MAX_PAIRS, each with its candidates, and notes on how those were chosen.
 
     Rows give each query its passages. A corpus does not, nor do rows of positives alone, so BM25 finds them.
     """
@@ -46,7 +46,7 @@ def _retrieved(collection: Collection) -> Iterator[set[int]]:
 
 
 def bm25(collection: Collection) -> Iterator[np.ndarray]:
-    """[documents], for each query."""
+    """Yields, for each query, the BM25 score of every document, as [documents]."""
     asked = [TERM.findall(query.text.casefold()) for query in collection.queries]
     wanted, total = {term for terms in asked for term in terms}, len(collection.documents)
     postings, lengths = defaultdict[str, list[int]](list), np.zeros(total)

@@ -32,7 +32,7 @@ from hfquant.tasks.retrieval.search import SearchSettings
 if TYPE_CHECKING:
     from hfquant.source.sentence_model import SentenceModel
 
-LONGEST = 2048  # tokens of the long text at most, since attention's time and memory grow with the square of the length
+LONGEST = 2048  # the most tokens of the long probe text, since attention's cost is quadratic in the length
 # For snippets whose library would choose by itself. On a Mac it takes mps, where there are no kernels.
 CHOOSE_DEVICE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
 
@@ -50,7 +50,7 @@ class Embedding(Task):
         location: str | Path | None,
         sentence: "SentenceModel | None" = None,
     ) -> None:
-        """With a `sentence`, the vectors are that library's own. Without, they are the mean of the last states."""
+        """Vectors come from the sentence-transformers model `sentence`, or with None from mean pooling."""
         super().__init__(model, inputs, location)
         self.sentence, self.search = sentence, SearchSettings.of(sentence)
         self.has_modules = bool(location and _has_pooling(location))
@@ -66,7 +66,7 @@ class Embedding(Task):
         return is_bare and hasattr(model, "base_model") and not getattr(model.config, "is_encoder_decoder", False)
 
     def head(self, states: Tensor, mask: Tensor) -> Tensor:
-        """From token states [samples, tokens, width] and their mask, to the vectors that are compared."""
+        """Pools token states [samples, tokens, width], under their mask, into the vectors that are compared."""
         if self.sentence:
             features = {"token_embeddings": states, "attention_mask": mask.long()}
             return self.sentence.run_head(features)["sentence_embedding"]
@@ -77,7 +77,7 @@ class Embedding(Task):
         return read_retrieval(reader, data, splits) if is_text else super().read(reader, data, splits)
 
     def texts(self, samples: Samples) -> Samples:
-        """Each text that is embedded, as a sample of its own, behind its prompt. Other inputs stay as they are."""
+        """Returns a sample for each text to embed, with its prompt in front. Images and clips are left as they are."""
         items, search = [sample for sample in samples.items if not sample.ids], self.search
         if seconds := [Sample(sample.second) for sample in items if sample.second]:
             items = [*(Sample(sample.value) for sample in items), *seconds]
@@ -90,14 +90,14 @@ class Embedding(Task):
         return replace(samples, items=items)
 
     def calibration_batches(self, samples: Samples, model: torch.nn.Module, tokens: int) -> list[Batch]:
-        """A corpus adds documents that no query was judged against, since an index holds those too."""
+        """Calibrates on a corpus's unjudged documents too, since a search index would hold them."""
         if samples.corpus:
             documents = map(self.search.document, samples.corpus.values())
             samples = replace(samples, items=list(dict.fromkeys([*self.texts(samples).items, *documents])))
         return super().calibration_batches(samples, model, tokens)
 
     def encode(self, samples: Samples) -> Iterator[Batch]:
-        """A batch has one prompt, as a call to sentence-transformers has."""
+        """Yields batches whose texts share one prompt, as in one call to sentence-transformers."""
         texts = self.texts(samples)
         for prompt in dict.fromkeys(sample.prompt or "" for sample in texts.items):
             yield from super().encode(replace(texts, items=[s for s in texts.items if (s.prompt or "") == prompt]))
@@ -106,7 +106,7 @@ class Embedding(Task):
         return super().batch([replace(sample, second=None) for sample in samples])
 
     def probe_batches(self, samples: Samples) -> list[Batch]:
-        """One text of twice the model's limit, which the client has to cut."""
+        """Returns one text of twice the model's limit, to check that the client truncates it as the source's does."""
         if not self.inputs.reads_text:
             return []
         task = self.at_full_length()
@@ -114,7 +114,7 @@ class Embedding(Task):
         return [replace(task.batch([text]), part="long")]
 
     def at_full_length(self) -> "Embedding":
-        """This task with the client's own limit on a text's tokens. Other texts are cut sooner, to save time."""
+        """Returns a copy of this task that truncates where the client does, up to LONGEST, and not at 512 tokens."""
         task, inputs = copy(self), copy(cast(Text, self.inputs))
         stated = self.sentence.max_length if self.sentence else inputs.processor.model_max_length
         task.inputs, inputs.max_tokens = inputs, min(stated or LONGEST, LONGEST)
@@ -133,7 +133,7 @@ class Embedding(Task):
         return Outputs(vectors=features["sentence_embedding"], states=states)
 
     def used_module(self, model: PreTrainedModel) -> torch.nn.Module:
-        """A sentence-transformers repo never runs its model's head, or its decoder."""
+        """Returns the trunk or encoder of a sentence-transformers repo, which runs no head or decoder, or `model`."""
         if not self.has_modules:
             return model
         return model.get_encoder() if getattr(model.config, "is_encoder_decoder", False) else model.base_model
@@ -148,7 +148,7 @@ class Embedding(Task):
         return batch.run(model)
 
     def pooled(self, result: Any, batch: Batch) -> Outputs:
-        """One vector for each sample, pooled from the last hidden states unless the model has pooled them itself."""
+        """Returns one vector for each sample, pooled from the last hidden states unless the model has pooled them."""
         if isinstance(result, Tensor):
             return Outputs(vectors=result.float())
         states = result[0].float()
@@ -161,7 +161,7 @@ class Embedding(Task):
         return Outputs(vectors=self.head(states, mask), states=states[mask])
 
     def embed(self, model: PreTrainedModel, samples: list[Sample]) -> Tensor:
-        """[samples, width], in the order given. They run sorted by length, so that batches need little padding."""
+        """Returns the vectors as [samples, width], in the order given. Batches are sorted by length, to pad little."""
         order = sorted(range(len(samples)), key=lambda i: (samples[i].prompt or "", len(str(samples[i].value))))
         by_prompt = (torch.tensor(list(same)) for _, same in groupby(order, lambda i: samples[i].prompt or ""))
         rows = (some for same in by_prompt for some in same.split(self.inputs.batch_size))
@@ -181,7 +181,7 @@ class Embedding(Task):
     def scores_of(
         self, embed: Callable[[list[Sample]], Tensor], samples: Samples, codec: EmbeddingCodec | None = None
     ) -> dict[str, Score]:
-        """`scores`, for any runtime. `embed` gives the vectors of some samples, whose texts include any prompt."""
+        """Does the work of `scores` for any runtime. `embed` returns the vectors of samples that include any prompt."""
         found: dict[str, Score] = {}
         collection = Collection.of(samples)
         if ranking.measurable(collection):
@@ -199,7 +199,7 @@ class Embedding(Task):
         return found
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
-        """The nearest neighbour of a few samples among the rest."""
+        """Returns the nearest neighbour of a few samples among the rest."""
         items = [] if is_ready(samples) else self.inputs.arrange(samples.at_most(64))
         items = [Sample(s.value) for s in items if self.inputs.modality != "text" or len(s.value) < 120]
         if len(items) < 4:
@@ -262,20 +262,20 @@ class TokenEmbedding(Embedding):
 
 
 def _scored_pairs(samples: Samples) -> list[Sample]:
-    """The pairs for a rank correlation, which takes two different scores. A corpus's judgements are only ranked."""
+    """Returns the scored pairs for Spearman's correlation: none if all scores are equal, or for a BEIR corpus."""
     pairs = [s for s in samples.at_most(2 * EVALUATED["text"]).items if s.second and as_number(s.label) is not None]
     return pairs if len({as_number(pair.label) for pair in pairs}) > 1 and not samples.corpus else []
 
 
 def _stored(vectors: Tensor, codec: EmbeddingCodec | None) -> Iterator[tuple[str, Tensor]]:
-    """The vectors as they are, then as each precision gives them back, with the prefix of its metrics' names."""
+    """Yields (prefix of the metrics' names, vectors): unchanged first, then after each of the codec's precisions."""
     yield "", vectors
     if codec:
         yield from ((f"{name}_", codec.decode(codec.encode(vectors, name), name)) for name in PRECISIONS)
 
 
 def _once_each(embed: Callable[[list[Sample]], Tensor]) -> Callable[[list[Sample]], Tensor]:
-    """`embed`, remembering each text's vector: rows repeat their query, and two metrics read the same passages."""
+    """Wraps `embed` in a cache of each text's vector, since queries repeat and two metrics share passages."""
     known: dict[tuple[str, str], Tensor] = {}
 
     def remembering(samples: list[Sample]) -> Tensor:
@@ -288,7 +288,7 @@ def _once_each(embed: Callable[[list[Sample]], Tensor]) -> Callable[[list[Sample
 
 
 def missing_step(sentence: "SentenceModel", modality: str) -> str | None:
-    """What keeps a sentence-transformers repo from giving one vector for an input of this modality, if anything."""
+    """Names what keeps a sentence-transformers repo from giving one vector for such an input, or returns None."""
     if not {modality, "message"} & sentence.transformer.modality_config.keys():
         return f"reading of {modality} inputs"
     gives_vectors = sentence.pooling or sentence.transformer.module_output_name == "sentence_embedding"

@@ -41,7 +41,10 @@ class Reranking(Classification):
         self.reads_pairs = inputs.reads_text and self._is_cross_encoder()
 
     def _is_cross_encoder(self) -> bool:
-        """Few configs say so. But Trainer marks a regression, its output may be named, and a reward model chats."""
+        """Whether the model scores pairs of texts, which few configs say.
+
+        It is assumed to, unless it is marked as a regression, names its output, or has a reward model's chat template.
+        """
         if any(getattr(self.config, name, None) for name in CROSS_ENCODER_SETTINGS):
             return True
         is_regression = self.config.problem_type == "regression" or self.config.id2label != {0: "LABEL_0"}
@@ -52,12 +55,13 @@ class Reranking(Classification):
         return samples if "train" in splits else replace(samples, notes=(*samples.notes, *with_candidates(samples)[1]))
 
     def _measured(self, samples: Samples) -> Samples:
-        """The pairs that the model would see in use. A corpus's judgements alone are nearly all relevant."""
+        """Returns the pairs to measure fidelity on: those that the model would see in use."""
         if samples.built_in and self.reads_pairs:
             return built_in_pairs()
         return self._with_negatives(samples)
 
     def _with_negatives(self, samples: Samples) -> Samples:
+        """Replaces a corpus's judged pairs, which are nearly all relevant, by each query's BM25 candidates."""
         return (
             replace(samples, items=_pairs(with_candidates(samples)[0]) or samples.items) if samples.corpus else samples
         )
@@ -75,7 +79,7 @@ class Reranking(Classification):
         return f"{sum(batch.size for batch in batches):,} pairs from {name}"
 
     def _correlated(self, samples: Samples) -> tuple[str, ...]:
-        """A corpus's judgements are only ranked."""
+        """Returns ("spearman",) if the samples have scores to correlate with. A BEIR corpus is only ranked."""
         return ("spearman",) if not samples.corpus and super().measurable(samples) else ()
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from hfquant.data.samples import Sample
 if TYPE_CHECKING:
     from hfquant.source.sentence_model import SentenceModel
 
-DISTANCES = {"euclidean": 2.0, "manhattan": 1.0}  # each one's p
+DISTANCES = {"euclidean": 2.0, "manhattan": 1.0}  # the p of each distance's norm
 QUERIES_AT_ONCE = 64
 
 
@@ -21,13 +21,13 @@ QUERIES_AT_ONCE = 64
 class SearchSettings:
     query_prompt: str = ""
     document_prompt: str = ""
-    default_prompt: str = ""  # of `encode`, for a text that is neither
+    default_prompt: str = ""  # what `encode` uses, for a text that is neither a query nor a document
     pools_prompt: bool = True
     similarity: str = "cosine"
 
     @classmethod
     def of(cls, sentence: "SentenceModel | None") -> "SearchSettings":
-        """sentence-transformers fills in an empty `query` and `document`, so neither falls back on another prompt."""
+        """Reads a repo's settings. A missing `query` or `document` prompt is empty, as in sentence-transformers."""
         if sentence is None:
             return cls()
         query, document = (sentence.prompts.get(name, "") for name in ("query", "document"))
@@ -41,13 +41,13 @@ class SearchSettings:
         return Sample(self.document_prompt + text, prompt=self.document_prompt)
 
     def text(self, sample: Sample) -> Sample:
-        """Behind the default prompt, unless it has its own or is no text."""
+        """Puts the default prompt in front of a text. A sample that has a prompt, or is no text, is unchanged."""
         if sample.prompt is not None or not isinstance(sample.value, str):
             return sample
         return replace(sample, value=self.default_prompt + sample.value, prompt=self.default_prompt)
 
     def similarities(self, queries: Tensor, documents: Tensor) -> Iterator[Tensor]:
-        """[documents], for each query. In float64, so that rounding here decides no near tie."""
+        """Yields each query's similarities as [documents], in float64 so that rounding decides no near tie."""
         queries, documents = queries.cpu().double(), documents.cpu().double()
         if self.similarity not in ("dot", *DISTANCES):
             queries, documents = normalize(queries), normalize(documents)
