@@ -151,24 +151,24 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
-    mappable, identity = is_zipfile(path), path.stat().st_mtime_ns  # torch before 1.6 wrote no zip
+    mappable, modified_ns = is_zipfile(path), path.stat().st_mtime_ns  # torch before 1.6 wrote no zip
     bytes_read = 0
 
     def read(name: str, rows: slice) -> Tensor:
         nonlocal bytes_read
-        tensor = Stored.of(_unpickle(path, mappable, identity)[name]).read(rows).clone()
+        tensor = Stored.of(_unpickle(path, mappable, modified_ns)[name]).read(rows).clone()
         bytes_read += tensor.nbytes
         if mappable and bytes_read > MAPPED_LIMIT:
             bytes_read = 0
             _unpickle.cache_clear()
         return tensor
 
-    tensors = _unpickle(path, mappable, identity)
+    tensors = _unpickle(path, mappable, modified_ns)
     return {name: Stored(tuple(tensor.shape), tensor.dtype, partial(read, name)) for name, tensor in tensors.items()}
 
 
 @lru_cache(maxsize=1)
-def _unpickle(path: Path, mappable: bool, identity: int) -> dict[str, Tensor]:
+def _unpickle(path: Path, mappable: bool, modified_ns: int) -> dict[str, Tensor]:
     """`identity` is the file's modification time. It is only part of the cache key, so a changed file is read again."""
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)

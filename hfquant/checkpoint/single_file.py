@@ -54,7 +54,7 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     Raises:
         InputError: The model has no quantized layer.
     """
-    state, manifest = rebuild.snapshot(model, manifest_of(model))
+    state, manifest = rebuild.state_to_save(model, manifest_of(model))
     with replacing(Path(path)) as partial:
         tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         save_file(tensors, partial, {"quantization_config": manifest.model_dump_json()})

@@ -54,13 +54,13 @@ class Reduce(StandIn):
     def __call__(self, protocol: int) -> tuple[Any, ...]:
         state = self.model.__getstate__()
         stand_ins = {name: value for name, value in state.items() if isinstance(value, StandIn)}
-        recipes = {name: (type(stand_in), stand_in.arguments) for name, stand_in in stand_ins.items()}
-        return _blank_model, (type(self.model), recipes), {name: state[name] for name in state if name not in stand_ins}
+        makers = {name: (type(stand_in), stand_in.arguments) for name, stand_in in stand_ins.items()}
+        return _blank_model, (type(self.model), makers), {name: state[name] for name in state if name not in stand_ins}
 
 
-def _blank_model(cls: type[PreTrainedModel], recipes: dict[str, tuple[type[StandIn], tuple[Any, ...]]]) -> nn.Module:
+def _blank_model(cls: type[PreTrainedModel], makers: dict[str, tuple[type[StandIn], tuple[Any, ...]]]) -> nn.Module:
     model = object.__new__(cls)
-    vars(model).update({name: stand_in(model, *arguments) for name, (stand_in, arguments) in recipes.items()})
+    vars(model).update({name: stand_in(model, *arguments) for name, (stand_in, arguments) in makers.items()})
     return model
 
 

@@ -24,15 +24,16 @@ SPARE_BLOCKS = 8
 _RELEASING = threading.Lock()  # several requests may copy one prompt's cache at the same time
 
 
-class Store:
+class KVCache:
     """The keys and values of every layer, up to `length`."""
 
-    def __init__(self, windows: Sequence[int | None], batch: int, heads: int, depth: int) -> None:
-        self.windows, self.batch, self.heads, self.depth, self.length = windows, batch, heads, depth, 0
-        layers = len(windows)
-        padded_depth = ceil_div(depth, KEY_BLOCK) * KEY_BLOCK
-        # [layers, keys or values, batch, heads, blocks, KEY_BLOCK * padded depth]
-        self.data = torch.empty(layers, 2, batch, heads, 0, KEY_BLOCK * padded_depth, dtype=torch.float32, device="cpu")
+    def __init__(self, windows: Sequence[int | None], batch: int, kv_heads: int, head_dim: int) -> None:
+        self.windows, self.batch, self.kv_heads, self.head_dim = self.geometry = windows, batch, kv_heads, head_dim
+        self.length = 0
+        padded_dim = ceil_div(head_dim, KEY_BLOCK) * KEY_BLOCK
+        # [layers, keys or values, batch, kv_heads, blocks, KEY_BLOCK * padded_dim]
+        shape = len(windows), 2, batch, kv_heads, 0, KEY_BLOCK * padded_dim
+        self.data = torch.empty(shape, dtype=torch.float32, device="cpu")
         self.sizes = Sizes(batch, 0, self.data)
 
     def reserve(self, length: int) -> Sizes:
@@ -47,19 +48,19 @@ class Store:
         return self.sizes
 
     def read(self, layer: int, first: int) -> tuple[Tensor, Tensor]:
-        """Copies of the keys and values from position `first`, as [batch, heads, tokens, depth]."""
+        """Copies of the keys and values from position `first`, as [batch, heads, tokens, head_dim]."""
         keys, values = self._blocks(layer)
-        keys, values = (x.flatten(2, 3)[:, :, first : self.length, : self.depth] for x in (keys, values))
+        keys, values = (x.flatten(2, 3)[:, :, first : self.length, : self.head_dim] for x in (keys, values))
         return keys.clone(memory_format=torch.contiguous_format), values.clone(memory_format=torch.contiguous_format)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """The last tokens before `length`. A sliding window has forgotten those before them, which become zeros."""
         for blocks, x in zip(self._blocks(layer), (keys, values), strict=True):
-            margins = (0, blocks.shape[4] - self.depth, self.length - x.shape[2], -self.length % KEY_BLOCK)
+            margins = (0, blocks.shape[4] - self.head_dim, self.length - x.shape[2], -self.length % KEY_BLOCK)
             blocks.copy_(torch.nn.functional.pad(x, margins).unflatten(2, (-1, KEY_BLOCK)))
 
     def _blocks(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Views of [batch, heads, blocks in use, KEY_BLOCK, padded depth]."""
+        """Views of [batch, heads, blocks in use, KEY_BLOCK, padded_dim]."""
         keys, values = self.data[layer, ..., : ceil_div(self.length, KEY_BLOCK), :]
         return keys.unflatten(3, (-1, KEY_BLOCK)).mT, values.unflatten(3, (KEY_BLOCK, -1))
 
@@ -69,11 +70,11 @@ def release(layer: Any) -> Any:
     with _RELEASING:
         if isinstance(layer, _Held):
             state: dict[str, Any] = layer.__dict__
-            store, first = layer.store, layer.first
+            kv_cache, first = layer.kv_cache, layer.first
             if "sliding_window" in state:
-                state["cumulative_length"] = store.length
-                first = first if state.get("record_past") else max(first, store.length - state["sliding_window"] + 1)
-            state["keys"], state["values"] = store.read(layer.index, first)
+                state["cumulative_length"] = kv_cache.length
+                first = first if state.get("record_past") else max(first, kv_cache.length - state["sliding_window"] + 1)
+            state["keys"], state["values"] = kv_cache.read(layer.index, first)
             held_names, layer.__class__ = layer.held_names, layer.ordinary_class
             for name in held_names:
                 del state[name]
@@ -88,16 +89,16 @@ class _Held(DynamicLayer):
     """Mixed into the class of a layer while the engine holds its tensors."""
 
     ordinary_class: type
-    held_names: tuple[str, ...] = ("store", "index", "first")
-    store: Store
+    held_names: tuple[str, ...] = ("kv_cache", "index", "first")
+    kv_cache: KVCache
     index: int
     first: int  # the earliest position that the store knows
 
     keys, values = _after_release("keys"), _after_release("values")
 
     def get_seq_length(self) -> int:
-        store = vars(self).get("store")  # which another thread may have just released
-        return self.get_seq_length() if store is None else store.length
+        kv_cache = vars(self).get("kv_cache")  # which another thread may have just released
+        return self.get_seq_length() if kv_cache is None else kv_cache.length
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return release(self).__reduce_ex__(protocol)
@@ -115,50 +116,50 @@ class HeldSlidingWindowLayer(_Held, DynamicSlidingWindowLayer):
 HELD = {DynamicLayer: HeldLayer, DynamicSlidingWindowLayer: HeldSlidingWindowLayer}
 
 
-def open_store(cache: Any, windows: Sequence[int | None], batch: int, heads: int, depth: int) -> Store:
+def open_kv_cache(cache: Any, windows: Sequence[int | None], batch: int, kv_heads: int, head_dim: int) -> KVCache:
     """The store with this cache's contents. `windows` has each layer's sliding window. The cache is not yet changed."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         raise UnsupportedError(f"its cache is a {type(cache).__name__}, and not a plain DynamicCache")
     layers = cache.layers
-    store = getattr(layers[0], "store", None) if layers else None
-    if store is not None and (store.windows, store.batch, store.heads, store.depth) == (windows, batch, heads, depth):
-        held = [layer.index for layer in layers if getattr(layer, "store", None) is store]
+    kv_cache = getattr(layers[0], "kv_cache", None) if layers else None
+    if kv_cache is not None and kv_cache.geometry == (windows, batch, kv_heads, head_dim):
+        held = [layer.index for layer in layers if getattr(layer, "kv_cache", None) is kv_cache]
         if len(held) == len(layers) and held == list(range(len(windows))):
-            return store
-    return _filled_store(cache, windows, Store(windows, batch, heads, depth))
+            return kv_cache
+    return _fill_from(cache, windows, KVCache(windows, batch, kv_heads, head_dim))
 
 
-def _filled_store(cache: DynamicCache, windows: Sequence[int | None], store: Store) -> Store:
+def _fill_from(cache: DynamicCache, windows: Sequence[int | None], kv_cache: KVCache) -> KVCache:
     layers = list(map(release, cache.layers))
     if not layers and cache.layer_class_to_replicate is DynamicLayer:
-        return store
+        return kv_cache
     if len(layers) != len(windows) or not all(type(layer) in HELD for layer in layers):
         raise UnsupportedError("its cache has layers of another kind")
     if any(getattr(layer, "sliding_window", window) != window for layer, window in zip(layers, windows, strict=True)):
         raise UnsupportedError("its cache has another sliding window than the model")
     if len(lengths := {layer.get_seq_length() for layer in layers}) > 1:
         raise UnsupportedError("the layers of its cache differ in length")
-    store.reserve(length := lengths.pop())
-    store.length = length
+    kv_cache.reserve(length := lengths.pop())
+    kv_cache.length = length
     for index, (layer, window) in enumerate(zip(layers, windows, strict=True) if length else ()):
         needed = min(length, window - 1) if window and layer.is_sliding else length
         for x in (layer.keys, layer.values):
-            fits = is_plain(x) and x.ndim == 4 and x.shape[:2] == (store.batch, store.heads)
-            if not (fits and x.shape[3] == store.depth and needed <= x.shape[2] <= length) or x.requires_grad:
+            fits = is_plain(x) and x.ndim == 4 and x.shape[:2] == (kv_cache.batch, kv_cache.kv_heads)
+            if not (fits and x.shape[3] == kv_cache.head_dim and needed <= x.shape[2] <= length) or x.requires_grad:
                 raise UnsupportedError("its cache holds tensors of another shape or kind")
-        store.write(index, layer.keys, layer.values)
-    return store
+        kv_cache.write(index, layer.keys, layer.values)
+    return kv_cache
 
 
-def commit(cache: DynamicCache, store: Store, length: int) -> None:
+def commit(cache: DynamicCache, kv_cache: KVCache, length: int) -> None:
     """After a program has appended to the store: sets its length, and has the cache's layers stand for it."""
-    past, store.length = store.length, length
-    cache.layers += [DynamicLayer() for _ in range(len(store.windows) - len(cache.layers))]
+    past, kv_cache.length = kv_cache.length, length
+    cache.layers += [DynamicLayer() for _ in range(len(kv_cache.windows) - len(cache.layers))]
     if isinstance(cache.layers[0], _Held):
         return
     for index, layer in enumerate(cache.layers):
         state = vars(layer)
         keys, _ = state.pop("keys"), state.pop("values")
-        state.update(store=store, index=index, first=past - keys.shape[2] if past else 0)
-        state.update(is_initialized=True, device=store.data.device, dtype=store.data.dtype)
+        state.update(kv_cache=kv_cache, index=index, first=past - keys.shape[2] if past else 0)
+        state.update(is_initialized=True, device=kv_cache.data.device, dtype=kv_cache.data.dtype)
         layer.__class__ = HELD[type(layer)]

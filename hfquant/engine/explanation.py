@@ -7,8 +7,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfquant import kernels
+from hfquant.engine.families import runner_class_for
 from hfquant.engine.forward import EngineForward
 from hfquant.kernels.cpu.isolation import isolated
+from hfquant.layers.swap import quantized_weights
 
 
 class Line(NamedTuple):
@@ -43,9 +45,19 @@ def _lines(module: nn.Module) -> list[Line]:
         return [_plain(module, verdict.refusal), *(line for line in _lines_inside(module) if line.is_native)]
     if not isinstance(module, PreTrainedModel):
         return _lines_inside(module)
-    is_off = os.environ.get("HFQUANT_FUSE") == "0"
-    reason = "HFQUANT_FUSE is 0" if is_off else "the engine has no ops for it, or was not given it at load"
-    return _lines_inside(module) or [_plain(module, reason)]
+    return _lines_inside(module) or [_plain(module, _why_not_attached(module))]
+
+
+def _why_not_attached(model: PreTrainedModel) -> str:
+    if os.environ.get("HFQUANT_FUSE") == "0":
+        return "HFQUANT_FUSE is 0"
+    if runner_class_for(model) is None:
+        return "the engine does not support this class"
+    if not any(quantized_weights(model)):
+        return "it has no quantized layer"
+    if model.device.type != "cpu":
+        return "the engine runs only on a CPU"
+    return "it was loaded without the engine, as a model on a GPU is. Load it again, on the CPU"
 
 
 def _lines_inside(module: nn.Module) -> list[Line]:

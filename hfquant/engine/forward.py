@@ -15,7 +15,6 @@ from hfquant.engine.families import runner_class_for
 from hfquant.engine.runner import Runner
 from hfquant.engine.snapshot import Snapshot, watched_modules
 
-OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _probing = ContextVar("probing", default=False)
 
 
@@ -93,7 +92,7 @@ class EngineForward(StandIn):
             raise UnsupportedError(verdict.refusal)
 
         arguments, config = self._by_name(args, kwargs), self.model.config
-        for flag in OUTPUT_FLAGS:
+        for flag in understanding.OUTPUT_FLAGS:
             if arguments.pop(flag, None) or getattr(config, flag, False):
                 raise UnsupportedError(f"{flag} is set")
         return_dict = arguments.pop("return_dict", getattr(config, "return_dict", True))

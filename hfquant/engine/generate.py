@@ -103,9 +103,9 @@ class Sampler:
         self.config, self.streamer = config, streamer
         self.processors = list(map(_in_place, processors))
         self.criteria = list(criteria)
-        has_end = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self.pad = int(config._pad_token_tensor) if has_end else None
-        self.ends = {id(c): set(c.eos_token_id.flatten().tolist()) for c in criteria if type(c) is EosTokenCriteria}
+        has_eos = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self.pad = int(config._pad_token_tensor) if has_eos else None
+        self.eos_ids = {id(c): set(c.eos_token_id.flatten().tolist()) for c in criteria if type(c) is EosTokenCriteria}
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         callbacks = (*processors, *criteria, *([] if streamer is None else [streamer]))
@@ -130,8 +130,8 @@ class Sampler:
     def update(self, input_ids: Tensor, tokens: list[int], finished: list[bool]) -> list[bool]:
         length = input_ids.shape[1]
         for criterion in self.criteria:
-            if id(criterion) in self.ends:
-                stops = [token in self.ends[id(criterion)] for token in tokens]
+            if id(criterion) in self.eos_ids:
+                stops = [token in self.eos_ids[id(criterion)] for token in tokens]
             elif type(criterion) is MaxLengthCriteria and length <= (criterion.max_position_embeddings or length):
                 stops = [length >= criterion.max_length] * len(tokens)
             else:
@@ -152,21 +152,21 @@ def _is_self_contained(callback: Any) -> bool:
 def _in_place(processor: Any) -> Callable[[Tensor, Tensor], Tensor]:
     """transformers' processors for a least length make four passes over the vocabulary to ban one token."""
     if type(processor) is MinLengthLogitsProcessor:
-        least = processor.min_length
+        min_length = processor.min_length
     elif type(processor) is MinNewTokensLengthLogitsProcessor:
-        least = processor.prompt_length_to_skip + processor.min_new_tokens
+        min_length = processor.prompt_length_to_skip + processor.min_new_tokens
     else:
         return processor
-    ends = processor.eos_token_id.flatten().tolist()
+    eos_ids = processor.eos_token_id.flatten().tolist()
 
-    def ban_ends(input_ids: Tensor, scores: Tensor) -> Tensor:
+    def ban_eos(input_ids: Tensor, scores: Tensor) -> Tensor:
         values = scores.numpy()
-        for end in ends if input_ids.shape[1] < least else ():
+        for end in eos_ids if input_ids.shape[1] < min_length else ():
             if 0 <= end < values.shape[1]:
                 values[:, end] = -np.inf
         return scores
 
-    return ban_ends
+    return ban_eos
 
 
 def _generate(model: Any, input_ids: Tensor, sampler: Sampler, model_kwargs: dict[str, Any]) -> Any:

@@ -18,17 +18,17 @@ UNLIMITED = 1 << 40  # positions
 
 
 @dataclass(frozen=True)
-class Memory:
+class KVCacheLayer:
     """One layer's keys and values, which attention can read."""
 
     cache: Value
     mask: Value
     layer: int
-    heads: int
-    depth: int
+    kv_heads: int
+    head_dim: int
 
-    def to_c(self) -> ops.KeyValues:
-        return ops.KeyValues(self.cache.slot, self.mask.slot, self.layer, self.heads, self.depth)
+    def to_c(self) -> ops.KVCacheLayer:
+        return ops.KVCacheLayer(self.cache.slot, self.mask.slot, self.layer, self.kv_heads, self.head_dim)
 
 
 class Graph:
@@ -195,37 +195,38 @@ class Graph:
         arguments = ops.Angles(self.address(frequencies, len(frequencies)), positions.slot, y.slot, gain)
         return self.add("angles", arguments, y, positions)
 
-    def rope(self, x: Value, angles: Value, depth: int) -> Value:
-        """Rotates each head of `depth` values. `angles` may be one sequence for all."""
-        if x.width % depth or angles.width > depth:
+    def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
+        """Rotates each head of `head_dim` values. `angles` may be one sequence for all."""
+        if x.width % head_dim or angles.width > head_dim:
             raise UnsupportedError("its rotary embedding does not fit its heads")
         y = self.new_value(x)
-        return self.add("rope", ops.Rope(x.slot, angles.slot, y.slot, depth), y, x, angles, may_overwrite=x)
+        return self.add("rope", ops.Rope(x.slot, angles.slot, y.slot, head_dim), y, x, angles, may_overwrite=x)
 
-    def store_keys(
-        self, keys: Value, values: Value, mask: Value, depth: int, cache: Value | None = None, layer: int = 0
-    ) -> Memory:
+    def store_kv(
+        self, keys: Value, values: Value, mask: Value, head_dim: int, cache: Value | None = None, layer: int = 0
+    ) -> KVCacheLayer:
         """Appends to a layer of the input `cache`. Without one, these are all the keys, and are kept in the arena.
 
         `mask` is an input of [batch, all the keys so far].
         """
         _require_shape(keys, values)
-        if keys.width % depth:
+        if keys.width % head_dim:
             raise UnsupportedError("its keys do not divide into heads")
-        heads = keys.width // depth
+        kv_heads = keys.width // head_dim
         if cache is None:
-            padded_depth = ceil_div(depth, ops.KEY_BLOCK) * ops.KEY_BLOCK
-            memory = Memory(self.new_value(keys, 2 * heads * padded_depth, block=ops.KEY_BLOCK), mask, 0, heads, depth)
+            padded_dim = ceil_div(head_dim, ops.KEY_BLOCK) * ops.KEY_BLOCK
+            buffer = self.new_value(keys, 2 * kv_heads * padded_dim, block=ops.KEY_BLOCK)
+            kv = KVCacheLayer(buffer, mask, 0, kv_heads, head_dim)
         else:
-            memory = Memory(self.new_value(cache), mask, layer, heads, depth)
-            self.aliases[memory.cache] = cache
-        self.add("store_keys", ops.StoreKeys(memory.to_c(), keys.slot, values.slot), memory.cache, keys, values)
-        return memory
+            kv = KVCacheLayer(self.new_value(cache), mask, layer, kv_heads, head_dim)
+            self.aliases[kv.cache] = cache
+        self.add("store_kv", ops.StoreKV(kv.to_c(), keys.slot, values.slot), kv.cache, keys, values)
+        return kv
 
     def attention(
         self,
         queries: Value,
-        memory: Memory,
+        kv: KVCacheLayer,
         scale: float,
         *,
         before: int = UNLIMITED,
@@ -239,13 +240,11 @@ class Graph:
         `bias` is a float input of [heads, 2 * keys - 1], by relative position. `eager` says which of transformers'
         implementations to follow for a query that sees no key: eager averages the values, and sdpa gives zeros.
         """
-        if queries.width % (memory.heads * memory.depth) or not scale > 0:
+        if queries.width % (kv.kv_heads * kv.head_dim) or not scale > 0:
             raise UnsupportedError("its queries do not fit its keys")
         y = self.new_value(queries)
-        arguments = ops.Attention(
-            memory.to_c(), queries.slot, y.slot, slot_of(bias), before, after, eager, scale, softcap
-        )
-        return self.add("attention", arguments, y, queries, memory.cache, bias)
+        arguments = ops.Attention(kv.to_c(), queries.slot, y.slot, slot_of(bias), before, after, eager, scale, softcap)
+        return self.add("attention", arguments, y, queries, kv.cache, bias)
 
 
 def slot_of(value: Value | None) -> int:

@@ -14,11 +14,11 @@ from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.graph import Graph, slot_of
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Sizes
-from hfquant.engine.weights import in_place, matrix_of
+from hfquant.engine.weights import convolution_matrix, matrix_of
 from hfquant.formats.base import ceil_div
 from hfquant.formats.static import StaticInt8
 from hfquant.kernels.base import Window
-from hfquant.kernels.cpu.matrix import CMatrix, describe_float
+from hfquant.kernels.cpu.matrix import CMatrix
 from hfquant.kernels.cpu.native import is_plain
 from hfquant.layers.base import QuantizedLayer
 
@@ -26,7 +26,7 @@ Windows = tuple[Window, Window]  # down and across
 
 
 @dataclass(frozen=True, eq=False)
-class Level:
+class Resolution:
     """The images of one resolution. Each call gives its two inputs, by `ImageGraph.inputs_for`."""
 
     pixels: Value  # the batch, and height * width
@@ -37,7 +37,7 @@ class Level:
 class Images:
     """One tensor, in the forms that its readers take."""
 
-    level: Level
+    resolution: Resolution
     channels: int
     floats: Value | None
     rounded: dict[nn.Module, Value] = field(default_factory=dict)  # by the int8-static convolution that reads it
@@ -71,10 +71,10 @@ class ImageGraph(Graph):
         """`first` is the one layer that reads the input, `self.images`."""
         super().__init__()
         self.takes_nchw = is_static(first)
-        self._levels: dict[tuple[Level, Windows], Level] = {}
+        self._resolutions: dict[tuple[Resolution, Windows], Resolution] = {}
         self._latest_sizes: tuple[tuple[int, ...], dict[str, Sizes]] = (), {}
         x = self.input("pixel_values", first.in_channels, torch.float32)
-        self.images = Images(Level(x, self.input("grid")), x.width, None if self.takes_nchw else x)
+        self.images = Images(Resolution(x, self.input("grid")), x.width, None if self.takes_nchw else x)
         if self.takes_nchw:
             self.images.rounded[first] = self._round(x, first, ops.PLANES)
 
@@ -90,8 +90,8 @@ class ImageGraph(Graph):
 
     def _sizes_for(self, batch: int, height: int, width: int) -> dict[str, Sizes]:
         inputs = {"grid": Sizes(height, width)}
-        for number, (level, (down, across)) in enumerate(self._levels):
-            height, width, _ = inputs[self.name_of(level.grid)]
+        for number, (resolution, (down, across)) in enumerate(self._resolutions):
+            height, width, _ = inputs[self.name_of(resolution.grid)]
             if not (down.fits(height) and across.fits(width)):
                 raise UnsupportedError("the images are too small")
             inputs[f"grid {number}"] = grid = Sizes(down.outputs(height), across.outputs(width))
@@ -123,38 +123,38 @@ class ImageGraph(Graph):
         """activation(norm(layer(x)) + residual), where `norm` is a batch norm or an identity."""
         if layer.groups != 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
             raise UnsupportedError("it runs convolutions with one group and a number of zeros for padding")
-        matrix, windows = _convolution_matrix(layer), _windows_of(layer)
-        level = self._level_after(x.level, windows)
+        matrix, windows = convolution_matrix(layer), _windows_of(layer)
+        resolution = self._resolution_after(x.resolution, windows)
         if matrix.columns != windows[0].kernel * windows[1].kernel * x.channels:
             raise UnsupportedError(f"a convolution does not take the {x.channels} channels that it is given")
-        if residual and (residual.level, residual.channels) != (level, matrix.rows):
+        if residual and (residual.resolution, residual.channels) != (resolution, matrix.rows):
             raise UnsupportedError("two of its tensors differ in shape")
         addend = _floats_of(residual) if residual else None
         if type(norm) is nn.Identity:
-            return self._convolve(x, layer, matrix, level, activation, addend, readers)
-        y = _floats_of(self._convolve(x, layer, matrix, level, None, None, FLOATS))
-        return Images(level, y.width, self._batch_norm(y, norm, activation, addend))
+            return self._convolve(x, layer, matrix, resolution, activation, addend, readers)
+        y = _floats_of(self._convolve(x, layer, matrix, resolution, None, None, FLOATS))
+        return Images(resolution, y.width, self._batch_norm(y, norm, activation, addend))
 
     def _convolve(
         self,
         x: Images,
         layer: nn.Conv2d,
         matrix: CMatrix,
-        level: Level,
+        resolution: Resolution,
         activation: str | None,
         residual: Value | None,
         readers: Readers,
     ) -> Images:
-        sliding = _sliding(x.level, _windows_of(layer))
+        sliding = _sliding(x.resolution, _windows_of(layer))
         if is_static(layer):
             rounded = x.rounded.get(layer) or self._round(_floats_of(x), layer, ops.PIXELS)
-            return self._convolve_bytes(rounded, matrix, sliding, level, activation, residual, readers)
+            return self._convolve_bytes(rounded, matrix, sliding, resolution, activation, residual, readers)
         tokens = _floats_of(x)
-        if matrix.columns != x.channels or level is not x.level:
-            patches = self.new_value(level.pixels, matrix.columns)
+        if matrix.columns != x.channels or resolution is not x.resolution:
+            patches = self.new_value(resolution.pixels, matrix.columns)
             arguments = ops.Patches(sliding, tokens.slot, patches.slot, not isinstance(layer, QuantizedLayer))
             tokens = self.add("patches", arguments, patches, tokens)
-        return Images(level, matrix.rows, self.product(tokens, matrix, activation, residual))
+        return Images(resolution, matrix.rows, self.product(tokens, matrix, activation, residual))
 
     def _round(self, x: Value, layer: nn.Module, layout: int) -> Value:
         y = self.new_value(x, ceil_div(x.width, 4))
@@ -166,13 +166,13 @@ class ImageGraph(Graph):
         x: Value,
         matrix: CMatrix,
         sliding: ops.Sliding,
-        level: Level,
+        resolution: Resolution,
         activation: str | None,
         residual: Value | None,
         readers: Readers,
     ) -> Images:
-        y = self.new_value(level.pixels, matrix.rows) if readers.need_floats else None
-        rounded = {layer: self.new_value(level.pixels, ceil_div(matrix.rows, 4)) for layer in readers.static}
+        y = self.new_value(resolution.pixels, matrix.rows) if readers.need_floats else None
+        rounded = {layer: self.new_value(resolution.pixels, ceil_div(matrix.rows, 4)) for layer in readers.static}
         first, *others = filter(None, (y, *rounded.values()))
         epilogue = ops.Epilogue(ACTIVATIONS.index(activation), slot_of(residual), ops.NONE)
         product = ops.Product(pointer(matrix), None, ops.NONE, x.slot, slot_of(y), epilogue)
@@ -183,7 +183,7 @@ class ImageGraph(Graph):
         self.add(
             "static_product", arguments.product, first, x, residual, may_overwrite=spent, also_writes=tuple(others)
         )
-        return Images(level, matrix.rows, y, rounded)
+        return Images(resolution, matrix.rows, y, rounded)
 
     def _batch_norm(self, x: Value, norm: Any, activation: str | None, residual: Value | None) -> Value:
         tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
@@ -200,30 +200,31 @@ class ImageGraph(Graph):
         windows = _windows_of(pool)
         if pool.ceil_mode or any(window.dilation != 1 or 2 * window.padding > window.kernel for window in windows):
             raise UnsupportedError("it has no op for this kind of max pooling")
-        level = self._level_after(x.level, windows)
+        resolution = self._resolution_after(x.resolution, windows)
 
         def pooled(value: Value) -> Value:
-            y = self.new_value(level.pixels, value.width)
-            arguments = ops.MaxPool(_sliding(x.level, windows), value.slot, y.slot, value is not x.floats)
+            y = self.new_value(resolution.pixels, value.width)
+            arguments = ops.MaxPool(_sliding(x.resolution, windows), value.slot, y.slot, value is not x.floats)
             return self.add("max_pool", arguments, y, value)
 
         rounded = {layer: pooled(value) for layer, value in x.rounded.items()}
-        return Images(level, x.channels, pooled(x.floats) if x.floats else None, rounded)
+        return Images(resolution, x.channels, pooled(x.floats) if x.floats else None, rounded)
 
     def average_pool(self, x: Images, each_image: Value) -> Value:
         """`each_image` is an input with the images' batch and a length of 1."""
         floats, y = _floats_of(x), self.new_value(each_image, x.channels)
         return self.add("average_pool", ops.AveragePool(floats.slot, y.slot), y, floats)
 
-    def _level_after(self, level: Level, windows: Windows) -> Level:
+    def _resolution_after(self, resolution: Resolution, windows: Windows) -> Resolution:
         """Windows that give the same sizes lead to the same level, as a layer's and its shortcut's must."""
         down, across = map(_sizing, windows)
         if down == across == Window(1):
-            return level
-        if (level, (down, across)) not in self._levels:
-            number = len(self._levels)
-            self._levels[level, (down, across)] = Level(self.input(f"pixels {number}"), self.input(f"grid {number}"))
-        return self._levels[level, (down, across)]
+            return resolution
+        if (resolution, (down, across)) not in self._resolutions:
+            number = len(self._resolutions)
+            pixels, grid = self.input(f"pixels {number}"), self.input(f"grid {number}")
+            self._resolutions[resolution, (down, across)] = Resolution(pixels, grid)
+        return self._resolutions[resolution, (down, across)]
 
 
 def _sizing(window: Window) -> Window:
@@ -238,23 +239,13 @@ def _windows_of(layer: Any) -> Windows:
     return down, across
 
 
-def _sliding(level: Level, windows: Windows) -> ops.Sliding:
-    return ops.Sliding(ops.Window(*windows[0]), ops.Window(*windows[1]), level.grid.slot)
+def _sliding(resolution: Resolution, windows: Windows) -> ops.Sliding:
+    return ops.Sliding(ops.Window(*windows[0]), ops.Window(*windows[1]), resolution.grid.slot)
 
 
 def _floats_of(x: Images) -> Value:
     assert x.floats is not None, "the op that wrote these images was not told of all their readers"
     return x.floats
-
-
-def _convolution_matrix(layer: nn.Conv2d) -> CMatrix:
-    """Its columns are [taps, channels] if it is quantized, and [channels, taps] as torch stores a float one."""
-    if isinstance(layer, QuantizedLayer):
-        return matrix_of(layer)
-    weight = in_place(layer.weight)
-    if weight.shape[2:] != layer.kernel_size:
-        raise UnsupportedError("a convolution's weight does not have its kernel's size")
-    return describe_float(weight.flatten(1), None if layer.bias is None else in_place(layer.bias, len(weight)))
 
 
 def _reader_matrix(layer: nn.Module, channels: int) -> Any:

@@ -7,7 +7,7 @@ from hfquant.kernels.cpu.matrix import CMatrix
 
 KINDS = (
     *("lookup", "round_tokens", "rotated_product", "float_product", "elementwise", "norm", "take_tokens"),
-    *("angles", "rope", "store_keys", "attention"),
+    *("angles", "rope", "store_kv", "attention"),
     *("round_static", "static_product", "patches", "batch_norm", "max_pool", "average_pool"),
 )
 NONE = -1  # for an operand that is left out
@@ -59,20 +59,20 @@ class Angles(Structure):
 
 
 class Rope(Structure):
-    _fields_ = _fields((c_int64, "x angles y depth"))
+    _fields_ = _fields((c_int64, "x angles y head_dim"))
 
 
-class KeyValues(Structure):
-    _fields_ = _fields((c_int64, "cache mask layer heads depth"))
+class KVCacheLayer(Structure):
+    _fields_ = _fields((c_int64, "cache mask layer kv_heads head_dim"))
 
 
-class StoreKeys(Structure):
-    _fields_ = _fields((KeyValues, "memory"), (c_int64, "keys values"))
+class StoreKV(Structure):
+    _fields_ = _fields((KVCacheLayer, "kv"), (c_int64, "keys values"))
 
 
 class Attention(Structure):
     _fields_ = _fields(
-        (KeyValues, "memory"), (c_int64, "queries y bias before after averages_unseen"), (c_float, "scale softcap")
+        (KVCacheLayer, "kv"), (c_int64, "queries y bias before after averages_unseen"), (c_float, "scale softcap")
     )
 
 

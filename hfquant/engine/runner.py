@@ -66,6 +66,12 @@ def key_mask(mask: Tensor | None, batch: int, keys: int) -> Tensor | Sizes:
     return mask if mask.dtype is torch.int64 else mask.bool().long()
 
 
+def require_unpacked(position_ids: Tensor) -> None:
+    """Declines positions that jump. With no mask and no cache, transformers reads them as packed sequences."""
+    if (position_ids.diff() != 1).any():
+        raise UnsupportedError("its sequences are packed")
+
+
 def per_token(ids: Tensor, name: str, batch: int, length: int) -> Tensor:
     """Positions or token types: one for each token, or one sequence for the whole batch."""
     if batch_and_length(ids, name) not in ((batch, length), (1, length)):

@@ -45,6 +45,7 @@ REGISTERED = {  # the names of transformers' own entries. Eager attention has no
     ("mask", "sdpa"): "sdpa_mask",
     ("mask", "eager"): "eager_mask",
 }
+OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 PROBES = 4
 TOLERANCE = 0.1  # the last bit of a norm can tip a later rounding, so the paths differ by the quantization's own noise
 
@@ -53,7 +54,7 @@ def require_settings(model: PreTrainedModel, as_loaded: dict[str, Any]) -> None:
     now = settings_of(model.config)
     if changed := sorted(key for key in now.keys() | as_loaded.keys() if now.get(key) != as_loaded.get(key)):
         raise UnsupportedError(f"config.{changed[0]} changed after loading")
-    for flag in ("output_attentions", "output_hidden_states"):
+    for flag in OUTPUT_FLAGS:
         if getattr(model.config, flag, False):
             raise UnsupportedError(f"config.{flag} is set")
     if (implementation := model.config._attn_implementation) not in ("sdpa", "eager"):

@@ -17,9 +17,8 @@ class DictWatch:
     def __init__(self, tables: Iterable[Mapping[Any, Any]]) -> None:
         # A class shows its dict only through a proxy.
         self.dicts = [table if isinstance(table, dict) else gc.get_referents(table)[0] for table in tables]
-        self.entries = [
-            list(chain.from_iterable(dict.items(table))) for table in self.dicts
-        ]  # kept, so no id is reused
+        # The keys and values are kept alive, so that no new object can reuse one of their ids.
+        self.entries = [list(chain.from_iterable(dict.items(table))) for table in self.dicts]
         self.addresses = array("Q", map(id, self.dicts))
         self.expected = array("Q", chain.from_iterable((*map(id, entries), 0) for entries in self.entries))
         library = load_library()

@@ -36,6 +36,16 @@ def matrix_of(layer: nn.Module, rows: slice = ALL_ROWS) -> CMatrix:
     return describe_float(weight, None if bias is None else in_place(bias, len(weight)))
 
 
+def convolution_matrix(layer: nn.Conv1d | nn.Conv2d) -> CMatrix:
+    """Its columns are [taps, channels] if it is quantized, and [channels, taps] as torch stores a float one."""
+    if isinstance(layer, QuantizedLayer):
+        return matrix_of(layer)
+    weight = in_place(layer.weight)
+    if weight.shape[2:] != layer.kernel_size:
+        raise UnsupportedError("a convolution's weight does not have its kernel's size")
+    return describe_float(weight.flatten(1), None if layer.bias is None else in_place(layer.bias, len(weight)))
+
+
 def _quantized_matrix(layer: QuantizedLayer, rows: slice, bias: Tensor | None) -> CMatrix:
     matrix = layer.matrix()
     format = matrix.format

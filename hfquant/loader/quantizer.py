@@ -103,7 +103,7 @@ class CheckpointQuantizer(HfQuantizer):
         self, model: PreTrainedModel, *args: Any, **kwargs: Any
     ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         config = model.config.quantization_config = self.quantization_config
-        state, config.manifest = rebuild.snapshot(model, config.manifest)
+        state, config.manifest = rebuild.state_to_save(model, config.manifest)
         return state, {}
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:

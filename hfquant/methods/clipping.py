@@ -45,10 +45,8 @@ class Distribution:
 
 
 def _aciq(values: Distribution, spread: float, multiples: Range) -> Range:
-    if values.low >= 0:
-        return 0, max(
-            multiples[1] * spread, values.mean + spread
-        )  # never clip below the mean, if that is far from zero
+    if values.low >= 0:  # the second term keeps the range above a mean that is far from zero
+        return 0, max(multiples[1] * spread, values.mean + spread)
     return values.mean - multiples[0] * spread, values.mean + multiples[0] * spread
 
 

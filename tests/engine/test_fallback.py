@@ -72,8 +72,13 @@ def test_it_can_be_switched_off(folder, plain, monkeypatch):
 
 
 def test_other_architectures_and_modules_run_layer_by_layer(converted):
-    assert declined(hfquant.from_pretrained(converted("mixtral")), "has no ops for it")
+    assert declined(hfquant.from_pretrained(converted("mixtral")), "does not support this class")
     assert declined(hfquant.quantize(nn.Linear(64, 64)), "only transformers models")
+
+
+def test_a_supported_model_without_the_engine_says_why(plain):
+    assert declined(plain, "loaded without the engine")
+    assert declined(plain.dequantize(), "no quantized layer")
 
 
 @torch.no_grad()

@@ -122,11 +122,11 @@ def test_layer_norm(batch, length, width, bias, affine):
     assert_near(found, norm.double()(x.double()) + x, 1e-5)
 
 
-@given(length=lengths, heads=st.integers(1, 3), depth=st.integers(2, 140), offset=st.sampled_from([0.0, 1.0]))
-def test_rms_norm_head_by_head(length, heads, depth, offset):
-    x, weight = normal(2, length, heads * depth), normal(depth, seed=1)
+@given(length=lengths, heads=st.integers(1, 3), head_dim=st.integers(2, 140), offset=st.sampled_from([0.0, 1.0]))
+def test_rms_norm_head_by_head(length, heads, head_dim, offset):
+    x, weight = normal(2, length, heads * head_dim), normal(head_dim, seed=1)
     found = run(lambda graph, x: graph.rms_norm(x, weight, 0.01, weight_offset=offset), x=x)
-    expected = F.rms_norm(x.double().unflatten(2, (heads, depth)), [depth], weight.double() + offset, 0.01)
+    expected = F.rms_norm(x.double().unflatten(2, (heads, head_dim)), [head_dim], weight.double() + offset, 0.01)
     assert_near(found, expected.flatten(2))
 
 
@@ -149,11 +149,11 @@ def test_take_tokens(batch, length, count, from_end):
 
 @given(batch=batches, length=lengths, half=st.integers(1, 40), unturned=st.integers(0, 9), shared=st.booleans())
 def test_rope_at_far_positions(batch, length, half, unturned, shared):
-    depth, frequencies = 2 * half + unturned, 1e4 ** -(torch.arange(half) / half)
-    x, positions = normal(batch, length, 3, depth), (normal(1 if shared else batch, length) * 5e4).abs().long()
+    head_dim, frequencies = 2 * half + unturned, 1e4 ** -(torch.arange(half) / half)
+    x, positions = normal(batch, length, 3, head_dim), (normal(1 if shared else batch, length) * 5e4).abs().long()
 
     def build(graph, x, positions):
-        return graph.rope(x, graph.angles(positions, frequencies, 1.25), depth)
+        return graph.rope(x, graph.angles(positions, frequencies, 1.25), head_dim)
 
     turns = 1.25 * torch.exp(1j * (positions[..., None, None].float() * frequencies).double())
     turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turns
@@ -232,12 +232,12 @@ def test_a_bad_token_spoils_no_other(name, tokens):
 
 
 def attend(queries, keys, values, mask=None, bias=None, **options):
-    """All are [batch, tokens, heads, depth]. There may be fewer queries than keys, and then they are the last."""
-    depth = keys.shape[3]
+    """All are [batch, tokens, heads, head_dim]. There may be fewer queries than keys, and then they are the last."""
+    head_dim = keys.shape[3]
 
     def build(graph, queries, keys_and_values, mask, bias=None):
-        memory = graph.store_keys(*split(graph, keys_and_values, 2), mask, depth)
-        return graph.attention(queries, memory, depth**-0.5, bias=bias, **options)
+        kv = graph.store_kv(*split(graph, keys_and_values, 2), mask, head_dim)
+        return graph.attention(queries, kv, head_dim**-0.5, bias=bias, **options)
 
     inputs = {"queries": queries.flatten(2), "keys_and_values": torch.cat([keys, values], 2).flatten(2)}
     inputs |= {"mask": Sizes(*keys.shape[:2]) if mask is None else mask} | ({} if bias is None else {"bias": bias})
@@ -274,8 +274,8 @@ def attend_in_torch(queries, keys, values, mask, bias=None, before=UNLIMITED, af
     ),
 )
 def test_attention(shape, queries, sharing, masked, has_bias, options):
-    batch, length, heads, depth = shape
-    operands = normal(batch, min(queries, length), heads * sharing, depth, seed=1), *normal(2, *shape)
+    batch, length, heads, head_dim = shape
+    operands = normal(batch, min(queries, length), heads * sharing, head_dim, seed=1), *normal(2, *shape)
     places, edges = torch.arange(length), length // torch.arange(2, batch + 2)[:, None]
     shown = {"right": places < edges, "left": places >= edges, "holes": normal(batch, length) > 0}
     mask = shown.get(masked, torch.full((batch, length), masked == "none")).long()

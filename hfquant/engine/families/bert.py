@@ -11,10 +11,10 @@ from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.encoder import EncoderGraph, runners
 from hfquant.engine.families.heads import ROBERTA_HEADS, TOKEN_HEADS
-from hfquant.engine.families.text_encoder import Counting, TextEncoder, embedded, feed_forward, start_of
+from hfquant.engine.families.text_encoder import PositionRange, TextEncoder, embedded, feed_forward, start_of
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Sizes
-from hfquant.engine.runner import per_token
+from hfquant.engine.runner import per_token, require_unpacked
 from hfquant.engine.weights import matrix_of
 
 
@@ -46,8 +46,8 @@ class Bert(TextEncoder):
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None
     ) -> dict[str, Tensor | Sizes]:
-        if positions is not None and mask is None and (positions.diff() != 1).any():
-            raise UnsupportedError("its sequences are packed")  # which is how transformers reads such positions
+        if positions is not None and mask is None:
+            require_unpacked(positions)
         if types is not None:
             return {"token_type_ids": per_token(types, "token_type_ids", batch, length)}
         # The model looks each position up in a buffer of types. If that is zero for all of them, one zero will do.
@@ -60,10 +60,10 @@ class Bert(TextEncoder):
 class Roberta(Bert):
     def __init__(self, model: Any, **head: Any) -> None:
         super().__init__(model, **head)
-        self.counting = Counting(self.base.embeddings.padding_idx + 1, self.position_count)
+        self.positions = PositionRange(self.base.embeddings.padding_idx + 1, self.position_count)
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:
-        return self.counting.skipping_padding(input_ids, batch, length)
+        return self.positions.skipping_padding(input_ids, batch, length)
 
 
 def sequence_logits(graph: EncoderGraph, model: Any, x: Value) -> Value:

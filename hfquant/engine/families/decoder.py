@@ -13,12 +13,12 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils import ModelOutput
 
-from hfquant.engine.cache import commit, open_store
+from hfquant.engine.cache import commit, open_kv_cache
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.graph import UNLIMITED, Graph
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program, Sizes
-from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token
+from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token, require_unpacked
 
 
 class Variant(NamedTuple):
@@ -39,7 +39,7 @@ class DecoderGraph(Graph):
         self.positions, self.mask = self.input("position_ids"), self.input("attention_mask")
         self.cache = self.input("cache", dtype=torch.float32) if variant.keeps_cache else None
         self.windows: list[int | None] = []  # of each layer
-        self.head_shape = (0, 0)  # the number of key heads, and their depth
+        self.kv_shape = (0, 0)  # the number of key heads, and their head_dim
 
     def embed(self, embedding: nn.Embedding, gain: float = 1.0) -> Value:
         if self.variant.takes_embeddings:
@@ -51,22 +51,22 @@ class DecoderGraph(Graph):
         queries: Value,
         keys: Value,
         values: Value,
-        depth: int,
+        head_dim: int,
         scale: float,
         window: int | None = None,
         softcap: float = 0.0,
     ) -> Value:
         """For the next layer. A causal `window` counts the query's own position. Otherwise it is a radius."""
-        memory = self.store_keys(keys, values, self.mask, depth, self.cache, layer=len(self.windows))
-        if self.windows and self.head_shape != (memory.heads, depth):
+        kv = self.store_kv(keys, values, self.mask, head_dim, self.cache, layer=len(self.windows))
+        if self.windows and self.kv_shape != (kv.kv_heads, head_dim):
             raise UnsupportedError("its layers differ in the shape of their keys")
         if window is not None and window < 2:  # for which transformers' cache keeps every key, and its mask none
             raise UnsupportedError(f"its sliding window is {window}")
-        self.head_shape = memory.heads, depth
+        self.kv_shape = kv.kv_heads, head_dim
         self.windows.append(window)
         reach = window or UNLIMITED
         before, after = (reach - 1, 0) if self.variant.is_causal else (reach, reach)
-        return self.attention(queries, memory, scale, before=before, after=after, softcap=softcap, eager=self.eager)
+        return self.attention(queries, kv, scale, before=before, after=after, softcap=softcap, eager=self.eager)
 
 
 class Decoder(Runner):
@@ -170,8 +170,8 @@ class Decoder(Runner):
         variant = cache is not None, is_causal, inputs_embeds is not None, token_type_ids is not None
         program, graph = self.programs.get(variant) or self.build(Variant(*variant))
 
-        store = None if cache is None else open_store(cache, graph.windows, batch, *graph.head_shape)
-        past = store.length if store else 0
+        kv_cache = None if cache is None else open_kv_cache(cache, graph.windows, batch, *graph.kv_shape)
+        past = kv_cache.length if kv_cache else 0
         mask = key_mask(attention_mask, batch, past + length)
         if past and (graph.eager or not is_causal):
             _require_no_forgotten_keys(graph, mask, past)
@@ -179,14 +179,14 @@ class Decoder(Runner):
             position_ids = torch.arange(past, past + length)[None]
         else:
             per_token(position_ids, "position_ids", batch, length)
-            if attention_mask is None and cache is None and (position_ids.diff() != 1).any():
-                raise UnsupportedError("its sequences are packed")  # which is how transformers reads such positions
+            if attention_mask is None and cache is None:
+                require_unpacked(position_ids)
 
         inputs: dict[str, Any] = self.extra_inputs(position_ids)
         if token_type_ids is not None:
             inputs["token_type_ids"] = per_token(token_type_ids, "token_type_ids", batch, length)
-        if store:
-            inputs["cache"] = store.reserve(past + length)
+        if kv_cache:
+            inputs["cache"] = kv_cache.reserve(past + length)
         outputs = program(
             tokens=input_ids if inputs_embeds is None else inputs_embeds,
             position_ids=position_ids,
@@ -194,8 +194,8 @@ class Decoder(Runner):
             kept=Sizes(batch, min(logits_to_keep or length, length)),
             **inputs,
         )
-        if store:
-            commit(cache, store, past + length)
+        if kv_cache:
+            commit(cache, kv_cache, past + length)
         return outputs
 
 

@@ -36,10 +36,10 @@ class EncoderGraph(Graph):
         self.mask, self.first = self.input("attention_mask"), self.input("first")
 
     def self_attention(
-        self, queries: Value, keys: Value, values: Value, depth: int, scale: float, **options: Any
+        self, queries: Value, keys: Value, values: Value, head_dim: int, scale: float, **options: Any
     ) -> Value:
-        memory = self.store_keys(keys, values, self.mask, depth)
-        return self.attention(queries, memory, scale, eager=self.is_eager, **options)
+        kv = self.store_kv(keys, values, self.mask, head_dim)
+        return self.attention(queries, kv, scale, eager=self.is_eager, **options)
 
     def first_token(self, x: Value) -> Value:
         return self.take_tokens(x, self.first)

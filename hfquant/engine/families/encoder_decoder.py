@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPastAndCrossAttentions, Seq2SeqLMOutput
 
-from hfquant.engine.cache import HeldLayer, Store, commit, open_store
+from hfquant.engine.cache import HeldLayer, KVCache, commit, open_kv_cache
 from hfquant.engine.errors import UnsupportedError
-from hfquant.engine.graph import Graph, Memory
+from hfquant.engine.graph import Graph, KVCacheLayer
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program
 from hfquant.engine.runner import PROBE_TOKENS, Runner, batch_and_length, key_mask
@@ -25,18 +25,18 @@ from hfquant.engine.runner import PROBE_TOKENS, Runner, batch_and_length, key_ma
 Head = Callable[[Graph, Value], Value]  # from the last hidden state to the logits
 
 
-class CrossKeysGraph(Graph):
+class CrossKVGraph(Graph):
     """Fills the cross-attention cache from the encoder's states."""
 
-    def __init__(self, projections: Sequence[tuple[nn.Module, nn.Module]], width: int, depth: int) -> None:
+    def __init__(self, projections: Sequence[tuple[nn.Module, nn.Module]], width: int, head_dim: int) -> None:
         super().__init__()
         self.stored: Value | None = None
         states, cache = self.input("states", width, torch.float32), self.input("cache", dtype=torch.float32)
         mask = self.input("mask")
         for layer, (to_keys, to_values) in enumerate(projections):
             keys, values = self.linear(states, to_keys), self.linear(states, to_values)
-            memory = self.store_keys(keys, values, mask, depth, cache, layer)
-            self.stored, self.heads = memory.cache, memory.heads
+            kv = self.store_kv(keys, values, mask, head_dim, cache, layer)
+            self.stored, self.kv_heads = kv.cache, kv.kv_heads
 
     def add(self, kind: str, arguments: Any, y: Value, *reads: Value | None, **options: Any) -> Value:
         """Each layer waits for the one before. Else all would run in one stage, and each would need its own buffers."""
@@ -46,36 +46,36 @@ class CrossKeysGraph(Graph):
 class StepGraph(Graph):
     """A graph with the inputs of a decoder's step."""
 
-    def __init__(self, heads: int, depth: int) -> None:
+    def __init__(self, kv_heads: int, head_dim: int) -> None:
         super().__init__()
-        self.heads, self.depth = heads, depth
+        self.kv_heads, self.head_dim = kv_heads, head_dim
         self.ids, self.mask, self.encoder_mask = map(self.input, ("input_ids", "attention_mask", "encoder_mask"))
         self.cache, self.cross_cache = (self.input(name, dtype=torch.float32) for name in ("cache", "cross_cache"))
 
     def self_attention(self, layer: int, queries: Value, keys: Value, values: Value, **options: Any) -> Value:
-        if keys.width != self.heads * self.depth:
+        if keys.width != self.kv_heads * self.head_dim:
             raise UnsupportedError("its layers differ in the shape of their keys")
-        memory = self.store_keys(keys, values, self.mask, self.depth, self.cache, layer)
-        return self.attention(queries, memory, after=0, **options)
+        kv = self.store_kv(keys, values, self.mask, self.head_dim, self.cache, layer)
+        return self.attention(queries, kv, after=0, **options)
 
     def cross_attention(self, layer: int, queries: Value, **options: Any) -> Value:
-        memory = Memory(self.cross_cache, self.encoder_mask, layer, self.heads, self.depth)
-        return self.attention(queries, memory, **options)
+        kv = KVCacheLayer(self.cross_cache, self.encoder_mask, layer, self.kv_heads, self.head_dim)
+        return self.attention(queries, kv, **options)
 
 
 class CrossDecoder(Runner):
     """A decoder stack, or with a `head` the stack and a language head. A family gives `body` and `__call__`."""
 
     def __init__(
-        self, model: Any, projections: Sequence[tuple[nn.Module, nn.Module]], depth: int, head: Head | None
+        self, model: Any, projections: Sequence[tuple[nn.Module, nn.Module]], head_dim: int, head: Head | None
     ) -> None:
         """`projections` has each layer's two that give the keys and values of its cross-attention."""
         super().__init__(model)
         require_default_causality(self.config)
         self.stack, self.windows = model, [None] * len(projections)
-        cross_keys = CrossKeysGraph(projections, self.config.d_model, depth)
-        self.cross_keys, self.head_shape = Program(cross_keys, {}), (cross_keys.heads, depth)
-        x = self.body(graph := StepGraph(*self.head_shape))
+        cross_kv = CrossKVGraph(projections, self.config.d_model, head_dim)
+        self.cross_kv, self.kv_shape = Program(cross_kv, {}), (cross_kv.kv_heads, head_dim)
+        x = self.body(graph := StepGraph(*self.kv_shape))
         self.program = Program(graph, {"y": head(graph, x) if head else x})
 
     @abstractmethod
@@ -122,46 +122,46 @@ class Step:
                 raise UnsupportedError("this decoder is set up to run without an encoder")
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self.cache = cache
-        self.store, self.cross_store = self._open_stores()
-        self.past, self.end = self.store.length, self.store.length + self.length
+        self.kv_cache, self.cross_kv_cache = self._open_kv_caches()
+        self.past, self.end = self.kv_cache.length, self.kv_cache.length + self.length
         self.mask = key_mask(mask, self.batch, self.end)
 
-    def _open_stores(self) -> tuple[Store, Store]:
-        cache, windows, shape = self.cache, self.decoder.windows, (self.batch, *self.decoder.head_shape)
+    def _open_kv_caches(self) -> tuple[KVCache, KVCache]:
+        cache, windows, shape = self.cache, self.decoder.windows, (self.batch, *self.decoder.kv_shape)
         if cache is None:
-            return Store(windows, *shape), Store(windows, *shape)
+            return KVCache(windows, *shape), KVCache(windows, *shape)
         if type(cache) is not EncoderDecoderCache or cache.self_attention_cache is cache.cross_attention_cache:
             raise UnsupportedError(f"its cache is a {type(cache).__name__}, and not a plain EncoderDecoderCache")
         self.own_cache = _first_layers(cache.self_attention_cache, len(windows))
         self.cross_cache = _first_layers(cache.cross_attention_cache, len(windows))
-        cross_store = open_store(self.cross_cache, windows, *shape)
-        is_filled = cross_store.length > 0
+        cross_kv_cache = open_kv_cache(self.cross_cache, windows, *shape)
+        is_filled = cross_kv_cache.length > 0
         if any(bool(cache.is_updated.get(layer)) != is_filled for layer in range(len(windows))):
             raise UnsupportedError("its cache's is_updated does not say what the cache holds")
-        return open_store(self.own_cache, windows, *shape), cross_store
+        return open_kv_cache(self.own_cache, windows, *shape), cross_kv_cache
 
     def run(self, states: Any, encoder_mask: Tensor | None = None, **inputs: Tensor) -> Tensor:
         """The last hidden state, or the logits. `inputs` are those that the family's `body` added."""
         if not isinstance(states, Tensor) or states.ndim != 3 or states.shape[0] != self.batch:
             raise UnsupportedError("it is not given the encoder's states for each sequence")
-        sources, cross_store = states.shape[1], self.cross_store
-        if cross_store.length not in (0, sources):
+        sources, cross_kv_cache = states.shape[1], self.cross_kv_cache
+        if cross_kv_cache.length not in (0, sources):
             raise UnsupportedError("its cache was filled from encoder states of another length")
-        shown, cross_cache = key_mask(encoder_mask, self.batch, sources), cross_store.reserve(sources)
-        is_first = not cross_store.length
+        shown, cross_cache = key_mask(encoder_mask, self.batch, sources), cross_kv_cache.reserve(sources)
+        is_first = not cross_kv_cache.length
         if is_first:
-            self.decoder.cross_keys(states=states, mask=shown, cache=cross_cache)
+            self.decoder.cross_kv(states=states, mask=shown, cache=cross_cache)
         y = self.decoder.program(
             input_ids=self.input_ids,
             attention_mask=self.mask,
             encoder_mask=shown,
-            cache=self.store.reserve(self.end),
+            cache=self.kv_cache.reserve(self.end),
             cross_cache=cross_cache,
             **inputs,
         )["y"]
         if self.cache is not None:
-            commit(self.own_cache, self.store, self.end)
-            commit(self.cross_cache, cross_store, sources)
+            commit(self.own_cache, self.kv_cache, self.end)
+            commit(self.cross_cache, cross_kv_cache, sources)
             self.cache.is_updated.update(dict.fromkeys(range(len(self.decoder.windows)), True))
             if is_first and self.batch > 1:
                 SharedByBeams.mark(self.cross_cache, states)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.encoder import EncoderGraph, runners
-from hfquant.engine.families.text_encoder import Counting, TextEncoder
+from hfquant.engine.families.text_encoder import PositionRange, TextEncoder
 from hfquant.engine.graph import UNLIMITED
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Sizes
@@ -17,7 +17,7 @@ from hfquant.engine.weights import matrix_of
 class ModernBert(TextEncoder):
     def __init__(self, model: Any, **head: Any) -> None:
         super().__init__(model, **head)
-        self.counting = Counting(0, self.config.max_position_embeddings)
+        self.positions = PositionRange(0, self.config.max_position_embeddings)
         self.averages_tokens = head.get("head") is sequence_logits and self.config.classifier_pooling == "mean"
 
     def body(self, graph: EncoderGraph) -> Value:
@@ -43,10 +43,10 @@ class ModernBert(TextEncoder):
     def attention(
         self, graph: EncoderGraph, attention: Any, x: Value, angles: Value, reach: int, residual: Value
     ) -> Value:
-        depth = attention.head_dim
+        head_dim = attention.head_dim
         queries, keys, values = (graph.linear(x, attention.Wqkv, rows) for rows in _parts(attention.Wqkv, 3))
-        queries, keys = graph.rope(queries, angles, depth), graph.rope(keys, angles, depth)
-        attended = graph.self_attention(queries, keys, values, depth, depth**-0.5, before=reach, after=reach)
+        queries, keys = graph.rope(queries, angles, head_dim), graph.rope(keys, angles, head_dim)
+        attended = graph.self_attention(queries, keys, values, head_dim, head_dim**-0.5, before=reach, after=reach)
         return graph.linear(attended, attention.Wo, residual=residual)
 
     def mlp(self, graph: EncoderGraph, mlp: Any, x: Value, residual: Value) -> Value:
@@ -55,7 +55,7 @@ class ModernBert(TextEncoder):
         return graph.linear(graph.linear(x, mlp.Wi, plain_rows, factor=activated), mlp.Wo, residual=residual)
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:
-        return self.counting.up_to(length)
+        return self.positions.up_to(length)
 
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None

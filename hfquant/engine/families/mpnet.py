@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.encoder import EncoderGraph, runners
 from hfquant.engine.families.heads import ROBERTA_HEADS
-from hfquant.engine.families.text_encoder import Counting, TextEncoder, embedded, feed_forward
+from hfquant.engine.families.text_encoder import PositionRange, TextEncoder, embedded, feed_forward
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Sizes
 from hfquant.engine.weights import matrix_of
@@ -22,7 +22,7 @@ class MPNet(TextEncoder):
         super().__init__(model, **head)
         if not self.is_eager:
             raise UnsupportedError("MPNet has only eager attention")
-        self.counting = Counting(self.base.embeddings.padding_idx + 1, self.config.max_position_embeddings)
+        self.positions = PositionRange(self.base.embeddings.padding_idx + 1, self.config.max_position_embeddings)
         self.bias_table = self.base.encoder.relative_attention_bias
         if matrix_of(self.bias_table).columns != self.config.num_attention_heads:
             raise UnsupportedError("its position bias does not fit its heads")
@@ -31,17 +31,17 @@ class MPNet(TextEncoder):
     def body(self, graph: EncoderGraph) -> Value:
         x, bias = embedded(graph, self.base.embeddings), graph.input("bias", dtype=torch.float32)
         for layer in self.base.encoder.layer:
-            attention, depth = layer.attention.attn, layer.attention.attn.attention_head_size
+            attention, head_dim = layer.attention.attn, layer.attention.attn.attention_head_size
             queries, keys, values = (graph.linear(x, part) for part in (attention.q, attention.k, attention.v))
-            if queries.width != depth * self.config.num_attention_heads:
+            if queries.width != head_dim * self.config.num_attention_heads:
                 raise UnsupportedError("its position bias does not fit its heads")
-            attended = graph.self_attention(queries, keys, values, depth, depth**-0.5, bias=bias)
+            attended = graph.self_attention(queries, keys, values, head_dim, head_dim**-0.5, bias=bias)
             x = graph.layer_norm(graph.linear(attended, attention.o, residual=x), layer.attention.LayerNorm)
             x = feed_forward(graph, layer, x)
         return x
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:
-        return self.counting.skipping_padding(input_ids, batch, length)
+        return self.positions.skipping_padding(input_ids, batch, length)
 
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None

@@ -72,7 +72,7 @@ class ResNet(ResNetRunner):
 
     def __call__(self, pixel_values: Any = None) -> Any:
         outputs, inputs = self.run(pixel_values)
-        height, width, _ = inputs[self.graph.name_of(self.features.level.grid)]
+        height, width, _ = inputs[self.graph.name_of(self.features.resolution.grid)]
         features = outputs["features"].unflatten(1, (height, width)).permute(0, 3, 1, 2)
         is_nchw = pixel_values.is_contiguous() or not pixel_values.is_contiguous(memory_format=torch.channels_last)
         return BaseModelOutputWithPoolingAndNoAttention(

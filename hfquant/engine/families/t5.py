@@ -79,8 +79,8 @@ class T5Encoder(Runner):
         for block in model.block:
             attention = block.layer[0].SelfAttention
             queries, keys, values = queries_keys_values(graph, block.layer[0], x)
-            memory = graph.store_keys(keys, values, mask, attention.key_value_proj_dim)
-            x = graph.linear(graph.attention(queries, memory, bias=bias, **ATTENTION), attention.o, residual=x)
+            kv = graph.store_kv(keys, values, mask, attention.key_value_proj_dim)
+            x = graph.linear(graph.attention(queries, kv, bias=bias, **ATTENTION), attention.o, residual=x)
             x = feed_forward(graph, block.layer[1], x)
         self.program = Program(graph, {"last_hidden_state": normalized(graph, model.final_layer_norm, x)})
 

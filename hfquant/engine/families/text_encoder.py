@@ -85,15 +85,15 @@ def start_of(buffer: Tensor, length: int) -> Sizes:
     return Sizes(1, length, buffer)
 
 
-class Counting:
+class PositionRange:
     """The positions `first`, `first` + 1, ..., of which `kept` are made once."""
 
-    def __init__(self, first: int, kept: int) -> None:
-        self.first, self.kept = first, kept
-        self.positions = torch.arange(first, first + kept, device="cpu")
+    def __init__(self, first: int, cached: int) -> None:
+        self.first, self.cached = first, cached
+        self.positions = torch.arange(first, first + cached, device="cpu")
 
     def up_to(self, length: int) -> Tensor | Sizes:
-        if length <= self.kept:
+        if length <= self.cached:
             return Sizes(1, length, self.positions)
         return torch.arange(self.first, self.first + length)[None]
 

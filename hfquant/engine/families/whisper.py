@@ -21,9 +21,8 @@ from hfquant.engine.families.encoder_decoder import (
 from hfquant.engine.graph import Graph
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program, Sizes
-from hfquant.engine.runner import PROBE_TOKENS, Runner, per_token
-from hfquant.engine.weights import in_place, matrix_of
-from hfquant.kernels.cpu.matrix import describe_float
+from hfquant.engine.runner import PROBE_TOKENS, Runner, per_token, require_unpacked
+from hfquant.engine.weights import convolution_matrix
 from hfquant.kernels.cpu.native import is_plain
 from hfquant.layers.base import QuantizedLayer
 
@@ -33,13 +32,9 @@ FRAMES_PER_POSITION = 2  # the stride of the second convolution
 def convolved(graph: Graph, layer: Any, x: Value, grid: Value, like: Value) -> Value:
     """gelu(layer(x)), for a Conv1d. `grid` is x as an image of one row, and `like` has the result's length."""
     window = ops.Window(*layer.kernel_size, *layer.stride, *layer.dilation, *layer.padding)
-    if is_float := not isinstance(layer, QuantizedLayer):
-        weight = in_place(layer.weight).flatten(1)  # [out, channels * taps], where a quantized one has taps first
-        matrix = describe_float(weight, None if layer.bias is None else in_place(layer.bias, len(weight)))
-    else:
-        matrix = matrix_of(layer)
+    matrix, taps_last = convolution_matrix(layer), not isinstance(layer, QuantizedLayer)
     patches = graph.new_value(like, window.kernel * x.width)
-    arguments = ops.Patches(ops.Sliding(ops.Window(1, 1, 1, 0), window, grid.slot), x.slot, patches.slot, is_float)
+    arguments = ops.Patches(ops.Sliding(ops.Window(1, 1, 1, 0), window, grid.slot), x.slot, patches.slot, taps_last)
     return graph.product(graph.add("patches", arguments, patches, x), matrix, "gelu")
 
 
@@ -70,8 +65,8 @@ class WhisperEncoder(Runner):
         for layer in model.layers:
             attention = layer.self_attn
             queries, keys, values = queries_keys_values(graph, layer, x)
-            memory = graph.store_keys(keys, values, mask, attention.head_dim)
-            x = graph.linear(graph.attention(queries, memory, attention.scaling), attention.out_proj, residual=x)
+            kv = graph.store_kv(keys, values, mask, attention.head_dim)
+            x = graph.linear(graph.attention(queries, kv, attention.scaling), attention.out_proj, residual=x)
             x = feed_forward(graph, layer, x)
         self.program = Program(graph, {"last_hidden_state": graph.layer_norm(x, model.layer_norm)})
 
@@ -140,8 +135,8 @@ def positions_of(step: Step, position_ids: Tensor | None) -> Tensor:
     if position_ids is None:
         return torch.arange(step.past, step.end)[None]
     per_token(position_ids, "position_ids", step.batch, step.length)
-    if isinstance(step.mask, Sizes) and step.cache is None and (position_ids.diff() != 1).any():
-        raise UnsupportedError("its sequences are packed")  # which is how transformers reads such positions
+    if isinstance(step.mask, Sizes) and step.cache is None:
+        require_unpacked(position_ids)
     return position_ids
 
 

@@ -31,7 +31,7 @@ int64_t scratch_for(const Step *step, const Tensor *tensors) {
     case float_product_op: /* a transposed strip, then its decoded rows */
         return 2 * STRIP * groups_in(product->w) * GROUP * sizeof(float);
     case attention_op: /* the scores of a block of queries */
-        return QUERY_BLOCK * round_up(tensors[attention->memory.mask].length, KEY_BLOCK) * sizeof(float);
+        return QUERY_BLOCK * round_up(tensors[attention->kv.mask].length, KEY_BLOCK) * sizeof(float);
     case static_product_op: return static_scratch(convolution, tokens_in(tensors + convolution->outputs)).bytes;
     case batch_norm_op: /* a scale and a shift */
         return 2 * tensors[batch_norm->x].width * sizeof(float);

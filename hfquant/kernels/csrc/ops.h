@@ -11,7 +11,7 @@
 
 #define OPS(X) \
     X(lookup) X(round_tokens) X(rotated_product) X(float_product) X(elementwise) X(norm) X(take_tokens) \
-    X(angles) X(rope) X(store_keys) X(attention) \
+    X(angles) X(rope) X(store_kv) X(attention) \
     X(round_static) X(static_product) X(patches) X(batch_norm) X(max_pool) X(average_pool)
 
 #define AS_KIND(name) name##_op,
@@ -87,29 +87,29 @@ typedef struct {
  * those past angles.width are copied. `angles` is as Angles writes it, and repeats if it has fewer tokens than x. */
 typedef struct {
     Slot x, angles, y;
-    int64_t depth;
+    int64_t head_dim;
 } Rope;
 
-/* The keys and values of all layers: [layers, 2, batch, heads, capacity * padded depth], where the capacity is the
- * tensor's length and both it and the depth are rounded up to KEY_BLOCK. Values are [capacity, padded depth]. Keys are
- * transposed in blocks, [capacity / KEY_BLOCK, padded depth, KEY_BLOCK], so that a vector holds consecutive keys. */
+/* The keys and values of all layers: [layers, 2, batch, heads, capacity * padded_dim], where the capacity is the
+ * tensor's length and both it and the head_dim are rounded up to KEY_BLOCK. Values are [capacity, padded_dim]. Keys are
+ * transposed in blocks, [capacity / KEY_BLOCK, padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
 enum { KEY_BLOCK = 16 };
 typedef struct {
     Slot cache;
     Slot mask; /* int64 [batch, keys], zero for padding. Its length counts the keys, and its data may be NULL */
-    int64_t layer, heads, depth;
-} KeyValues;
+    int64_t layer, kv_heads, head_dim;
+} KVCacheLayer;
 
 /* Writes the newest keys and values, which end at the mask's length. */
 typedef struct {
-    KeyValues memory;
+    KVCacheLayer kv;
     Slot keys, values;
-} StoreKeys;
+} StoreKV;
 
 /* y = softmax(cap(queries @ keys.T * scale) + bias) @ values. The queries are the last positions of their sequence, and
  * each sees the keys from `before` places before it to `after` places after it. Heads share keys in equal groups. */
 typedef struct {
-    KeyValues memory;
+    KVCacheLayer kv;
     Slot queries, y;
     Slot bias; /* [heads, span], by relative position: the middle entry is for a query's own place */
     int64_t before, after;

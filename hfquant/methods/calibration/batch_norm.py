@@ -52,14 +52,12 @@ def find_folds(calibration: Calibration, convolutions: list[str]) -> dict[str, s
     if not (norms and convolutions):
         return {}
     with ExitStack() as cleanup:
-        hooks = [
-            model.get_submodule(n).register_forward_hook(lambda _, __, y, n=n: mode.made(n, y)) for n in convolutions
-        ]
+        for name in convolutions:
+            convolution = model.get_submodule(name)
+            cleanup.enter_context(convolution.register_forward_hook(lambda _, __, y, name=name: mode.made(name, y)))
         for name, norm in norms.items():
-            hooks.append(norm.register_forward_pre_hook(lambda _, args, name=name: mode.enter(name, args[0])))
-            hooks.append(norm.register_forward_hook(lambda *_: setattr(mode, "inside", None)))
-        for hook in hooks:
-            cleanup.callback(hook.remove)
+            cleanup.enter_context(norm.register_forward_pre_hook(lambda _, args, name=name: mode.enter(name, args[0])))
+            cleanup.enter_context(norm.register_forward_hook(lambda *_: setattr(mode, "inside", None)))
         with mode:
             calibration.run(calibration.batches[0])
     pairs = ((name, next(iter(readers))) for name, readers in mode.readers.items() if len(readers) == 1)

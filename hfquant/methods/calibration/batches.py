@@ -51,11 +51,15 @@ def without_padding(x: Tensor, batch: Batch) -> Tensor:
     return rows
 
 
+def with_batch_axis(module: nn.Conv1d | nn.Conv2d, x: Tensor) -> Tensor:
+    return x if x.ndim > len(module.kernel_size) + 1 else x[None]
+
+
 def input_rows(module: nn.Module, x: Tensor, batch: Batch) -> Tensor:
     """[rows, columns]: a linear layer's tokens, or a subsample of a convolution's patches (im2col)."""
     if not isinstance(module, nn.Conv1d | nn.Conv2d):
         return without_padding(x, batch)
-    rows = patches(module, x if x.ndim > len(module.kernel_size) + 1 else x[None]).flatten(0, -2)
+    rows = patches(module, with_batch_axis(module, x)).flatten(0, -2)
     return rows[:: len(rows) // PATCHES_PER_BATCH | 1]  # odd, or it could hit the same few image columns in every line
 
 

@@ -21,7 +21,7 @@ def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> di
 
     with ExitStack() as cleanup:
         for name, module in modules.items():
-            cleanup.callback(module.register_forward_pre_hook(partial(add, name)).remove)
+            cleanup.enter_context(module.register_forward_pre_hook(partial(add, name)))
         for batch in track(calibration.batches, "Measuring each channel's size"):
             calibration.run(batch)
     return sums

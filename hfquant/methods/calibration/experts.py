@@ -39,63 +39,64 @@ def routed_hessians(jobs: list[Job], calibration: Calibration) -> Iterator[tuple
     order = {module: i for i, module in enumerate(calibration.model.modules())}
     with pausing_at(waiting), started(calibration, calibration.batches if jobs else []) as runners:
         while waiting and (inputs := [runner.waiting for runner in runners if runner.waiting]):
-            stack = min((given.module for given in inputs), key=order.__getitem__)
-            routing = Routing.of(stack, [given for given in inputs if given.module is stack])
-            for job in waiting.pop(stack, []) if routing else []:
+            experts = min((given.module for given in inputs), key=order.__getitem__)
+            routing = Routing.of(experts, [given for given in inputs if given.module is experts])
+            for job in waiting.pop(experts, []) if routing else []:
                 assert routing is not None
-                yield routing.observed(job)
+                yield routing.job_and_hessian(job)
             for runner in runners:
-                if waiting and runner.waiting and runner.waiting.module is stack:
+                if waiting and runner.waiting and runner.waiting.module is experts:
                     runner.advance()
 
 
 @dataclass(frozen=True)
 class Routing:
-    stack: Any
+    experts: Any
     tokens: Tensor  # [tokens, width]
     chosen: Tensor  # [tokens, k]: the numbers of each token's experts
-    shares: Tensor  # [tokens, k]: its weights for them
+    router_weights: Tensor  # [tokens, k]: its weights for them
 
     @classmethod
-    def of(cls, stack: nn.Module, inputs: list[LayerInput]) -> "Routing | None":
+    def of(cls, experts: nn.Module, inputs: list[LayerInput]) -> "Routing | None":
         """None if the module was called in some other way."""
         calls: list[list[Tensor]] = []
         for given in inputs:
             tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
             if sorted(table.is_floating_point() for table in tables) != [False, True]:
                 return None
-            chosen, shares = sorted(tables, key=Tensor.is_floating_point)
-            if chosen.shape != shares.shape or len(chosen) != given.x.shape[:-1].numel():
+            chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
+            if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
                 return None
-            calls.append([without_padding(tensor, given.batch) for tensor in (given.x, chosen, shares)])
-        tokens, chosen, shares = (torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True))
-        return cls(stack, tokens.float(), chosen, shares.float() / shares.float().square().mean().sqrt())
+            calls.append([without_padding(tensor, given.batch) for tensor in (given.x, chosen, router_weights)])
+        tokens, chosen, router_weights = (torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True))
+        router_weights = router_weights.float()
+        return cls(experts, tokens.float(), chosen, router_weights / router_weights.square().mean().sqrt())
 
     @without_autocast()
-    def observed(self, job: Job) -> tuple[Job, Tensor]:
+    def job_and_hessian(self, job: Job) -> tuple[Job, Tensor]:
         """Each expert's sum is made twice, since all of them together could take gigabytes."""
-        first = None
+        up_weight = None
         if job.weight.uses[0].parameter == "down_proj":
-            first = getattr(self.stack, self.first_name).clone()  # a weight that is on disk is then read only once
-        total = partial(self._sum, first)
-        pooled = sum(map(total, range(self.stack.num_experts)), torch.zeros(())) / self.chosen.numel()
+            up_weight = getattr(self.experts, self.up_name).clone()  # a weight that is on disk is then read only once
+        total = partial(self._hessian_sum, up_weight)
+        pooled = sum(map(total, range(self.experts.num_experts)), torch.zeros(())) / self.chosen.numel()
         if not pooled.isfinite().all():
             raise InputError(f"The inputs of {job.weight.name} are not finite on the calibration data.")
         prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
         return replace(job, expert_hessian=lambda expert: total(expert) + prior), pooled
 
     @property
-    def first_name(self) -> str:
-        return "gate_up_proj" if self.stack.has_gate else "up_proj"
+    def up_name(self) -> str:
+        return "gate_up_proj" if self.experts.has_gate else "up_proj"
 
-    def _sum(self, first: Tensor | None, expert: int) -> Tensor:
+    def _hessian_sum(self, up_weight: Tensor | None, expert: int) -> Tensor:
         """The sum of x^T x over an expert's inputs, or given the stack's `first` weight, over its activations."""
         token, place = torch.where(self.chosen == expert)
         x = self.tokens[token]
-        if first is not None:
-            weight = first[expert].to(x)
-            x = x @ (weight if self.stack.is_transposed else weight.T)
-            x = x + getattr(self.stack, f"{self.first_name}_bias")[expert].to(x) if self.stack.has_bias else x
-            x = self.stack._apply_gate(x) if self.stack.has_gate else self.stack.act_fn(x)
-        x = x * self.shares[token, place, None] * token_weights(x, HEAVIEST_TOKEN).sqrt()
+        if up_weight is not None:
+            weight = up_weight[expert].to(x)
+            x = x @ (weight if self.experts.is_transposed else weight.T)
+            x = x + getattr(self.experts, f"{self.up_name}_bias")[expert].to(x) if self.experts.has_bias else x
+            x = self.experts._apply_gate(x) if self.experts.has_gate else self.experts.act_fn(x)
+        x = x * self.router_weights[token, place, None] * token_weights(x, HEAVIEST_TOKEN).sqrt()
         return x.T @ x

@@ -67,6 +67,6 @@ def _activations(calibration: Calibration) -> list[str]:
     with ExitStack() as cleanup:
         for module in calibration.model.modules():
             if not module._modules:
-                cleanup.callback(module.register_forward_pre_hook(record, with_kwargs=True).remove)
+                cleanup.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         record(vars(calibration.run(calibration.batches[0])))
     return seen

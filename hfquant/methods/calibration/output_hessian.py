@@ -69,7 +69,7 @@ def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Te
     with ExitStack() as cleanup:
         for weight in weights:
             module = calibration.model.get_submodule(weight.layer)
-            cleanup.callback(module.register_forward_hook(partial(watch, weight.name)).remove)
+            cleanup.enter_context(module.register_forward_hook(partial(watch, weight.name)))
         for batch in track(calibration.batches, "Measuring how each layer's errors reach the output"):
             gradients.run(batch)
     return {name: total.cpu() for name, total in sums.items() if total.isfinite().all() and total.any()}

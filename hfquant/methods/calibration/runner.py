@@ -13,7 +13,7 @@ from hfquant.methods.calibration.torch_state import keeping_torch_state
 from hfquant.tasks import Batch
 
 
-class Runner(greenlet):
+class BatchRunner(greenlet):
     """One batch's forward pass, in a greenlet: a coroutine with its own stack.
 
     Greenlets share their thread's torch settings, so each side of a switch puts its own back on regaining control.
@@ -40,21 +40,21 @@ def pausing_at(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Makes runners pause before each call of these modules."""
 
     def pause(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if isinstance(runner := getcurrent(), Runner):
+        if isinstance(runner := getcurrent(), BatchRunner):
             with keeping_torch_state():
                 x, *others = (*args, *kwargs.values())
                 runner.parent.switch(LayerInput(module, x, runner.batch, tuple(others)))
 
     with ExitStack() as cleanup:
         for module in modules:
-            cleanup.callback(module.register_forward_pre_hook(pause, with_kwargs=True).remove)
+            cleanup.enter_context(module.register_forward_pre_hook(pause, with_kwargs=True))
         yield
 
 
 @contextmanager
-def started(calibration: Calibration, batches: list[Batch]) -> Iterator[list[Runner]]:
+def started(calibration: Calibration, batches: list[Batch]) -> Iterator[list[BatchRunner]]:
     """A runner for each batch, at its first pause. Those that are unfinished at the end of the block are unwound."""
-    runners = [Runner(calibration, batch) for batch in batches]
+    runners = [BatchRunner(calibration, batch) for batch in batches]
     with ExitStack() as cleanup:
         for runner in runners:
             cleanup.callback(runner.abandon)

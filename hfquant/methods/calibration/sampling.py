@@ -23,7 +23,7 @@ from hfquant.tasks.language.causal import generate
 
 LENGTH = 256  # tokens in a sample
 KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn
-CACHE_BYTES = 1 << 29  # of keys and values, which decides how many samples are written at once
+KV_CACHE_BYTES = 1 << 29  # of keys and values, which decides how many samples are written at once
 FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 64
 PLAIN = {  # in place of what the model's generation config may set
     **dict.fromkeys(("eos_token_id", "stop_strings", "forced_eos_token_id", "max_time")),
@@ -68,10 +68,10 @@ def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
     """
     config: Any = model.config.get_text_config()
     bytes_per_token = 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
-    heads, key_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(key_heads, int) and 0 < key_heads < heads:
-        bytes_per_token = ceil_div(bytes_per_token * key_heads, heads)
-    at_once = min(max(CACHE_BYTES // (bytes_per_token * given.shape[1]), FEWEST_AT_ONCE), MOST_AT_ONCE)
+    heads, kv_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(kv_heads, int) and 0 < kv_heads < heads:
+        bytes_per_token = ceil_div(bytes_per_token * kv_heads, heads)
+    at_once = min(max(KV_CACHE_BYTES // (bytes_per_token * given.shape[1]), FEWEST_AT_ONCE), MOST_AT_ONCE)
     # Drawn beforehand, so that a sample does not depend on those beside it.
     draws = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))
     groups = list(zip(given.split(at_once), draws.split(at_once), strict=True))

@@ -30,9 +30,10 @@ from hfquant.formats.rotated import rotate
 from hfquant.layers.convolution import patches
 from hfquant.methods.base import Job
 from hfquant.methods.basis import Basis
-from hfquant.methods.calibration.batches import Calibration, observable
+from hfquant.methods.calibration.batches import Calibration, observable, with_batch_axis
 from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.methods.calibration.tables import is_plain_lookup
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.int8 import RoundInt8
@@ -79,13 +80,13 @@ class _MatrixErrors:
         row_variance = torch.cat([basis.weights(rows).square().mean(1) for rows in job.chunks()])
         return cls(samples.float(), row_variance, float(hessian.trace()))
 
-    def meet(self, module: nn.Module, x: Tensor, output: Tensor) -> Tensor:
+    def summarize_input(self, module: nn.Module, x: Tensor, output: Tensor) -> Tensor:
         """[all tokens, samples]: the inputs' products with the sample errors, which is less to keep than the inputs."""
         if isinstance(module, nn.Conv1d | nn.Conv2d):
-            x = patches(module, x if x.ndim > len(module.kernel_size) + 1 else x[None])
+            x = patches(module, with_batch_axis(module, x))
         return x.reshape(-1, x.shape[-1]).float() @ self.samples.to(x.device).T
 
-    def square(self, gradient: Tensor, output_errors: Tensor) -> Sensitivity:
+    def squared_gradients(self, gradient: Tensor, output_errors: Tensor) -> Sensitivity:
         """The squared gradients along the errors. Both arguments are [sequences, tokens, ...]."""
         along_errors = gradient.new_zeros(gradient.shape[-1], len(self.samples))  # [rows, samples]
         for dy, errors in zip(gradient, output_errors, strict=True):
@@ -106,16 +107,14 @@ class _EmbeddingErrors:
         sample = job.sample()
         return cls(float((sample - sample.mean(0)).square().mean()))
 
-    def meet(self, module: nn.Module, ids: Tensor | None, output: Tensor) -> Tensor:
+    def summarize_input(self, module: nn.Module, ids: Tensor | None, output: Tensor) -> Tensor:
         """[all tokens, 2]: the row that each token reads, or -1 if that is unknown, and the factor on it."""
         scale = float(getattr(module, "embed_scale", 1.0))  # BART and Gemma multiply what they look up
-        # Other subclasses are mostly position embeddings, whose argument is no ids (OPT's is the attention mask).
-        takes_ids = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
-        tokens = output.shape[:-1].numel()
+        takes_ids, tokens = is_plain_lookup(module), output.shape[:-1].numel()
         rows = ids.flatten().cpu() if takes_ids and ids is not None and ids.numel() == tokens else -torch.ones(tokens)
         return torch.stack([rows.double(), torch.full((tokens,), scale, dtype=torch.float64)], 1)
 
-    def square(self, gradient: Tensor, lookups: Tensor) -> Sensitivity:
+    def squared_gradients(self, gradient: Tensor, lookups: Tensor) -> Sensitivity:
         sequences, tokens, width = gradient.shape
         rows, scales = lookups[..., 0].long(), lookups[..., 1:].to(gradient)
         # A sequence's tokens with the same id share one row's error, so their gradients add before the square.
@@ -135,14 +134,14 @@ class _Calls:
     def __init__(self, errors: _Errors, sequences: int) -> None:
         self.errors, self.sequences = errors, sequences
         self.count = 0
-        self.arrived: list[tuple[Tensor, Tensor]] = []  # each call's gradient, and what `meet` kept of its input
+        self.arrived: list[tuple[Tensor, Tensor]] = []  # each call's output gradient, and its input's summary
         self.total: Sensitivity | None = None  # it stays None if the output does not depend on the weight
 
-    def add(self, module: nn.Module, met: Tensor, gradient: Tensor | None) -> None:
+    def add(self, module: nn.Module, input_summary: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and gradient.numel():
             if isinstance(module, nn.Conv1d | nn.Conv2d):
                 gradient = gradient.movedim(-1 - len(module.kernel_size), -1)
-            self.arrived.append((gradient, met))
+            self.arrived.append((gradient, input_summary))
         if len(self.arrived) == self.count:
             self.finish()
 
@@ -152,11 +151,11 @@ class _Calls:
             # Sequences (or images) have independent scores, so squaring each alone leaves out only terms that average
             # to zero. Where the layout hides them, the batch counts as one: noisier, but still unbiased.
             is_plain = all(gradient.ndim > 1 and len(gradient) == self.sequences for gradient, _ in self.arrived)
-            gradient, met = (
+            gradient, input_summary = (
                 _join([tensor.reshape(self.sequences if is_plain else 1, -1, tensor.shape[-1]) for tensor in tensors])
                 for tensors in zip(*self.arrived, strict=True)
             )
-            self.total, self.arrived = self.errors.square(gradient.float(), met), []
+            self.total, self.arrived = self.errors.squared_gradients(gradient.float(), input_summary), []
         return self.total
 
 
@@ -230,11 +229,11 @@ def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dic
         own = by_module[module]
         call = calls.setdefault(own, _Calls(own, batch.size))
         call.count += 1
-        return gradients.watch(output, partial(call.add, module, own.meet(module, x, output)))
+        return gradients.watch(output, partial(call.add, module, own.summarize_input(module, x, output)))
 
     with ExitStack() as cleanup:
         for module in by_module:
-            cleanup.callback(module.register_forward_hook(watch, with_kwargs=True).remove)
+            cleanup.enter_context(module.register_forward_hook(watch, with_kwargs=True))
         for batch in track(calibration.batches if errors else [], "Measuring each layer's effect on the output"):
             predictions += gradients.run(batch)
             for own, call in calls.items():

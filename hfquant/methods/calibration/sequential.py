@@ -22,7 +22,7 @@ from hfquant.methods.calibration.batches import Calibration, observable, work_de
 from hfquant.methods.calibration.experts import is_routed, routed_hessians
 from hfquant.methods.calibration.hessian import HessianCache, LayerInput, correct_drift
 from hfquant.methods.calibration.repeated import find_repeated, hessians_over_all_calls
-from hfquant.methods.calibration.runner import Runner, pausing_at, started
+from hfquant.methods.calibration.runner import BatchRunner, pausing_at, started
 from hfquant.methods.calibration.torch_state import without_autocast
 
 KERNEL_PAYS_FROM = 256 * 256  # weights. For fewer, dispatching to an integer kernel costs more than it saves
@@ -97,11 +97,13 @@ def _encode_sequentially(
         yield job, _encode(job, None)
 
 
-def _inputs(runners: list[Runner]) -> list[LayerInput]:
+def _inputs(runners: list[BatchRunner]) -> list[LayerInput]:
     return [runner.waiting for runner in runners if runner.waiting]
 
 
-def _pass_finished_layers(runners: list[Runner], due: Job, job_of: dict[nn.Module, Job], pending: set[str]) -> None:
+def _pass_finished_layers(
+    runners: list[BatchRunner], due: Job, job_of: dict[nn.Module, Job], pending: set[str]
+) -> None:
     """A float runner that took another branch than its quantized twin must not wait at a layer that is done."""
     for runner in runners:
         while runner.waiting and (job := job_of[runner.waiting.module]) is not due and job.weight.name not in pending:

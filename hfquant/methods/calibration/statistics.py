@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from hfquant.common.progress import track
 from hfquant.errors import InputError
 from hfquant.layers.convolution import patches
-from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.batches import Calibration, with_batch_axis
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.clipping import Distribution
 from hfquant.tasks import Batch
@@ -110,7 +110,7 @@ def _samples(module: nn.Module, x: Tensor, batch: Batch, by_channel: bool) -> It
     if not by_channel:
         yield from x.reshape(len(x) if x.ndim > 1 else 1, 1, -1)
     elif isinstance(module, nn.Conv1d | nn.Conv2d):
-        yield from (x if x.ndim > len(module.kernel_size) + 1 else x[None]).flatten(2)
+        yield from with_batch_axis(module, x).flatten(2)
     elif masks := [mask for mask in batch.masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]:
         yield from (rows[real].T for rows, real in zip(x.view(*masks[0].shape, -1), masks[0].to(x.device), strict=True))
     else:
@@ -143,7 +143,7 @@ def observe(
         for place in places:
             for module in set(map(calibration.model.get_submodule, [place[0], *(tied or {}).get(place, ())])):
                 register = module.register_forward_pre_hook if place[1] == "input" else module.register_forward_hook
-                cleanup.callback(register(partial(watch, place), with_kwargs=True).remove)
+                cleanup.enter_context(register(partial(watch, place), with_kwargs=True))
         stage = "first_pass"
         for batch in track(calibration.batches, "Finding the ranges of the activations"):
             calibration.run(batch)

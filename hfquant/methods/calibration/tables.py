@@ -15,11 +15,15 @@ from hfquant.methods.calibration.batches import work_device
 from hfquant.methods.calibration.torch_state import without_autocast
 
 
+def is_plain_lookup(embedding: nn.Module) -> bool:
+    """Whether an embedding takes ids and returns their rows, at most scaled. OPT's positions take a mask instead."""
+    return type(embedding).forward is nn.Embedding.forward or hasattr(embedding, "embed_scale")
+
+
 def is_only_looked_up(weight: Weight) -> bool:
-    """Other subclasses of nn.Embedding than those that scale their rows may return anything."""
-    module = weight.uses[0].module
-    returns_rows = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
-    return weight.kinds == {"embedding"} and weight.uses[0].parameter == "weight" and returns_rows
+    """Whether the weight is a plain embedding table that no linear layer, such as a tied head, also uses."""
+    use = weight.uses[0]
+    return weight.kinds == {"embedding"} and use.parameter == "weight" and is_plain_lookup(use.module)
 
 
 @without_autocast()

@@ -82,17 +82,17 @@ static void check_take_tokens(int set, int64_t batch, int64_t length, int64_t wi
 
 static void check_rope(int set, int64_t batch, int64_t length, int64_t heads, int64_t half) {
     enum { POSITIONS, X, Y, ANGLES };
-    const int64_t depth = 2 * half + rand() % 2 * between(1, 9), width = heads * depth;
+    const int64_t head_dim = 2 * half + rand() % 2 * between(1, 9), width = heads * head_dim;
     ARRAY(int64_t, positions, length, between(0, 30000));
     ARRAY(float, frequencies, half, pow(10000, -(double)i / half));
     ARRAY(float, x, batch * length * width, within(1));
     ARRAY(float, y, batch * length * width, NAN);
     const Tensor tensors[] = {{positions, 1, length, 1}, {x, batch, length, width}, {y, batch, length, width}, {NULL, 1, length, 2 * half}};
     const Angles angles = {.frequencies = frequencies, .positions = POSITIONS, .y = ANGLES, .gain = 0.5};
-    const Rope rope = {.x = X, .angles = ANGLES, .y = Y, .depth = depth};
+    const Rope rope = {.x = X, .angles = ANGLES, .y = Y, .head_dim = head_dim};
     EXPECT(!run_steps(set, (Step[]){{angles_op, 0, &angles}, {rope_op, 1, &rope}}, 2, tensors, COUNT(tensors), 1));
     for (int64_t i = 0; i < batch * length * width; i++) {
-        const int64_t d = i % depth;
+        const int64_t d = i % head_dim;
         const float angle = (float)positions[i / width % length] * frequencies[d % half]; /* in float32, as torch has it */
         const double turned = d >= 2 * half ? x[i] : 0.5 * (x[i] * cos(angle) + (d < half ? -x[i + half] : x[i - half]) * sin(angle));
         EXPECT(is_near(y[i], turned, 1e-6));

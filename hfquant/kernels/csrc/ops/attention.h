@@ -11,17 +11,17 @@ enum { BLOCK_VECTORS = KEY_BLOCK / WIDTH };
 
 typedef struct {
     float *keys, *values;
-    int64_t depth, padded_depth;
+    int64_t head_dim, padded_dim;
     int64_t next; /* bytes to the next head */
 } Head;
 
-INLINE Head head_in_cache(const KeyValues *memory, const Thread *thread, int64_t item, int64_t head) {
-    const Tensor *cache = thread->tensors + memory->cache;
-    const int64_t padded_depth = round_up(memory->depth, KEY_BLOCK);
-    const int64_t size = round_up(cache->length, KEY_BLOCK) * padded_depth;
-    const int64_t all_heads = cache->batch * memory->heads;
-    float *keys = (float *)cache->data + (2 * memory->layer * all_heads + item * memory->heads + head) * size;
-    return (Head){keys, keys + all_heads * size, memory->depth, padded_depth, size * sizeof(float)};
+INLINE Head head_in_cache(const KVCacheLayer *kv, const Thread *thread, int64_t item, int64_t head) {
+    const Tensor *cache = thread->tensors + kv->cache;
+    const int64_t padded_dim = round_up(kv->head_dim, KEY_BLOCK);
+    const int64_t size = round_up(cache->length, KEY_BLOCK) * padded_dim;
+    const int64_t all_heads = cache->batch * kv->kv_heads;
+    float *keys = (float *)cache->data + (2 * kv->layer * all_heads + item * kv->kv_heads + head) * size;
+    return (Head){keys, keys + all_heads * size, kv->head_dim, padded_dim, size * sizeof(float)};
 }
 
 /* ---- Storing ---- */
@@ -30,44 +30,44 @@ INLINE Head head_in_cache(const KeyValues *memory, const Thread *thread, int64_t
 INLINE void store_block(Head head, int64_t position, int count, const float *keys, const float *values,
                         int64_t stride) {
     const int lane = position % KEY_BLOCK;
-    float *block = head.keys + (position - lane) * head.padded_depth;
+    float *block = head.keys + (position - lane) * head.padded_dim;
     for (int t = 0; t < count; t++)
-        for (int64_t d = 0; d < head.padded_depth; d += WIDTH) {
-            const Floats v = d < head.depth ? load_up_to(values + t * stride + d, head.depth - d) : spread(0);
-            store(head.values + (position + t) * head.padded_depth + d, v);
+        for (int64_t d = 0; d < head.padded_dim; d += WIDTH) {
+            const Floats v = d < head.head_dim ? load_up_to(values + t * stride + d, head.head_dim - d) : spread(0);
+            store(head.values + (position + t) * head.padded_dim + d, v);
             /* The next task is usually the next head. */
-            prefetch_to_write(head.values + (position + t) * head.padded_depth + d, head.next);
-            prefetch_to_write(block + t * head.padded_depth + d, head.next);
-            prefetch(values + t * stride + d, head.depth * sizeof(float));
-            prefetch(keys + t * stride + d, head.depth * sizeof(float));
+            prefetch_to_write(head.values + (position + t) * head.padded_dim + d, head.next);
+            prefetch_to_write(block + t * head.padded_dim + d, head.next);
+            prefetch(values + t * stride + d, head.head_dim * sizeof(float));
+            prefetch(keys + t * stride + d, head.head_dim * sizeof(float));
         }
     if (lane) { /* the block holds earlier keys */
         for (int t = 0; t < count; t++)
-            for (int64_t d = 0; d < head.depth; d++) block[d * KEY_BLOCK + lane + t] = keys[t * stride + d];
+            for (int64_t d = 0; d < head.head_dim; d++) block[d * KEY_BLOCK + lane + t] = keys[t * stride + d];
         return;
     }
     for (int first = 0; first < KEY_BLOCK; first += WIDTH)
-        for (int64_t d = 0; d < head.depth; d += WIDTH) {
+        for (int64_t d = 0; d < head.head_dim; d += WIDTH) {
             Floats v[WIDTH];
             UNROLL for (int t = 0; t < WIDTH; t++)
-                v[t] = first + t < count ? load_up_to(keys + (first + t) * stride + d, head.depth - d) : spread(0);
+                v[t] = first + t < count ? load_up_to(keys + (first + t) * stride + d, head.head_dim - d) : spread(0);
             transpose(v);
             UNROLL for (int i = 0; i < WIDTH; i++) store(block + (d + i) * KEY_BLOCK + first, v[i]);
         }
 }
 
-TARGET static void store_keys(const void *arguments, const Thread *thread) {
-    const StoreKeys *op = arguments;
+TARGET static void store_kv(const void *arguments, const Thread *thread) {
+    const StoreKV *op = arguments;
     const Tensor *keys = thread->tensors + op->keys;
-    const int64_t end = thread->tensors[op->memory.mask].length, past = end - keys->length, heads = op->memory.heads;
+    const int64_t end = thread->tensors[op->kv.mask].length, past = end - keys->length, heads = op->kv.kv_heads;
     const int64_t blocks = ceil_div(end, KEY_BLOCK) - past / KEY_BLOCK;
     const Range mine = share_of(thread, keys->batch * blocks * heads);
     for (int64_t task = mine.first; task < mine.end; task++) {
         const int64_t item = task / heads / blocks, head = task % heads;
         const int64_t block = past / KEY_BLOCK + task / heads % blocks;
         const int64_t first = larger(past, block * KEY_BLOCK), count = smaller(end, (block + 1) * KEY_BLOCK) - first;
-        const int64_t at = (item * keys->length + first - past) * keys->width + head * op->memory.depth;
-        store_block(head_in_cache(&op->memory, thread, item, head), first, count, (float *)keys->data + at,
+        const int64_t at = (item * keys->length + first - past) * keys->width + head * op->kv.head_dim;
+        store_block(head_in_cache(&op->kv, thread, item, head), first, count, (float *)keys->data + at,
                     (float *)data_of(thread, op->values) + at, keys->width);
     }
 }
@@ -89,9 +89,9 @@ INLINE void score_tile(int rows, int vectors, const Queries *q, int first, Head 
     int64_t places[FLOAT_VECTORS];
     Floats sums[FLOAT_ROWS][FLOAT_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++)
-        places[j] = j / BLOCK_VECTORS * KEY_BLOCK * head.padded_depth + j % BLOCK_VECTORS * WIDTH;
-    multiply_floats(rows, vectors, q->queries + first, head.keys + key * head.padded_depth, KEY_BLOCK, places,
-                    head.depth, sums);
+        places[j] = j / BLOCK_VECTORS * KEY_BLOCK * head.padded_dim + j % BLOCK_VECTORS * WIDTH;
+    multiply_floats(rows, vectors, q->queries + first, head.keys + key * head.padded_dim, KEY_BLOCK, places,
+                    head.head_dim, sums);
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int j = 0; j < vectors; j++) store(q->scores[first + r] + key + j * WIDTH, sums[r][j]);
 }
@@ -145,23 +145,23 @@ INLINE float exponentiate(const Attention *op, float *scores, Range keys, Range 
 
 INLINE void mix_tile(int rows, int vectors, const Queries *q, int first, Head head, Range keys, int64_t d) {
     const int64_t places[] = {0, WIDTH, 2 * WIDTH, 3 * WIDTH};
-    const float *shares[FLOAT_ROWS];
+    const float *weights[FLOAT_ROWS];
     Floats sums[FLOAT_ROWS][FLOAT_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) shares[r] = q->scores[first + r] + keys.first;
-    multiply_floats(rows, vectors, shares, head.values + keys.first * head.padded_depth + d, head.padded_depth, places,
+    UNROLL for (int r = 0; r < rows; r++) weights[r] = q->scores[first + r] + keys.first;
+    multiply_floats(rows, vectors, weights, head.values + keys.first * head.padded_dim + d, head.padded_dim, places,
                     keys.end - keys.first, sums);
     UNROLL for (int r = 0; r < rows; r++) {
         const float gain = q->totals[first + r] == 0 ? 0 : 1 / q->totals[first + r];
         UNROLL for (int j = 0; j < vectors; j++)
-            if (d + j * WIDTH < head.depth)
-                store_up_to(q->results[first + r] + d + j * WIDTH, sums[r][j] * gain, head.depth - d - j * WIDTH);
+            if (d + j * WIDTH < head.head_dim)
+                store_up_to(q->results[first + r] + d + j * WIDTH, sums[r][j] * gain, head.head_dim - d - j * WIDTH);
     }
 }
 
 TARGET static void mix_values(const Queries *q, Head head, Range keys) {
     for (int first = 0; first < q->count; first += FLOAT_ROWS)
-        for (int64_t d = 0, span; d < head.depth; d += span) {
-            const int64_t left = head.padded_depth - d;
+        for (int64_t d = 0, span; d < head.head_dim; d += span) {
+            const int64_t left = head.padded_dim - d;
             span = left >= FLOAT_VECTORS * WIDTH ? FLOAT_VECTORS * WIDTH : left >= 2 * WIDTH ? 2 * WIDTH : WIDTH;
 #define MIX_WIDE(n) mix_tile(n, FLOAT_VECTORS, q, first, head, keys, d)
 #define MIX_TWO(n) mix_tile(n, 2, q, first, head, keys, d)
@@ -187,10 +187,10 @@ INLINE Range unmasked(const Tensor *mask, int64_t item, const int64_t **holes) {
 }
 
 /* `rows` counts positions and, within each, the heads that share this one's keys. */
-TARGET static void attend(const Attention *op, const Thread *thread, int64_t item, int64_t key_head, Range rows) {
-    const Tensor *queries = thread->tensors + op->queries, *mask = thread->tensors + op->memory.mask;
-    const Head head = head_in_cache(&op->memory, thread, item, key_head);
-    const int sharing = queries->width / head.depth / op->memory.heads;
+TARGET static void attend(const Attention *op, const Thread *thread, int64_t item, int64_t kv_head, Range rows) {
+    const Tensor *queries = thread->tensors + op->queries, *mask = thread->tensors + op->kv.mask;
+    const Head head = head_in_cache(&op->kv, thread, item, kv_head);
+    const int group_size = queries->width / head.head_dim / op->kv.kv_heads;
     const int64_t *holes;
     const Range shown = unmasked(mask, item, &holes);
 
@@ -198,9 +198,9 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
     const float *biases[QUERY_BLOCK];
     Range keys = {mask->length, 0}; /* that any of the queries sees */
     q.count = rows.end - rows.first;
-    for (int r = 0, token = rows.first / sharing, member = rows.first % sharing; r < q.count; r++) {
-        const int64_t query_head = key_head * sharing + member, position = mask->length - queries->length + token;
-        const int64_t at = (item * queries->length + token) * queries->width + query_head * head.depth;
+    for (int r = 0, token = rows.first / group_size, member = rows.first % group_size; r < q.count; r++) {
+        const int64_t query_head = kv_head * group_size + member, position = mask->length - queries->length + token;
+        const int64_t at = (item * queries->length + token) * queries->width + query_head * head.head_dim;
         q.queries[r] = (float *)queries->data + at, q.results[r] = (float *)data_of(thread, op->y) + at;
         q.scores[r] = (float *)thread->scratch + r * round_up(mask->length, KEY_BLOCK);
         q.seen[r] = (Range){larger(shown.first, position - op->before), smaller(shown.end, position + op->after + 1)};
@@ -208,7 +208,7 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
             keys = (Range){smaller(keys.first, q.seen[r].first), larger(keys.end, q.seen[r].end)};
         const int64_t span = op->bias == NONE ? 0 : thread->tensors[op->bias].length;
         biases[r] = span ? (float *)data_of(thread, op->bias) + query_head * span + span / 2 - position : NULL;
-        if (++member == sharing) member = 0, token++;
+        if (++member == group_size) member = 0, token++;
     }
     if (keys.first >= keys.end) keys = (Range){0, 0};
     const Range blocks = {keys.first / KEY_BLOCK * KEY_BLOCK, round_up(keys.end, KEY_BLOCK)};
@@ -227,11 +227,11 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
 TARGET static void attention(const void *arguments, const Thread *thread) {
     const Attention *op = arguments;
     const Tensor *queries = thread->tensors + op->queries;
-    const int64_t heads = op->memory.heads, rows = queries->length * queries->width / op->memory.depth / heads;
+    const int64_t heads = op->kv.kv_heads, rows = queries->length * queries->width / op->kv.head_dim / heads;
     /* With more threads than heads of keys, as in decode, the heads that share keys are dealt out too. */
     const int64_t block = smaller(QUERY_BLOCK, ceil_div(rows, larger(1, thread->count / (queries->batch * heads))));
     const int64_t blocks = ceil_div(rows, block), tasks = queries->batch * heads * blocks;
-    const int is_small = rows * thread->tensors[op->memory.mask].length < 4096; /* too small to pay for take_task */
+    const int is_small = rows * thread->tensors[op->kv.mask].length < 4096; /* too small to pay for take_task */
     const Range mine = is_small ? share_of(thread, tasks) : (Range){take_task(thread), tasks};
     for (int64_t task = mine.first; task < mine.end; task = is_small ? task + 1 : take_task(thread)) {
         const int64_t first = (blocks - 1 - task % blocks) * block; /* under a causal mask, the longest first */

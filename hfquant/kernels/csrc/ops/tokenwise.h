@@ -135,13 +135,14 @@ TARGET static void angles(const void *arguments, const Thread *thread) {
 
 TARGET static void rope(const void *arguments, const Thread *thread) {
     const Rope *op = arguments;
-    const int64_t half = thread->tensors[op->angles].width / 2, width = thread->tensors[op->x].width, depth = op->depth;
+    const int64_t half = thread->tensors[op->angles].width / 2, width = thread->tensors[op->x].width;
+    const int64_t head_dim = op->head_dim;
     const Range mine = share_of(thread, tokens_in(thread->tensors + op->x));
     for (int64_t t = mine.first; t < mine.end; t++) {
         const float *cosines = token_of(thread, op->angles, t);
         const float *x = token_of(thread, op->x, t);
         float *y = token_of(thread, op->y, t);
-        for (int64_t head = 0; head < width; head += depth, x += depth, y += depth) {
+        for (int64_t head = 0; head < width; head += head_dim, x += head_dim, y += head_dim) {
             for (int64_t i = 0; i < half; i += WIDTH) {
                 const Floats a = load_up_to(x + i, half - i), b = load_up_to(x + half + i, half - i);
                 const Floats cosine = load_up_to(cosines + i, half - i);
@@ -149,7 +150,7 @@ TARGET static void rope(const void *arguments, const Thread *thread) {
                 store_up_to(y + i, a * cosine - b * sine, half - i);
                 store_up_to(y + half + i, b * cosine + a * sine, half - i);
             }
-            for (int64_t i = 2 * half; i < depth; i++) y[i] = x[i];
+            for (int64_t i = 2 * half; i < head_dim; i++) y[i] = x[i];
         }
     }
 }
