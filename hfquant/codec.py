@@ -160,13 +160,13 @@ class EmbeddingCodec:
         return _like(np.minimum(low + (unsigned.astype(np.float32) + 0.5) * steps, high), codes)
 
     def _grid(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The low ends, high ends and steps of the first `width` dimensions."""
+        """Returns the low ends, high ends and steps of the first `width` dimensions."""
         low, high = self.ranges[:, :width]
         steps = (high - low) / 255
         return low, high, np.where(steps == 0, np.float32(1), steps)
 
     def _refuse_renormalized(self, values: np.ndarray) -> None:
-        """A cut of a tenth or more leaves no vector at length 1, even to bfloat16's precision, except by chance."""
+        """Raises for vectors that were normalised after truncation: those of length 1 with a tenth or more cut off."""
         width = values.shape[-1]
         if not values.size or width > 0.9 * self.ranges.shape[1]:
             return
@@ -188,7 +188,7 @@ class EmbeddingCodec:
 
 
 def fit_ranges(vectors: torch.Tensor, percentile: float) -> tuple[list[float], list[float]]:
-    """Each dimension's low and high percentile, as the shortest decimals that give back the same float32."""
+    """Returns each dimension's low and high percentile, as the shortest decimals that give back the same float32."""
     low, high = np.percentile(_as_numpy(vectors), [100 - percentile, percentile], axis=0).astype(np.float32)
     return [float(str(value)) for value in low], [float(str(value)) for value in high]
 

@@ -59,7 +59,7 @@ class Stored:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def pieces(self) -> Iterator[Tensor]:
-        """The whole tensor, or for a large one, consecutive ranges of its first axis."""
+        """Yields the whole tensor, or for a large one, consecutive ranges of its first axis."""
         if self.nbytes <= PIECE_BYTES:
             yield self.load()
             return
@@ -91,7 +91,7 @@ def stays_inside(name: object) -> bool:
 
 
 def sentence_modules(folder: Path) -> list[tuple[str, str]]:
-    """The class name and the subfolder of each sentence-transformers module."""
+    """Returns the class name and the subfolder of each sentence-transformers module."""
     modules = read_json(folder / "modules.json", list) if (folder / "modules.json").is_file() else []
     for module in modules:
         if not isinstance(module, dict) or not stays_inside(module.get("path", "")):
@@ -169,7 +169,7 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
 
 @lru_cache(maxsize=1)
 def _unpickle(path: Path, mappable: bool, modified_ns: int) -> dict[str, Tensor]:
-    """`identity` is the file's modification time. It is only part of the cache key, so a changed file is read again."""
+    """Loads a pickled state dict. `modified_ns` is only part of the cache key, so that a changed file is read again."""
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError):

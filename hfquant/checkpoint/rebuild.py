@@ -95,7 +95,7 @@ def finish_loading(model: nn.Module) -> None:
 
 
 def state_to_save(model: nn.Module, manifest: Manifest) -> tuple[dict[str, torch.Tensor], Manifest]:
-    """The state dict and the manifest to save for a model in its present state.
+    """Returns the state dict and the manifest to save for a model in its present state.
 
     Tied tensors appear once, and each quantized weight's own name holds a guard (see `writer.GUARD`).
     """

@@ -43,9 +43,9 @@ def check_floats(tensors: dict[str, Stored], parameters: Container[str]) -> None
 
 
 def first_not_finite(tensors: dict[str, Stored], parameters: Container[str]) -> str | None:
-    """Finds NaN anywhere, and infinity in `parameters`, except for the -inf with which a bias bans an output.
+    """Returns the name of the first tensor with a NaN, or of `parameters` with an infinity, or None.
 
-    Buffers such as attention masks hold infinities by design.
+    A bias may hold -inf, to ban an output. Buffers such as attention masks hold infinities by design.
     """
     for name, stored in tensors.items():
         for piece in stored.pieces() if stored.dtype.is_floating_point and 0 not in stored.shape else ():

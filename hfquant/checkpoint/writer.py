@@ -41,7 +41,7 @@ def plan_shards(slots: dict[str, Slot]) -> dict[str, dict[str, Slot]]:
 
 
 def plan_header(slots: dict[str, Slot]) -> tuple[bytes, dict[str, int]]:
-    """A shard's header, and each tensor's offset in the file. Wider dtypes go first, which keeps all aligned."""
+    """Returns a shard's header, and each tensor's offset in the file. Wider dtypes go first, for alignment."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for name, slot in sorted(slots.items(), key=lambda item: (-item[1].dtype.itemsize, item[1].nbytes % 64 > 0)):
@@ -54,7 +54,7 @@ def plan_header(slots: dict[str, Slot]) -> tuple[bytes, dict[str, int]]:
 
 
 def file_bytes(slots: dict[str, Slot]) -> int:
-    """The exact size of the files that would hold these tensors."""
+    """Returns the exact size of the safetensors files that would hold these tensors."""
     headers = sum(len(plan_header(shard)[0]) for shard in plan_shards(slots).values())
     return headers + sum(slot.nbytes for slot in slots.values())
 

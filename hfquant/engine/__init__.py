@@ -1,12 +1,13 @@
-"""Runs a whole forward pass or decode step in one call into C, for the models that it can prove it understands.
+"""Runs a whole forward pass or decode step in one call into C, for models that are as transformers builds them.
 
-A call passes through these, in order:
+Any other model, or call, runs on the plain layers: transformers' own code over the modules of `hfquant.layers`.
+A call passes through these modules, in order:
 
-    attach         gives a model the stand-ins for its `forward` and its `generate`
+    attach         replaces one model's `forward` and `generate` with stand-ins that call the engine
     generate       a lean loop for greedy and sampled decoding
     forward        takes a call to the engine, or hands it to the model's own code
-    understanding  the proof: the model is as transformers builds it, and nothing in it is patched or hooked
-    snapshot       notices, at every call, that something has changed since that proof
+    understanding  checks that the model is as transformers builds it, and that nothing in it is patched or hooked
+    snapshot       notices, at every call, whether the model has changed since that check
     families/      for each kind of model, its layers as ops
     cache          the KV cache, inside transformers' DynamicCache
     graph          collects ops; `passes` orders them and plans their buffers; `program` runs them

@@ -17,6 +17,7 @@ BY_CLASS = {
 
 
 def activation_of(module: object) -> str | None:
+    """Returns the engine's name for an activation module, or None for the identity."""
     if type(module) is nn.GELU:
         return "gelu_tanh" if module.approximate == "tanh" else "gelu"
     if (name := type(module).__name__) not in BY_CLASS:

@@ -1,5 +1,8 @@
-"""Gives a model the engine, and takes it away. Only the model object changes: it gets attributes that stand in for a
-few of its methods, as with accelerate's hooks. Its class stays as it is."""
+"""Attaches the engine to a model, and detaches it.
+
+The model's class stays as it is. The instance gets attributes that stand in for a few methods, as with accelerate's
+hooks.
+"""
 
 import os
 from typing import Any
@@ -15,7 +18,7 @@ from hfquant.engine.suppression import EngineProcessors
 
 
 def attach_engine(model: nn.Module) -> None:
-    """Gives the engine to each transformers model inside `model` that has a family, unless HFQUANT_FUSE is 0."""
+    """Attaches the engine to each supported transformers model inside `model`, unless HFQUANT_FUSE is 0."""
     if os.environ.get("HFQUANT_FUSE") == "0":
         return
     if any(parameter.is_cuda for parameter in model.parameters()):
@@ -36,7 +39,7 @@ def detach_engine(model: nn.Module) -> None:
 
 
 class Replicate(StandIn):
-    """DataParallel copies a module's attributes to each GPU, where the stand-ins would lead back to the first."""
+    """Keeps the stand-ins off DataParallel's replicas, where they would still call the original model."""
 
     method = "_replicate_for_data_parallel"
 
@@ -47,7 +50,7 @@ class Replicate(StandIn):
 
 
 class Reduce(StandIn):
-    """`copy.copy` and pickle call this. Each stand-in is bound to one model, so a copy gets stand-ins of its own."""
+    """Gives a copied or unpickled model stand-ins of its own, since each stand-in is bound to one model."""
 
     method = "__reduce_ex__"
 

@@ -1,9 +1,9 @@
-"""The engine's KV cache, which lives inside an ordinary `DynamicCache`.
+"""The engine's KV cache, `KVCache`, which lives inside transformers' ordinary `DynamicCache`.
 
 The engine keeps the keys and values of all layers in one tensor, in the layout that ops.h describes, and appends in
-place. While it does, each layer of the DynamicCache is *held*: it knows its length, and has no tensors of its own. The
-moment that anything else touches a layer's keys or values, the layer copies them out and is an ordinary one again. At
-its next call the engine copies them back in. So cropping, reordering, copying and the plain layers all work unchanged.
+place. While it does, each layer of the DynamicCache is *held*: the layer knows its length, and has no tensors of its
+own. When other code touches a held layer's keys or values, the layer copies them out and is ordinary again. The engine
+copies them back in at its next call. So cropping, reordering, copying and the plain layers all work unchanged.
 """
 
 import threading
@@ -25,7 +25,7 @@ _RELEASING = threading.Lock()  # several requests may copy one prompt's cache at
 
 
 class KVCache:
-    """The keys and values of every layer, up to `length`."""
+    """Holds every layer's keys and values for the first `length` tokens. `windows` has each layer's sliding window."""
 
     def __init__(self, windows: Sequence[int | None], batch: int, kv_heads: int, head_dim: int) -> None:
         self.windows, self.batch, self.kv_heads, self.head_dim = self.geometry = windows, batch, kv_heads, head_dim
@@ -37,7 +37,7 @@ class KVCache:
         self.sizes = Sizes(batch, 0, self.data)
 
     def reserve(self, length: int) -> Sizes:
-        """The program's input, with room for `length` tokens."""
+        """Grows the cache to hold at least `length` tokens, and returns it as an input for a program."""
         if length > self.sizes.length:
             needed, used = ceil_div(length, KEY_BLOCK), ceil_div(self.length, KEY_BLOCK)
             blocks = needed + max(SPARE_BLOCKS, used // 2)
@@ -48,19 +48,19 @@ class KVCache:
         return self.sizes
 
     def read(self, layer: int, first: int) -> tuple[Tensor, Tensor]:
-        """Copies of the keys and values from position `first`, as [batch, heads, tokens, head_dim]."""
+        """Returns copies of a layer's keys and values from position `first`, as [batch, kv_heads, tokens, head_dim]."""
         keys, values = self._blocks(layer)
         keys, values = (x.flatten(2, 3)[:, :, first : self.length, : self.head_dim] for x in (keys, values))
         return keys.clone(memory_format=torch.contiguous_format), values.clone(memory_format=torch.contiguous_format)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """The last tokens before `length`. A sliding window has forgotten those before them, which become zeros."""
+        """Stores a layer's last tokens before `length`. Earlier ones, which a sliding window dropped, become zeros."""
         for blocks, x in zip(self._blocks(layer), (keys, values), strict=True):
             margins = (0, blocks.shape[4] - self.head_dim, self.length - x.shape[2], -self.length % KEY_BLOCK)
             blocks.copy_(torch.nn.functional.pad(x, margins).unflatten(2, (-1, KEY_BLOCK)))
 
     def _blocks(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Views of [batch, heads, blocks in use, KEY_BLOCK, padded_dim]."""
+        """Returns views of a layer's keys and values, as [batch, kv_heads, blocks in use, KEY_BLOCK, padded_dim]."""
         keys, values = self.data[layer, ..., : ceil_div(self.length, KEY_BLOCK), :]
         return keys.unflatten(3, (-1, KEY_BLOCK)).mT, values.unflatten(3, (KEY_BLOCK, -1))
 
@@ -86,13 +86,13 @@ def _after_release(name: str) -> property:
 
 
 class _Held(DynamicLayer):
-    """Mixed into the class of a layer while the engine holds its tensors."""
+    """The base of a DynamicCache layer whose keys and values are in the engine's KVCache."""
 
     ordinary_class: type
     held_names: tuple[str, ...] = ("kv_cache", "index", "first")
     kv_cache: KVCache
     index: int
-    first: int  # the earliest position that the store knows
+    first: int  # the earliest position whose keys the KVCache has
 
     keys, values = _after_release("keys"), _after_release("values")
 
@@ -117,7 +117,7 @@ HELD = {DynamicLayer: HeldLayer, DynamicSlidingWindowLayer: HeldSlidingWindowLay
 
 
 def open_kv_cache(cache: Any, windows: Sequence[int | None], batch: int, kv_heads: int, head_dim: int) -> KVCache:
-    """The store with this cache's contents. `windows` has each layer's sliding window. The cache is not yet changed."""
+    """Returns the KVCache that holds a DynamicCache's contents, or a new copy of them. `commit` links the two."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         raise UnsupportedError(f"its cache is a {type(cache).__name__}, and not a plain DynamicCache")
     layers = cache.layers
@@ -152,7 +152,7 @@ def _fill_from(cache: DynamicCache, windows: Sequence[int | None], kv_cache: KVC
 
 
 def commit(cache: DynamicCache, kv_cache: KVCache, length: int) -> None:
-    """After a program has appended to the store: sets its length, and has the cache's layers stand for it."""
+    """Records that a program has filled `kv_cache` up to `length`, and makes the layers of `cache` held ones."""
     past, kv_cache.length = kv_cache.length, length
     cache.layers += [DynamicLayer() for _ in range(len(kv_cache.windows) - len(cache.layers))]
     if isinstance(cache.layers[0], _Held):

@@ -1,4 +1,4 @@
-"""How any part of the engine declines."""
+"""The exceptions with which the engine declines a model or a call."""
 
 
 class UnsupportedError(Exception):
@@ -6,4 +6,4 @@ class UnsupportedError(Exception):
 
 
 class HookedError(UnsupportedError):
-    """A module has a hook. Unlike other changes to a model, that is often undone after one call."""
+    """A module has a hook. This has its own class because a hook is often removed again after one call."""

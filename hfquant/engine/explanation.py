@@ -1,4 +1,4 @@
-"""`hfquant.explain`."""
+"""Implements `hfquant.explain`, which says whether a model runs in the engine, and if not, why."""
 
 import os
 from typing import NamedTuple

@@ -19,17 +19,17 @@ _probing = ContextVar("probing", default=False)
 
 
 class Verdict(NamedTuple):
-    """Holds for as long as its snapshot does."""
+    """The result of examining a model: a runner, or the reason for a refusal. It is valid while `snapshot` holds."""
 
     snapshot: Snapshot
     runner: Runner | None
-    arguments: frozenset[str] = frozenset()  # that the runner takes
+    arguments: frozenset[str] = frozenset()  # the names of the arguments that the runner takes
     refusal: str = ""
     is_hooked: bool = False  # whether a hook is the cause of the refusal
 
 
 class StandIn:
-    """Takes the place of a method on one model. To code that inspects it, it looks like that method."""
+    """Takes the place of a method on one model, and looks like that method to code that inspects it."""
 
     # accelerate copies the `__dict__` of a method that it wraps, so the state is kept out of that.
     __slots__ = ("__dict__", "__weakref__", "model")
@@ -50,7 +50,7 @@ class StandIn:
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        """The constructor's arguments after the model. A copy starts from these alone, and builds its own runner."""
+        """The constructor's arguments after the model, from which a copy of the model rebuilds this stand-in."""
         return ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ class StandIn:
 
 
 class EngineForward(StandIn):
-    """A model's `forward`. The runner is built at the first call, and again after any change to the model."""
+    """Stands in for a model's `forward`. It builds a runner at the first call, and after any change to the model."""
 
     __slots__ = ("_before_hooks", "_has_warned", "_lock", "last_refusal", "settings", "verdict")
     method = "forward"
@@ -66,7 +66,7 @@ class EngineForward(StandIn):
     def __init__(self, model: PreTrainedModel, settings: dict[str, Any]) -> None:
         self.model, self.settings = model, settings
         self.verdict: Verdict | None = None
-        self._before_hooks: Verdict | None = None  # it holds again once the hooks are removed
+        self._before_hooks: Verdict | None = None  # the last good verdict, to reuse once hooks are removed
         self.last_refusal: str | None = None  # why the latest call took the plain layers, if it did
         self._lock, self._has_warned = threading.Lock(), False
 
@@ -85,7 +85,7 @@ class EngineForward(StandIn):
             self._require_inference()
         except UnsupportedError:
             if self.verdict is not None and not self.verdict.snapshot.holds():
-                self.verdict = self._before_hooks = None  # or they would keep replaced weights in memory
+                self.verdict = self._before_hooks = None  # a stale verdict would keep replaced weights in memory
             raise
         verdict = self.current_verdict()
         if verdict.runner is None:
@@ -110,10 +110,10 @@ class EngineForward(StandIn):
             raise UnsupportedError("gradients are on: call it under torch.no_grad()")
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that are not None."""
+        """Returns the call's arguments that are not None, by name."""
         named = dict(zip(self._positional_names(), args, strict=False)) if args else {}
         if len(named) < len(args) or named.keys() & kwargs.keys():
-            raise UnsupportedError("its arguments do not fit")  # and the model's own code says how
+            raise UnsupportedError("its arguments do not fit")  # the model's own code then raises the usual error
         named = {name: value for name, value in (named | kwargs).items() if value is not None}
         if "past_key_values" in named and "cache" not in named:
             named["cache"] = named.pop("past_key_values")
@@ -143,7 +143,7 @@ class EngineForward(StandIn):
         return verdict
 
     def _next_verdict(self) -> Verdict:
-        """Programs often add a hook for one call, and an examination costs as much as many calls."""
+        """Examines the model, or reuses the verdict from before a temporary hook, since an examination is slow."""
         earlier = self.verdict if self.verdict and self.verdict.runner else self._before_hooks
         verdict = earlier if earlier and earlier.snapshot.holds() else self._examine()
         self._before_hooks = earlier if verdict.is_hooked else None

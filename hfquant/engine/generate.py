@@ -37,10 +37,12 @@ OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus", "tokenizer")
 
 
 class _DeclinedError(Exception):
-    """Raised before anything has been generated or streamed."""
+    """The lean loop cannot serve this call. It is raised before any token has been generated or streamed."""
 
 
 class EngineGenerate(StandIn):
+    """Stands in for a decoder's `generate`, and runs the lean loop when the call allows it."""
+
     method = "generate"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +95,7 @@ def _require_plain_sampling(model: Any, config: GenerationConfig, model_kwargs: 
 
 
 class Sampler:
-    """From each step's logits to its tokens, and whether to go on, as transformers' loop decides those."""
+    """Chooses each step's tokens from its logits, and decides when to stop, exactly as transformers' loop does."""
 
     def __init__(
         self, config: GenerationConfig, processors: LogitsProcessorList, criteria: StoppingCriteriaList, streamer: Any
@@ -112,7 +114,7 @@ class Sampler:
         self.runs_users_code = not all(map(_is_self_contained, callbacks))
 
     def choose(self, input_ids: Tensor, scores: Tensor, finished: list[bool]) -> list[int]:
-        """`scores` is [batch, vocabulary], and is the sampler's to change."""
+        """Returns each sequence's next token. `scores` is [batch, vocabulary], and may be changed in place."""
         if self.logits is not None:
             self.logits += (scores,)
         if self.logits is not None and self.processors:
@@ -123,11 +125,12 @@ class Sampler:
             self.scores += (scores,)
         if self.config.do_sample:
             tokens = torch.multinomial(scores.softmax(-1), 1).view(-1).tolist()
-        else:  # NumPy's is vectorised, and also takes the first of equals
+        else:  # NumPy's argmax is vectorised, and breaks ties as torch's does
             tokens = scores.float().numpy().argmax(-1).tolist()
         return [self.pad if done and self.pad is not None else t for t, done in zip(tokens, finished, strict=True)]
 
     def update(self, input_ids: Tensor, tokens: list[int], finished: list[bool]) -> list[bool]:
+        """Streams the new tokens, and returns whether each sequence is now finished."""
         length = input_ids.shape[1]
         for criterion in self.criteria:
             if id(criterion) in self.eos_ids:
@@ -143,14 +146,14 @@ class Sampler:
 
 
 def _is_self_contained(callback: Any) -> bool:
-    """Whether it is one of transformers' own, and holds no function or model that could change ours."""
+    """Whether a callback is transformers' own, and holds no function or model that could change the running model."""
     return type(callback).__module__.startswith("transformers.") and not any(
         callable(value) and name != "tokenizer" for name, value in vars(callback).items()
     )
 
 
 def _in_place(processor: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """transformers' processors for a least length make four passes over the vocabulary to ban one token."""
+    """Returns the processor, or for a minimum length an in-place one: transformers' makes four passes to ban EOS."""
     if type(processor) is MinLengthLogitsProcessor:
         min_length = processor.min_length
     elif type(processor) is MinNewTokensLengthLogitsProcessor:

@@ -14,12 +14,12 @@ from hfquant.engine.weights import ALL_ROWS, in_place, matrix_of
 from hfquant.formats.base import ceil_div
 from hfquant.kernels.cpu.matrix import ROTATED, STATIC, CMatrix
 
-UNLIMITED = 1 << 40  # positions
+UNLIMITED = 1 << 40  # an attention span, in positions, that no sequence reaches
 
 
 @dataclass(frozen=True)
 class KVCacheLayer:
-    """One layer's keys and values, which attention can read."""
+    """One layer of a KV cache, with the mask of its keys: all that attention reads besides the queries."""
 
     cache: Value
     mask: Value
@@ -37,13 +37,13 @@ class Graph:
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
         self.aliases: dict[Value, Value] = {}  # a value that lives in an input's memory, and that input
-        self.tensors: list[Tensor] = []  # that the ops point into
+        self.tensors: list[Tensor] = []  # kept alive, because the ops point into them
         self._roundings: dict[tuple[Value | int, ...], Value] = {}
 
     # ---- Values ----
 
     def input(self, name: str, width: int = 1, dtype: torch.dtype = torch.int64) -> Value:
-        """A tensor that each call gives, or only a batch and a length. What is computed from it has those too."""
+        """Declares a tensor that each call supplies. Values computed from it have its batch and length."""
         self.values.append(value := Value(len(self.values), len(self.inputs), width))
         self.inputs.append(Input(name, value, dtype))
         return value
@@ -67,7 +67,7 @@ class Graph:
         return y
 
     def address(self, tensor: Tensor | None, count: int) -> int | None:
-        """Of a float parameter with `count` values."""
+        """Returns the address of a float parameter of `count` values, and keeps the parameter alive."""
         if tensor is None:
             return None
         self.tensors.append(in_place(tensor, count))
@@ -76,7 +76,7 @@ class Graph:
     # ---- Ops ----
 
     def lookup(self, embedding: nn.Module, ids: Value, addend: Value | None = None, gain: float = 1.0) -> Value:
-        """gain * embedding(ids) + addend. With an addend, `ids` may be one sequence or one id for all."""
+        """Adds the op gain * embedding(ids) + addend. With an addend, one sequence of ids, or one id, is broadcast."""
         matrix = matrix_of(embedding)
         y = self.new_value(addend or ids, matrix.columns)
         _require_shape(y, addend)
@@ -92,7 +92,7 @@ class Graph:
         residual: Value | None = None,
         factor: Value | None = None,
     ) -> Value:
-        """activation(layer(x)[..., rows] + residual) * factor"""
+        """Adds the op activation(layer(x)[..., rows] + residual) * factor."""
         return self.product(x, matrix_of(layer, rows), activation, residual, factor)
 
     def product(
@@ -120,7 +120,7 @@ class Graph:
         return self.add(kind, arguments, y, x, rounded, residual, factor, may_overwrite=None if spent is x else spent)
 
     def _rounded(self, x: Value, matrix: CMatrix) -> Value:
-        """Matrices in one basis, such as the Q, K and V rows of a fused layer, share one rounding of their input."""
+        """Returns x quantized for a rotated matrix. Matrices in one basis, such as fused Q, K and V, share it."""
         key = (x, matrix.format, matrix.column_scale, matrix.offset)
         if key not in self._roundings:
             y = self.new_value(x, ceil_div(x.width, ops.GROUP) * ops.TOKEN_GROUP_WORDS, spare=ops.PANEL)
@@ -145,7 +145,7 @@ class Graph:
         residual: Value | None = None,
         factor: Value | None = None,
     ) -> Value:
-        """activation(gain * x * scale + bias + residual) * factor. The last two may be one sequence for all."""
+        """Adds activation(gain * x * scale + bias + residual) * factor. The last two broadcast over the batch."""
         y = self.new_value(x)
         if any(operand and operand.width != x.width for operand in (residual, factor)):
             raise UnsupportedError("two of its tensors differ in width")
@@ -155,14 +155,14 @@ class Graph:
         return self.add("elementwise", arguments, y, x, residual, factor, may_overwrite=x)
 
     def layer_norm(self, x: Value, norm: nn.LayerNorm, residual: Value | None = None) -> Value:
-        """norm(x) + residual"""
+        """Adds the op norm(x) + residual."""
         (columns,) = norm.normalized_shape
         return self._norm(x, columns, norm.weight, norm.bias, norm.eps, residual, centers=True)
 
     def rms_norm(
         self, x: Value, weight: Tensor, epsilon: float, residual: Value | None = None, weight_offset: float = 0.0
     ) -> Value:
-        """Over each run of `len(weight)` values, so also head by head. Gemma's norms have a `weight_offset` of 1."""
+        """Adds an RMS norm over each `len(weight)` values: a token, or one head. Gemma's `weight_offset` is 1."""
         return self._norm(x, len(weight), weight, None, epsilon, residual, weight_offset=weight_offset)
 
     def _norm(
@@ -185,18 +185,18 @@ class Graph:
         return self.add("norm", arguments, y, x, residual, may_overwrite=x)
 
     def take_tokens(self, x: Value, count: Value, from_end: bool = False) -> Value:
-        """The first or last tokens of each sequence. `count` is an input with x's batch, and at most its length."""
+        """Returns the first or last tokens of each sequence. The length of the input `count` says how many."""
         y = self.new_value(count, x.width)
         return self.add("take_tokens", ops.TakeTokens(x.slot, y.slot, from_end), y, x)
 
     def angles(self, positions: Value, frequencies: Tensor, gain: float = 1.0) -> Value:
-        """The cosines and sines for `rope`."""
+        """Returns the cosines and sines of positions * frequencies, times `gain`, for `rope`."""
         y = self.new_value(positions, 2 * len(frequencies))
         arguments = ops.Angles(self.address(frequencies, len(frequencies)), positions.slot, y.slot, gain)
         return self.add("angles", arguments, y, positions)
 
     def rope(self, x: Value, angles: Value, head_dim: int) -> Value:
-        """Rotates each head of `head_dim` values. `angles` may be one sequence for all."""
+        """Applies rotary embeddings to each head of x. `angles` broadcasts over the batch."""
         if x.width % head_dim or angles.width > head_dim:
             raise UnsupportedError("its rotary embedding does not fit its heads")
         y = self.new_value(x)
@@ -205,7 +205,7 @@ class Graph:
     def store_kv(
         self, keys: Value, values: Value, mask: Value, head_dim: int, cache: Value | None = None, layer: int = 0
     ) -> KVCacheLayer:
-        """Appends to a layer of the input `cache`. Without one, these are all the keys, and are kept in the arena.
+        """Appends keys and values to a layer of the input `cache`, or without one, keeps them for this call only.
 
         `mask` is an input of [batch, all the keys so far].
         """
@@ -235,7 +235,7 @@ class Graph:
         softcap: float = 0.0,
         eager: bool = False,
     ) -> Value:
-        """Each query sees the unmasked keys from `before` places before it to `after` places after: 0 is causal.
+        """Adds attention to the unmasked keys from `before` positions back to `after` ahead. `after=0` is causal.
 
         `bias` is a float input of [heads, 2 * keys - 1], by relative position. `eager` says which of transformers'
         implementations to follow for a query that sees no key: eager averages the values, and sdpa gives zeros.

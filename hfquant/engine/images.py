@@ -27,7 +27,7 @@ Windows = tuple[Window, Window]  # down and across
 
 @dataclass(frozen=True, eq=False)
 class Resolution:
-    """The images of one resolution. Each call gives its two inputs, by `ImageGraph.inputs_for`."""
+    """The two graph inputs that give the sizes of feature maps at one resolution. `inputs_for` supplies them."""
 
     pixels: Value  # the batch, and height * width
     grid: Value  # the height and the width
@@ -35,7 +35,7 @@ class Resolution:
 
 @dataclass(frozen=True)
 class Images:
-    """One tensor, in the forms that its readers take."""
+    """A batch of feature maps, as floats, as int8 for the convolutions that read it, or as both."""
 
     resolution: Resolution
     channels: int
@@ -45,7 +45,7 @@ class Images:
 
 @dataclass(frozen=True)
 class Readers:
-    """What will read a result. Only int8-static convolutions can do without its floats."""
+    """The layers that will read a feature map. Its floats are skipped if all are int8-static convolutions."""
 
     convolutions: Sequence[nn.Module] = ()
     others: bool = False
@@ -79,7 +79,7 @@ class ImageGraph(Graph):
             self.images.rounded[first] = self._round(x, first, ops.PLANES)
 
     def inputs_for(self, pixel_values: Tensor) -> dict[str, Any]:
-        """From NCHW images that `require_images` has passed."""
+        """Returns a program's inputs for NCHW images that have passed `require_images`."""
         batch, _, height, width = pixel_values.shape
         data = (pixel_values if self.takes_nchw else pixel_values.permute(0, 2, 3, 1)).contiguous()
         shape, sizes = self._latest_sizes
@@ -120,7 +120,7 @@ class ImageGraph(Graph):
         residual: Images | None = None,
         readers: Readers = FLOATS,
     ) -> Images:
-        """activation(norm(layer(x)) + residual), where `norm` is a batch norm or an identity."""
+        """Adds the ops for activation(norm(layer(x)) + residual), where `norm` is a batch norm or an identity."""
         if layer.groups != 1 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
             raise UnsupportedError("it runs convolutions with one group and a number of zeros for padding")
         matrix, windows = convolution_matrix(layer), _windows_of(layer)
@@ -196,7 +196,7 @@ class ImageGraph(Graph):
         return self.add("batch_norm", arguments, y, x, residual, may_overwrite=x)
 
     def max_pool(self, x: Images, pool: nn.MaxPool2d) -> Images:
-        """Pools each form of x."""
+        """Adds max pooling of x's floats, and of each of its int8 forms."""
         windows = _windows_of(pool)
         if pool.ceil_mode or any(window.dilation != 1 or 2 * window.padding > window.kernel for window in windows):
             raise UnsupportedError("it has no op for this kind of max pooling")
@@ -211,12 +211,12 @@ class ImageGraph(Graph):
         return Images(resolution, x.channels, pooled(x.floats) if x.floats else None, rounded)
 
     def average_pool(self, x: Images, each_image: Value) -> Value:
-        """`each_image` is an input with the images' batch and a length of 1."""
+        """Adds global average pooling. `each_image` is an input with the images' batch and a length of 1."""
         floats, y = _floats_of(x), self.new_value(each_image, x.channels)
         return self.add("average_pool", ops.AveragePool(floats.slot, y.slot), y, floats)
 
     def _resolution_after(self, resolution: Resolution, windows: Windows) -> Resolution:
-        """Windows that give the same sizes lead to the same level, as a layer's and its shortcut's must."""
+        """Returns the windows' output resolution. Equal sizes give the same object, as a residual sum requires."""
         down, across = map(_sizing, windows)
         if down == across == Window(1):
             return resolution
@@ -228,7 +228,7 @@ class ImageGraph(Graph):
 
 
 def _sizing(window: Window) -> Window:
-    """The simplest window with as many outputs, for any input."""
+    """Returns the simplest window that has the same output size as this one, for any input size."""
     overhang = (window.kernel - 1) * window.dilation - 2 * window.padding
     return Window(overhang + 1, window.stride) if overhang >= 0 else window
 

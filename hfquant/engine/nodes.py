@@ -1,4 +1,4 @@
-"""What a graph is made of."""
+"""The parts of a graph: values, inputs and nodes."""
 
 from ctypes import Structure
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ import torch
 class Value:
     """A tensor of [batch, length, width]. Its width is fixed, and each call gives its batch and length."""
 
-    slot: int  # its number, by which ops name it
-    extent: int  # the number of the input whose batch and length it has
+    slot: int  # its index in the graph, by which ops name it
+    extent: int  # the index of the input whose batch and length it has
     width: int
     block: int = 1  # its buffer rounds each sequence's length up to a multiple of this
-    spare: int = 0  # and has room for this many more tokens
+    spare: int = 0  # its buffer has room for this many further tokens
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One op."""
+    """One op of a graph, with the values that it reads and writes."""
 
     kind: str
     arguments: Structure
     reads: tuple[Value, ...]
     writes: Value
-    may_overwrite: Value | None = None  # an operand of the result's shape, each element of which is read just before
+    may_overwrite: Value | None = None  # an operand whose buffer the result can take, because the op works in place
     also_writes: tuple[Value, ...] = ()  # further results, which never overwrite an operand
 
     @property

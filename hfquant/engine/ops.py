@@ -93,7 +93,7 @@ class Reader(Structure):
 
 
 class StaticProduct(Structure):
-    """A node holds its `product`, which has the same address, keeps the whole alive, and is linked like any other."""
+    """The arguments of an int8-static product. A node holds only `product`, which shares this struct's address."""
 
     _fields_ = _fields(
         (Product, "product"), (Sliding, "sliding"), (Reader * READERS, "readers"), (c_int64, "outputs writes_planes")

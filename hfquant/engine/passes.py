@@ -1,4 +1,4 @@
-"""From a graph's ops to an order to run them in, with barriers between them and a buffer for each result."""
+"""Schedules a graph's ops in stages, with a barrier between stages, and assigns a buffer to each result."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,8 +11,7 @@ Stage = list[Node]  # ops that do not depend on one another, and so need no barr
 
 
 def schedule(nodes: list[Node]) -> list[Stage]:
-    """Each op goes in the first stage after those of its operands. So Q, K and V are rounded in one stage, and
-    multiplied in the next."""
+    """Puts each op in the first stage after those that compute its operands, so that Q, K and V share a stage."""
     ready: dict[Value, int] = {}
     stages: dict[int, Stage] = defaultdict(list)
     for node in nodes:
@@ -23,7 +22,7 @@ def schedule(nodes: list[Node]) -> list[Stage]:
 
 
 def plan_buffers(stages: list[Stage], external: dict[Value, int]) -> dict[Value, int]:
-    """A home for every value. `external` has those of the inputs and outputs, and buffers are numbered after them.
+    """Returns each value's buffer number. `external` numbers the inputs and outputs, and the arena's come after.
 
     A result overwrites an operand if nothing else will read that, and otherwise takes the buffer of its own shape that
     was freed last, which is the likeliest to be in the cache. Another thread may read a value until its stage ends.

@@ -1,4 +1,4 @@
-"""A graph as the flat arrays that `hfquant_run` takes, and the call to it."""
+"""Compiles a graph to the flat arrays that `hfquant_run` takes, and calls that function."""
 
 import ctypes
 from array import array
@@ -20,8 +20,7 @@ KEPT_ARENA_BYTES = 64 << 20  # a larger arena is freed after its call
 
 
 class Sizes(NamedTuple):
-    """An input that is only a batch and a length, such as a mask that hides nothing, or whose `data` has a layout of
-    its own, as the KV cache does."""
+    """An input given by its sizes: a mask that hides nothing, say, or the KV cache, whose `data` has its own layout."""
 
     batch: int
     length: int
@@ -29,7 +28,7 @@ class Sizes(NamedTuple):
 
 
 class CProgram(Structure):
-    """`Program` in engine.h."""
+    """Mirrors `Program` in engine.h."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("steps", "values")),
@@ -38,13 +37,13 @@ class CProgram(Structure):
 
 
 class Program:
-    """Several threads may run one at the same time, since each call has an arena to itself."""
+    """A compiled graph. Several threads may call one at once, since each call has its own arena of buffers."""
 
     def __init__(self, graph: Graph, outputs: dict[str, Value]) -> None:
         if (backend := cpu.backend()) is None:
             raise UnsupportedError("the C kernels are not in use")
         self.graph, self.outputs, self.backend = graph, outputs, backend
-        self.arenas: list[Tensor] = []  # that no call is using. A fresh one would be faulted in a page at a time
+        self.arenas: list[Tensor] = []  # idle arenas, kept because a fresh one is slow to fault in
 
         external = {value: home for home, value in enumerate([*(i.value for i in graph.inputs), *outputs.values()])}
         assert len(external) == len(graph.inputs) + len(outputs), "an output is an input, or is listed twice"
@@ -52,7 +51,7 @@ class Program:
         homes = passes.plan_buffers(stages, external | {alias: external[of] for alias, of in graph.aliases.items()})
         passes.link_products(node for stage in stages for node in stage)
 
-        self.steps, self.values = array("q"), array("q")  # of `Step` and `Value` in engine.h
+        self.steps, self.values = array("q"), array("q")  # arrays of engine.h's `Step` and `Value`
         for stage in stages:
             for node in stage:
                 waits = node is stage[0] and stage is not stages[0]
@@ -63,8 +62,7 @@ class Program:
         self.struct = CProgram(_address(self.steps), _address(self.values), *counts)
 
     def __call__(self, **given: Tensor | Sizes) -> dict[str, Tensor]:
-        """Each input is [batch, length] if its width is 1, and [batch, length, width] otherwise. So is each output,
-        always with its width."""
+        """Runs the program. Tensors are [batch, length, width], but an input of width 1 is [batch, length]."""
         extents, addresses = array("q"), array("Q")
         for declared in self.graph.inputs:
             x = given[declared.name]

@@ -1,4 +1,4 @@
-"""What a family provides: from a model's own arguments, through a program, to its own kind of output."""
+"""The base of the families' runners, which take a model's own arguments and return its own kind of output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ PROBE_TOKENS = 9
 
 
 class Runner(ABC):
-    """One model's programs. The constructor, and a call before it changes anything, may raise UnsupportedError.
+    """Runs one model in the engine. It may raise UnsupportedError when built, or in a call that has changed nothing.
 
     A runner is built only for a model that is as transformers makes it from its config, and is dropped when any
     attribute or tensor is replaced. It must not keep values that it derived from the tensors, which may be edited in
@@ -34,16 +34,16 @@ class Runner(ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> ModelOutput: ...
 
     def probe(self) -> dict[str, Any]:
-        """Arguments for a small call, on which the runner must agree with the plain layers before it is used."""
+        """Returns the arguments of a small call, on which the runner must agree with the plain layers before use."""
         ids = torch.arange(PROBE_TOKENS)[None] * 37 % (self.config.vocab_size - 5) + 5
         return {"input_ids": ids[:, : getattr(self.config, "max_position_embeddings", None)]}
 
     def miniature(self) -> PreTrainedModel | None:
-        """A model with the same layers to probe instead, if this one takes no small input."""
+        """Returns a model with the same layers to probe instead, if this model takes no small input."""
         return None
 
     def as_tuple(self, result: ModelOutput) -> tuple[Any, ...]:
-        """For `return_dict=False`."""
+        """Returns the output as the model gives it with `return_dict=False`."""
         return result.to_tuple()
 
     @property
@@ -58,7 +58,7 @@ def batch_and_length(x: Tensor | None, name: str = "input_ids") -> tuple[int, in
 
 
 def key_mask(mask: Tensor | None, batch: int, keys: int) -> Tensor | Sizes:
-    """A padding mask as attention's input. As in transformers, any value but zero shows its key."""
+    """Returns a padding mask of [batch, keys] as attention's input. As in transformers, only a zero hides a key."""
     if mask is None:
         return Sizes(batch, keys)
     if type(mask) not in PLAIN_TENSORS or mask.shape != (batch, keys):
@@ -73,7 +73,7 @@ def require_unpacked(position_ids: Tensor) -> None:
 
 
 def per_token(ids: Tensor, name: str, batch: int, length: int) -> Tensor:
-    """Positions or token types: one for each token, or one sequence for the whole batch."""
+    """Checks that positions or token types are [batch, length] or [1, length], and returns them."""
     if batch_and_length(ids, name) not in ((batch, length), (1, length)):
         raise UnsupportedError(f"{name} has the shape {list(ids.shape)}")
     return ids

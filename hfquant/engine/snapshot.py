@@ -1,5 +1,7 @@
-"""Notices that anything which decides a model's result has been replaced. It is asked at every call, so each of its
-comparisons is a loop in C."""
+"""Detects whether any code, setting or tensor that decides a model's output has been replaced.
+
+The check runs at every call of the model, so each of its comparisons is a loop in C.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -60,16 +62,18 @@ def classes_of(modules: Sequence[nn.Module]) -> list[type]:
 
 
 def modeling_namespaces(classes: Sequence[type]) -> list[dict[str, Any]]:
-    """The globals of the files that define the model, where functions such as `apply_rotary_pos_emb` are patched."""
+    """Returns the globals of the files that define the model, where users patch `apply_rotary_pos_emb` and such."""
     names = dict.fromkeys(cls.__module__ for cls in classes if cls.__module__.startswith("transformers.models."))
     return [*(vars(sys.modules[name]) for name in names), vars(masking_utils), vars(sdpa_attention)]
 
 
 class Snapshot:
+    """A record of a model's code, settings and tensors. `holds` says whether the model still matches it."""
+
     def __init__(
         self, model: nn.Module, delegated: Sequence[nn.Module] = (), attributes: set[str] | None = None
     ) -> None:
-        """`attributes` are the names that transformers gives its modules. Without them, every attribute counts."""
+        """`attributes` names the attributes that transformers gives the modules. If it is None, all are watched."""
         self.attributes = attributes
         self.modules = list(watched_modules(model, delegated).values())
         self.types = list(map(type, self.modules))
@@ -108,7 +112,7 @@ class Snapshot:
     def holds(self) -> bool:
         try:
             return (
-                (self.tables.holds() or self._only_notes_changed())
+                (self.tables.holds() or self._only_user_attributes_changed())
                 and [vars(config) | READ_AT_EACH_CALL for config in self.configs] == self.settings
                 and list(map(type, self.modules)) == self.types
                 and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
@@ -116,12 +120,15 @@ class Snapshot:
                 and list(map(getattr, _OWNERS, _NAMES)) == self.shared
                 and list(map(_code_of, self.forwards)) == self.codes
             )
-        except (RuntimeError, ValueError):  # a config holds a new tensor or array, and those compare to no single truth
+        except (RuntimeError, ValueError):  # a config holds a new tensor or array, whose == gives no single bool
             return False
 
-    def _only_notes_changed(self) -> bool:
-        """Programs keep their own things on a model, such as a counter or a fresh `generation_config` for each
-        request. No op depends on those, so they are accepted, and do not cost a new examination at every call."""
+    def _only_user_attributes_changed(self) -> bool:
+        """Whether only attributes that no op reads have changed. If so, the snapshot takes their new values.
+
+        Users keep their own state on a model, such as a counter or a fresh `generation_config` for each request. That
+        must not cost a new examination at every call.
+        """
         owners = {id(vars(module)): module for module in self.modules}
         for table, key in self.tables.changes():
             owner = owners.get(id(table))

@@ -27,7 +27,7 @@ class LeanProcessors(LogitsProcessorList):
 
 
 def _banned_by(processor: Any, input_ids: Tensor) -> Tensor | None:
-    """None for a processor that does anything else."""
+    """Returns the ids that a suppressing processor bans at this step, or None for any other kind of processor."""
     if type(processor) is SuppressTokensLogitsProcessor:
         return processor.suppress_tokens
     if type(processor) is SuppressTokensAtBeginLogitsProcessor:

@@ -1,4 +1,4 @@
-"""The proof that a model computes what its family's ops do. Each function raises UnsupportedError with the reason.
+"""Checks that a model computes what its family's ops do. Each check raises UnsupportedError with the reason.
 
 A family is written against transformers' own code for that model. So it is enough to show that this model is what
 transformers builds from its config, that no code in it is patched, and that nothing is hooked into it. A small call
@@ -62,7 +62,7 @@ def require_settings(model: PreTrainedModel, as_loaded: dict[str, Any]) -> None:
 
 
 def require_no_hooks(modules: dict[str, nn.Module], is_own_forward: Callable[[Any], bool]) -> None:
-    """Hooks on the model itself run before and after the engine, so only those inside it count."""
+    """Declines hooks, replaced methods and training mode. Hooks on the top module still run, and so are allowed."""
     if any(GLOBAL_HOOKS):
         raise UnsupportedError("a global forward hook is registered")
     for name, module in modules.items():
@@ -82,13 +82,13 @@ def require_no_hooks(modules: dict[str, nn.Module], is_own_forward: Callable[[An
 
 
 def _called_methods(cls: type) -> dict[str, Any]:
-    """`forward`, the methods that its code names, and so on. Names such as `to` and `float` are those of tensors."""
+    """Returns `forward` and every method that it names, directly or not. nn.Module's, such as `to`, are left out."""
     methods: dict[str, Any] = {}
     names = ["forward"]
     for name in names:
         if name not in methods and callable(method := getattr(cls, name, None)):
             methods[name] = method
-            if code := getattr(list(_layers_of(method))[-1], "__code__", None):
+            if code := getattr(list(_wrapper_chain(method))[-1], "__code__", None):
                 names += [name for name in code.co_names if not hasattr(nn.Module, name)]
     return methods
 
@@ -98,12 +98,12 @@ def _is_method(module: nn.Module, name: str) -> bool:
 
 
 def _has_dropout(module: nn.Module) -> bool:
-    """As a rate that its `forward` passes to a function."""
+    """Whether the module has a nonzero dropout rate as a plain attribute, and not as an nn.Dropout."""
     return any("drop" in key and isinstance(value, float) and value for key, value in vars(module).items())
 
 
 def _only_records_outputs(hook: Any) -> bool:
-    """transformers leaves these in place after a call with `output_hidden_states`. They are idle in other calls."""
+    """Whether a hook is the idle one that transformers leaves in place after a call with `output_hidden_states`."""
     return getattr(hook, "__name__", "") == "output_capturing_hook" and is_library_code(hook)
 
 
@@ -137,7 +137,7 @@ def require_stock_modules(model: PreTrainedModel) -> set[str]:
 
 
 def _is_alike(found: Any, stock: Any) -> bool:
-    """For numbers, texts and functions. Tensors and configs are read as they are."""
+    """Whether an attribute equals a fresh model's. Tensors and configs always pass, since runners read those."""
     if isinstance(stock, SIMPLE):
         return isinstance(found, SIMPLE) and found == stock
     if isinstance(stock, partial):
@@ -190,20 +190,20 @@ def _require_stock_functions(classes: list[type]) -> None:
 
 
 def _is_original(member: Any, name: str) -> bool:
-    """Neither the user's code, nor another of the libraries' functions, nor one with some arguments bound."""
+    """Whether `member` is the libraries' own function `name`: not user code, another function or a partial."""
     is_renamed = isinstance(member, FunctionType | BuiltinFunctionType) and member.__name__ != name
     return is_library_code(member) and not (is_renamed or isinstance(member, partial))
 
 
-def _layers_of(function: Any) -> Iterator[Any]:
-    """A function, and those that it decorates."""
+def _wrapper_chain(function: Any) -> Iterator[Any]:
+    """Yields a function, and then each function that it wraps."""
     while function is not None:
         yield function
         function = vars(function).get("__wrapped__") if hasattr(function, "__dict__") else None
 
 
 def _is_defined_in(cls: type, function: Any) -> bool:
-    return getattr(list(_layers_of(function))[-1], "__qualname__", "") == f"{cls.__qualname__}.forward"
+    return getattr(list(_wrapper_chain(function))[-1], "__qualname__", "") == f"{cls.__qualname__}.forward"
 
 
 @cache
@@ -213,8 +213,8 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_library_code(function: Any) -> bool:
-    """By the file that its code came from, since `functools.wraps` copies every name."""
-    for layer in _layers_of(function):
+    """Whether a function is from LIBRARIES or Python itself, judged by file since `functools.wraps` copies names."""
+    for layer in _wrapper_chain(function):
         if isinstance(layer, FunctionType):
             file = layer.__code__.co_filename
             is_standard = file.startswith(STANDARD_LIBRARY) and "-packages" not in file
@@ -231,7 +231,10 @@ def is_library_code(function: Any) -> bool:
 
 
 def require_agreement(runner: Runner, plain_forward: Callable[..., Any]) -> None:
-    """Code that differs disagrees on every input. A model that only amplifies a tipped rounding does so on few."""
+    """Declines a runner whose outputs differ from the plain layers' on each of several small inputs.
+
+    Wrong ops disagree on every input. A model that only amplifies one flipped rounding disagrees on few.
+    """
     for attempt in range(PROBES):
         arguments = runner.probe()
         if attempt and (ids := arguments.get("input_ids")) is not None:

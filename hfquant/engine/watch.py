@@ -15,7 +15,7 @@ _HOLDS_THE_GIL = ctypes.PYFUNCTYPE(c_int, c_void_p, c_void_p, c_int64, c_void_p)
 
 class DictWatch:
     def __init__(self, tables: Iterable[Mapping[Any, Any]]) -> None:
-        # A class shows its dict only through a proxy.
+        # A class shows its dict only through a proxy, whose one referent is the dict itself.
         self.dicts = [table if isinstance(table, dict) else gc.get_referents(table)[0] for table in tables]
         # The keys and values are kept alive, so that no new object can reuse one of their ids.
         self.entries = [list(chain.from_iterable(dict.items(table))) for table in self.dicts]
@@ -27,11 +27,11 @@ class DictWatch:
         self.arguments = next_entry, *self.addresses.buffer_info(), self.expected.buffer_info()[0]
 
     def holds(self) -> bool:
-        """Without the library there is no engine, and so nothing that a change could make wrong."""
+        """Whether every dict is unchanged. Without the C library no engine runs, so the answer is always yes."""
         return self.compare is None or bool(self.compare(*self.arguments))
 
     def changes(self) -> Iterator[tuple[dict[Any, Any], Any]]:
-        """Each dict that differs, with each key at which it does. This is slow, so ask `holds` first."""
+        """Yields the dict and the key of each changed entry. This is slow, so ask `holds` first."""
         for table, entries in zip(self.dicts, self.entries, strict=True):
             before, absent = dict(zip(entries[::2], entries[1::2], strict=True)), object()
             changed = [key for key in before | table if before.get(key, absent) is not table.get(key, absent)]

@@ -1,4 +1,4 @@
-"""A layer's weights as C reads them: in place, so that an edit to their values takes effect at once."""
+"""Describes a layer's weights to C without copying them, so that an edit to their values takes effect at once."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ ALL_ROWS = slice(None)
 
 
 def in_place(tensor: Tensor, count: int | None = None) -> Tensor:
-    """A float parameter or buffer, if C can read it where it is. The result keeps that memory alive."""
+    """Returns a detached view of a parameter or buffer, which must be contiguous float32 on the CPU for C to read."""
     if not (is_plain(tensor) and tensor.is_contiguous()):
         raise UnsupportedError("it runs contiguous float32 tensors on a CPU, and the model has others")
     if count is not None and tensor.numel() != count:
@@ -24,7 +24,7 @@ def in_place(tensor: Tensor, count: int | None = None) -> Tensor:
 
 
 def matrix_of(layer: nn.Module, rows: slice = ALL_ROWS) -> CMatrix:
-    """The weight and bias of a linear layer, an embedding or a quantized convolution, or a range of their rows."""
+    """Describes the weight and bias of a linear layer, an embedding or a quantized convolution, or some of its rows."""
     bias = getattr(layer, "bias", None)
     bias = None if bias is None else in_place(bias)[rows]
     if isinstance(layer, QuantizedLayer):
@@ -37,7 +37,7 @@ def matrix_of(layer: nn.Module, rows: slice = ALL_ROWS) -> CMatrix:
 
 
 def convolution_matrix(layer: nn.Conv1d | nn.Conv2d) -> CMatrix:
-    """Its columns are [taps, channels] if it is quantized, and [channels, taps] as torch stores a float one."""
+    """Describes a convolution as a matrix. The columns are [taps, channels] if quantized, else [channels, taps]."""
     if isinstance(layer, QuantizedLayer):
         return matrix_of(layer)
     weight = in_place(layer.weight)

@@ -53,14 +53,14 @@ class Format(ABC):
 
     @abstractmethod
     def layout(self, rows: int, columns: int) -> dict[str, Slot]:
-        """Each part's shape and dtype, in a fixed order. Every format has `codes`, and at least one float32 part."""
+        """Returns each part's shape and dtype, in a fixed order. Every format has `codes` and a float32 part."""
 
     @abstractmethod
     def decode(self, parts: Parts, columns: int) -> Tensor:
         """Dequantizes to float32 [rows, columns]."""
 
     def arrange(self, parts: Parts) -> Parts:
-        """The parts as they are stored, from those whose `codes` are in plain rows."""
+        """Returns the parts as they are stored, given parts whose `codes` are in plain row order."""
         return parts | {"codes": interleave(parts["codes"], self.strip)} if self.strip > 1 else parts
 
     def fault(self, parts: Parts, columns: int) -> str | None:
@@ -77,7 +77,7 @@ class Format(ABC):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A format together with its tensors."""
+    """A quantized matrix: a format, a shape and the format's tensors."""
 
     format: Format
     rows: int
@@ -86,11 +86,11 @@ class Matrix:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of its scales, which follows the model's as any parameter's does."""
+        """The dtype of the matrix's scales, which follows the model's as any parameter's does."""
         return next(part.dtype for name, part in self.parts.items() if name != "codes" and part.is_floating_point())
 
     def take(self, rows: slice | Tensor) -> "Matrix":
-        """The given rows, still encoded."""
+        """Returns the given rows as a matrix, without decoding them."""
         layout = self.format.layout(self.rows, self.columns)
         parts = dict(self.parts)
         for name, part in self.parts.items():
@@ -115,7 +115,7 @@ class Matrix:
 
 
 def row_chunks(rows: int, columns: int) -> list[slice]:
-    """Slices of rows that each hold about CHUNK weights."""
+    """Returns slices of rows that each hold about CHUNK weights."""
     step = max(1, CHUNK // max(1, columns))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
@@ -125,7 +125,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def split_columns(x: Tensor, width: int) -> Tensor:
-    """[..., columns] as [..., groups, width], with zeros after the last column."""
+    """Reshapes [..., columns] to [..., groups, width], padding the last group with zeros."""
     if short := -x.shape[-1] % width:
         x = torch.nn.functional.pad(x, (0, short))
     return x.unflatten(-1, (-1, width))

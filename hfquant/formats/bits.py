@@ -7,7 +7,7 @@ from hfquant.formats.base import split_columns
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
-    """[rows, count] to uint8 [rows, ceil(count * bits / 8)]."""
+    """Packs integers of [rows, count] into uint8 [rows, ceil(count * bits / 8)]."""
     if bits == 8:
         return values.to(torch.uint8)
     places = torch.arange(max(bits, 8), device=values.device, dtype=torch.int32)
@@ -16,7 +16,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
-    """The inverse of `pack_bits`, as int32 [rows, count]. A value of up to 16 bits spans at most three bytes."""
+    """Undoes `pack_bits`, giving int32 [rows, count]. A value of up to 16 bits spans at most three bytes."""
     if bits == 8:
         return packed.int()
     starts = torch.arange(count, device=packed.device, dtype=torch.int32) * bits

@@ -6,7 +6,7 @@ A block is 16 or 32 columns of a row. In the K types and IQ4_XS, a super-block o
 and `offset`, which each of its blocks multiplies by small integers. In the others, every block has its own float16
 values, and the integers are 1.
 
-The parts hold a code to a byte, and targets/gguf/file/blocks.py packs them as ggml does. A checkpoint cannot hold them.
+Here each code takes a byte, and targets/gguf/file/blocks.py packs them as ggml does. Only GGUF files hold these types.
 """
 
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53,
 
 @dataclass(frozen=True)
 class GgmlFormat(Format):
-    block: int
+    block: int  # columns in a block
     levels: tuple[int, ...]
-    packed_bytes: int  # of a super-block
+    packed_bytes: int  # the bytes of one super-block in a GGUF file
     block_scales: range | None = None  # the integers that a block's scale can be; None if there are no super-blocks
     has_offset: bool = False  # `block_offset` then has the range of `block_scale`
 

@@ -18,7 +18,7 @@ Outliers = Annotated[int, Field(ge=0, le=64)]
 
 @dataclass(frozen=True)
 class ProductCodes(Format):
-    """What both PQ formats share. If `block` does not divide a row, its last centroid is cut short."""
+    """The base of both PQ formats. If `block` does not divide a row, the row's last centroid is cut short."""
 
     block: Block = 4
     centroids: Centroids = 256
@@ -39,7 +39,7 @@ class ProductCodes(Format):
         }
 
     def indices(self, parts: Parts, columns: int) -> Tensor:
-        """[rows, blocks]: each block's index in the codebook."""
+        """Returns each block's index in the codebook, as [rows, blocks]."""
         return unpack_bits(parts["codes"], self.bits, ceil_div(columns, self.block))
 
     def chosen_centroids(self, parts: Parts, columns: int) -> Tensor:
@@ -54,7 +54,7 @@ class ProductCodes(Format):
 
 @dataclass(frozen=True)
 class PlainPq(ProductCodes):
-    """Float centroids of the raw weights, with no rotation or scales."""
+    """PQ with float centroids of the raw weights, and no rotation or scales."""
 
     name: Literal["pq-plain"] = "pq-plain"
 
@@ -69,7 +69,7 @@ class PlainPq(ProductCodes):
 
 @dataclass(frozen=True)
 class Pq(ProductCodes, RotatedFormat):
-    """Integer centroids in the rotated basis, and sparse float corrections that restore each row's outliers."""
+    """PQ with integer centroids in the rotated basis, and sparse float corrections that restore each row's outliers."""
 
     name: Literal["pq"] = "pq"
     outliers: Outliers = 1

@@ -23,7 +23,7 @@ PARITIES = 0x6996_9669_9669_6996  # bit k says whether k has an odd number of on
 
 
 def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Sylvester's matrix of [64, 64], over 8: entry (i, j) is negative where i & j has an odd number of ones."""
+    """Returns the orthonormal [64, 64] Hadamard matrix: entry (i, j) is negative if i & j has an odd number of ones."""
     index = torch.arange(GROUP, device=device)
     is_negative = torch.full_like(index, PARITIES) >> (index[:, None] & index) & 1
     return torch.full_like(index, 1 / 8, dtype=dtype).sub(is_negative.to(dtype), alpha=1 / 4)
@@ -33,8 +33,8 @@ CPU_HADAMARD = hadamard(torch.device("cpu"), torch.float32)
 
 
 def rotate(x: Tensor) -> Tensor:
-    """The orthonormal Walsh-Hadamard transform of each whole group of columns. A short last group is unchanged."""
-    # A GPU computes its own each time: a copy from the host synchronises, and a cached one breaks CUDA graphs.
+    """Applies the Walsh-Hadamard transform to each whole group of 64 columns. A short last group is unchanged."""
+    # A GPU builds the matrix each time: a copy from the host synchronises, and a cached one breaks CUDA graphs.
     rotation = CPU_HADAMARD.to(x.dtype) if x.is_cpu else hadamard(x.device, x.dtype)
     whole = x.shape[-1] // GROUP * GROUP
     groups = x[..., :whole].unflatten(-1, (whole // GROUP, GROUP))
@@ -48,11 +48,11 @@ class RotatedFormat(Format):
 
     @abstractmethod
     def packing(self, rows: int, columns: int) -> dict[str, Slot]:
-        """The parts that hold the integers."""
+        """Returns the shape and dtype of each part that holds the integers."""
 
     @abstractmethod
     def integers(self, parts: Parts, columns: int) -> Tensor:
-        """Unpacks them, as [rows, columns]."""
+        """Unpacks the matrix's integers, as [rows, columns]."""
 
     def layout(self, rows: int, columns: int) -> dict[str, Slot]:
         return {

@@ -27,7 +27,7 @@ class Rowwise(Format):
 
     @abstractmethod
     def values(self, parts: Parts) -> Tensor:
-        """The codes as int8 or float8, whatever dtype they are stored in."""
+        """Returns the weights' codes as int8 or float8, whatever dtype they are stored in."""
 
     @abstractmethod
     def to_codes(self, x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class RowInt8(Rowwise):
 
 @dataclass(frozen=True)
 class Fp8(Rowwise):
-    """`kind` is the weights' type. Activations are always e4m3, since CUDA cannot multiply two e5m2 matrices."""
+    """fp8 weights of the type `kind`. Activations are always e4m3, since CUDA cannot multiply two e5m2 matrices."""
 
     name: Literal["fp8"] = "fp8"
     kind: Literal["e4m3", "e5m2"] = "e4m3"

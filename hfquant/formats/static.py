@@ -45,7 +45,7 @@ class StaticInt8(Format):
         return (x * gain).round().clamp(-zero, 255 - zero) / gain
 
     def pair_sums(self, rows: Tensor) -> Tensor:
-        """[rows]: the largest |w[2i] + w[2i + 1]| in each row, where channels are paired within each tap."""
+        """Returns each row's largest |w[2i] + w[2i + 1]|, as [rows]. Channels are paired within each tap."""
         return split_columns(rows.unflatten(1, (self.taps, -1)), 2).sum(-1).abs().flatten(1).amax(1)
 
     def fault(self, parts: Parts, columns: int) -> str | None:

@@ -11,16 +11,17 @@ WORD = 4
 
 
 def interleave(codes: Tensor, strip: int) -> Tensor:
+    """Reorders plain rows of codes into interleaved strips of `strip` rows."""
     return _transposed(codes, strip, rows_first=True)
 
 
 def separate(codes: Tensor, strip: int) -> Tensor:
-    """The inverse of `interleave`."""
+    """Undoes `interleave`."""
     return _transposed(codes, strip, rows_first=False)
 
 
 def take_rows(codes: Tensor, strip: int, rows: slice | Tensor) -> Tensor:
-    """Some rows of interleaved codes, interleaved in turn. Whole strips are a view, and anything else is a copy."""
+    """Returns some rows of interleaved codes, also interleaved: a view for whole strips, and otherwise a copy."""
     count, words = len(codes), codes.shape[1] // WORD
     if isinstance(rows, slice):
         start, stop, step = rows.indices(count)

@@ -21,12 +21,12 @@ from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RotatedFormat
 from hfquant.formats.strips import WORD, separate
 
 CODE_TAPS, PARITY_TAPS = (0, 1, 6), (2, 4)  # how many steps further on in the stream; past its end they are zeros
-SNAPPED_PARTS = ("scale", "column_scale", "offset")  # methods keep them to bfloat16's values
+SNAPPED_PARTS = ("scale", "column_scale", "offset")  # methods round these to bfloat16
 
 
 @dataclass(frozen=True)
 class Trellis(RotatedFormat):
-    """A row's `codes` are a plane of 2 or 4 bits a weight. At 3 and 5, a plane of the codes' lowest bits follows."""
+    """A row's codes are a bit plane of 2 or 4 bits a weight. At 3 or 5 bits, a plane of their lowest bits follows."""
 
     name: Literal["trellis"] = "trellis"
     bits: Literal[2, 3, 4, 5] = 3
@@ -39,7 +39,7 @@ class Trellis(RotatedFormat):
 
     @property
     def field_bits(self) -> int:
-        """Of the first plane."""
+        """The bits that each weight has in a row's first bit plane: 2 or 4."""
         return self.bits - self.bits % 2
 
     def packing(self, rows: int, columns: int) -> dict[str, Slot]:
@@ -50,7 +50,7 @@ class Trellis(RotatedFormat):
         }
 
     def layout(self, rows: int, columns: int) -> dict[str, Slot]:
-        """At these sizes, float32 scales would be 3% of a small model."""
+        """Returns the layout with scales and offsets stored in bfloat16. In float32 they are 3% of a small model."""
         slots = super().layout(rows, columns)
         return slots | {name: slots[name]._replace(file_dtype=torch.bfloat16) for name in SNAPPED_PARTS}
 
@@ -69,12 +69,12 @@ class Trellis(RotatedFormat):
         return None
 
     def streams(self, columns: int) -> Tensor:
-        """[streams, steps]: each stream's columns, from its end back, so that each depends only on those before it."""
+        """Returns each stream's columns as [streams, steps], reversed so that each depends only on earlier ones."""
         by_field = _by_field(torch.arange(ceil_div(columns, GROUP) * GROUP)[None], self.field_bits)
         return torch.cat([_in_stream_order(field) for field in by_field]).flip(1)
 
     def pack(self, codes: Tensor) -> Tensor:
-        """From uint8 [rows, groups * 64] to each row's bytes, not yet interleaved. Parities follow from the codes."""
+        """Packs uint8 codes of [rows, groups * 64] into rows of bytes, which are not yet interleaved."""
         convolved = _in_stream_order(_plane(codes >> self.bits % 2, self.field_bits))
         length, steps = convolved.shape[1], torch.nn.functional.pad(convolved, (0, max(CODE_TAPS))).T.contiguous()
         for step in reversed(range(length)):
@@ -85,7 +85,7 @@ class Trellis(RotatedFormat):
 
 
 def both_parities(levels: Tensor) -> Tensor:
-    """The levels, and then their mirror images about -1/2, which a kernel gets by inverting their bits."""
+    """Returns the levels, then their mirror images about -1/2, which a kernel gets by inverting their bits."""
     return torch.cat([levels, -1 - levels])
 
 
@@ -103,7 +103,7 @@ def _in_word_order(steps: Tensor) -> Tensor:
 
 
 def _by_field(values: Tensor, bits: int) -> list[Tensor]:
-    """Values of [rows, groups * 64], as a plane of [rows, groups * 8 * bits] for each field of its bytes.
+    """Splits values of [rows, groups * 64] into a tensor of [rows, groups * 8 * bits] for each bit field of a byte.
 
     A group's columns take their places two at a time from each run in turn: 0, 1, 32, 33, 2, 3, 34, 35 and so on. The
     first 8 * bits places are the lowest fields of the group's bytes, and the next as many are the fields above.
@@ -113,11 +113,12 @@ def _by_field(values: Tensor, bits: int) -> list[Tensor]:
 
 
 def _plane(values: Tensor, bits: int) -> Tensor:
+    """Packs values of `bits` bits each, [rows, groups * 64], into a bit plane of [rows, groups * 8 * bits] bytes."""
     return reduce(torch.bitwise_or, (field << bits * number for number, field in enumerate(_by_field(values, bits))))
 
 
 def _fields(plane: Tensor, bits: int) -> Tensor:
-    """The inverse of `_plane`."""
+    """Undoes `_plane`."""
     groups = plane.unflatten(1, (-1, 8 * bits))
     places = torch.cat([groups >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2)
     return places.unflatten(2, (-1, 2, 2)).transpose(2, 3).flatten(1)

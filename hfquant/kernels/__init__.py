@@ -11,7 +11,7 @@ from hfquant.kernels.base import Kernel, warn_once
 
 
 def bind(matrix: Matrix, bias: Tensor | None = None) -> Kernel:
-    """The fastest kernel for the matrix on the device that holds it."""
+    """Returns the fastest kernel for the matrix on the device that holds it."""
     device = matrix.parts["codes"].device
     if device.type == "cpu":
         return cpu.bind(matrix, bias)
@@ -27,6 +27,6 @@ def bind(matrix: Matrix, bias: Tensor | None = None) -> Kernel:
 
 
 def describe(model: nn.Module) -> str:
-    """The names of the kernels that a model's layers use."""
+    """Returns the names of the kernels that a model's layers use, separated by commas."""
     layers: list[Any] = [module for module in model.modules() if "encodings" in vars(module)]
     return ", ".join(sorted({bind(layer.matrix(name)).name for layer in layers for name in layer.encodings})) or "torch"

@@ -1,4 +1,4 @@
-"""Decode, then multiply: the meaning of every kernel, and the last resort on any device."""
+"""The reference kernel, which decodes and then multiplies. It defines every kernel's result, and runs on any device."""
 
 import warnings
 from functools import cache
@@ -18,7 +18,7 @@ def warn_once(message: str) -> None:
 
 
 class Window(NamedTuple):
-    """A convolution, along one axis."""
+    """A convolution's kernel size, stride, dilation and padding along one axis."""
 
     kernel: int
     stride: int = 1
@@ -29,7 +29,7 @@ class Window(NamedTuple):
         return (size + 2 * self.padding - (self.kernel - 1) * self.dilation - 1) // self.stride + 1
 
     def fits(self, size: int) -> bool:
-        """Whether it is a valid window, with at least one output."""
+        """Whether the window is valid, and has at least one output on an input of this size."""
         return min(size, self.kernel, self.stride, self.dilation) > 0 and self.padding >= 0 and self.outputs(size) > 0
 
 
@@ -44,7 +44,7 @@ class Kernel:
         self.holds_copies = False  # a kernel with copies would miss a change to the tensors, so is not cached
 
     def linear(self, x: Tensor) -> Tensor:
-        """[..., columns] to [..., rows]. Decodes a chunk at a time, so no float copy of the matrix exists."""
+        """Multiplies [..., columns] to [..., rows]. It decodes a chunk at a time, to avoid a whole float matrix."""
         if not x.is_floating_point():
             raise TypeError(f"a quantized layer takes floating-point inputs, not {x.dtype}")
         inputs = self.matrix.format.round_inputs(x.float(), self.matrix.parts)
@@ -56,13 +56,16 @@ class Kernel:
         return None
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """An embedding lookup: ids of any shape to their decoded rows, float32 [..., columns]."""
+        """Returns the decoded rows for ids of any shape, as float32 [..., columns]."""
         # index_select refuses a negative id, as nn.Embedding does; plain indexing would wrap around.
         rows = torch.arange(self.matrix.rows, device=ids.device).index_select(0, ids.flatten())
         return self.matrix.take(rows).decode().view(*ids.shape, self.matrix.columns)
 
     def plain_tensors(self, widen: bool = True) -> dict[str, Tensor]:
-        """The parts and the bias, as native code may assume them: contiguous, and of the layout's shapes and types."""
+        """Returns the parts and the bias, checked against the layout and contiguous, for native code to read.
+
+        With `widen`, half-precision tensors are cast to float32.
+        """
         layout = self.matrix.format.layout(self.matrix.rows, self.matrix.columns)
         tensors = dict(self.matrix.parts)
         if self.bias is not None:

@@ -41,7 +41,7 @@ def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _straight_through(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    """The gradient of the float product: rounding the activations counts as the identity."""
+    """Returns the float product's gradients: a straight-through estimator for the rounding of activations."""
     format_json, rows, columns = ctx.description
     parts = list(ctx.saved_tensors)
     weight = lookup(torch.arange(rows, device=grad.device), format_json, rows, columns, parts)

@@ -22,9 +22,9 @@ PEFT_WRAPPED = ("base_layer.", "original_module.")  # the names under which PEFT
 
 
 class LayerParameters(dict[str, Any]):
-    """A quantized layer's `_parameters`. Where PEFT reads a model's structure, each weight stands for its parts."""
+    """A quantized layer's `_parameters`. When PEFT lists them, it sees each weight in place of that weight's parts."""
 
-    encodings: dict[str, Encoding]  # the layer's own
+    encodings: dict[str, Encoding]  # the same dict as the layer's `encodings`
 
     def items(self) -> Any:
         if not peft_calls.called_by(peft_calls.READS_STRUCTURE):
@@ -106,7 +106,7 @@ class QuantizedLayer(nn.Module):
         return Matrix(encoding.format, encoding.rows, encoding.columns, parts)
 
     def multiply(self, x: Tensor) -> Tensor:
-        """`x @ matrix.T + bias`, from [..., columns] to [..., rows]."""
+        """Returns `x @ matrix.T + bias`, from [..., columns] to [..., rows]."""
         if self.needs_operator(x):
             return ops.linear(x, self.bias, *self.operands("weight"))
         return self.kernel().linear(x)
@@ -124,7 +124,7 @@ class QuantizedLayer(nn.Module):
         return format_json, rows, columns, [getattr(self, part) for part in names]
 
     def kernel(self) -> Kernel:
-        """The kernel for `weight`, cached until one of the parameters moves to another address.
+        """Returns the kernel for `weight`, which is cached until one of the parameters moves to another address.
 
         The cached kernel keeps its tensors alive, so a new tensor can never reuse an address and pass for the old one.
         """
@@ -177,7 +177,7 @@ class QuantizedLayer(nn.Module):
             layer.hold_float(name, value)
 
     def _shallow_copies(self) -> list["QuantizedLayer"]:
-        """This layer and those that `copy.copy` made of it. They share one table of parameters, as float ones do."""
+        """Returns this layer and its `copy.copy` copies, which share one table of parameters as float layers do."""
         same = (layer for layer in editing.live_layers() if layer._parameters is self._parameters)
         return [self, *(layer for layer in same if layer is not self and isinstance(layer, QuantizedLayer))]
 
@@ -221,7 +221,7 @@ class QuantizedLayer(nn.Module):
                 QuantizedLayer.make_float(self, name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """The class is made at run time and cannot be imported, so pickle and deepcopy rebuild it from its bases."""
+        """Tells pickle and deepcopy to rebuild the class from its bases, since it is made at run time."""
         return _blank_layer, (self.float_class, self.behaviour), {**self.__getstate__(), "_bound": None}
 
     def _get_name(self) -> str:
@@ -234,7 +234,7 @@ class QuantizedLayer(nn.Module):
 
 @cache
 def quantized_class(float_class: type[nn.Module], behaviour: type[QuantizedLayer]) -> type[QuantizedLayer]:
-    """A class that is both `float_class` and `behaviour`, such as QuantizedEmbedding.
+    """Returns a class that derives from both `float_class` and `behaviour`, such as QuantizedEmbedding.
 
     A model's own subclass, such as an embedding that scales its output, comes first among the bases. Its forward then
     still runs, and its `super().forward` reaches the kernel. The class keeps its name, because transformers and
@@ -247,7 +247,7 @@ def quantized_class(float_class: type[nn.Module], behaviour: type[QuantizedLayer
         bases = (behaviour,) if issubclass(behaviour, float_class) else (float_class, behaviour)
 
     def start_as_float(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """`type(layer)(...)` builds a float layer, which is how PEFT makes a convolution's adapter."""
+        """Makes `type(layer)(...)` build a float layer, which is how PEFT makes a convolution's adapter."""
         self.__class__ = float_class
         float_class.__init__(self, *args, **kwargs)
 

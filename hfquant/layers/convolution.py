@@ -17,7 +17,7 @@ def padded(layer: Convolution, x: Tensor) -> Tensor:
 
 
 def patches(layer: Convolution, x: Tensor) -> Tensor:
-    """im2col: [batch, channels, *size] to [batch, *output size, columns], with columns in the matrix's order."""
+    """Applies im2col: [batch, channels, *size] to [batch, *output size, columns], in the matrix's column order."""
     x = padded(layer, x).movedim(1, -1).contiguous()
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 1):
         x = x.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
@@ -43,7 +43,7 @@ def convolve(layer: "QuantizedConv1d | QuantizedConv2d", x: Tensor) -> Tensor:
 
 
 def _directly(layer: "QuantizedConv1d | QuantizedConv2d", x: Tensor) -> Tensor | None:
-    """The kernel's own convolution, or None if it has none for this input."""
+    """Returns the result of the kernel's direct convolution, or None if the kernel has none for this input."""
     kernel, padding = layer.kernel(), layer.padding
     if not kernel.convolves:
         return None

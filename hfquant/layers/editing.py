@@ -32,7 +32,7 @@ def register(layer: nn.Module) -> None:
 
 
 def live_layers() -> list[Any]:
-    """Every quantized layer of the process."""
+    """Returns every quantized layer of the process."""
     with _lock:
         return list(_layers.values())
 
@@ -43,12 +43,12 @@ def decode(matrix: Matrix, encoding: Encoding) -> Tensor:
 
 
 def float_form(matrix: Matrix) -> nn.Parameter | None:
-    """The parameter that has replaced this weight, if one has."""
+    """Returns the float parameter that has replaced this weight, or None while the weight is quantized."""
     return vars(matrix.parts["codes"]).get("float_form")
 
 
 def float_memory(matrix: Matrix) -> Tensor | None:
-    """The memory that the float form began with. Earlier views keep it even if the parameter is given other `.data`."""
+    """Returns the float form's first storage, which earlier views keep even if the parameter gets other `.data`."""
     return vars(matrix.parts["codes"]).get("float_memory")
 
 

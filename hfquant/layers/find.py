@@ -48,7 +48,7 @@ class Weight:
 
 
 def classify(module: nn.Module, name: str, parameter: Tensor) -> tuple[Kind, Axes] | str:
-    """A parameter's kind and axes, or why it stays float."""
+    """Returns a parameter's kind and axes, or the reason why it stays float."""
     if not parameter.is_floating_point() or parameter.ndim < 2 or not parameter.numel():
         return "not a matrix"
     if name == "weight" and isinstance(module, nn.Embedding):
@@ -69,7 +69,7 @@ def classify(module: nn.Module, name: str, parameter: Tensor) -> tuple[Kind, Axe
 
 
 def tied_groups(model: nn.Module) -> dict[str, list[str]]:
-    """For each name in the state dict, all the names of that tensor, the base model's first."""
+    """Maps each name in the state dict to all the names of that tensor, with the base model's first."""
     by_tensor: dict[int, list[str]] = defaultdict(list)
     tensors = model.state_dict(keep_vars=True)
     for name, tensor in tensors.items():
@@ -111,4 +111,5 @@ def find_weights(model: nn.Module, groups: Iterable[list[str]]) -> tuple[list[We
 
 
 def distinct(groups: dict[str, list[str]]) -> list[list[str]]:
+    """Returns each group of tied names once, given the result of `tied_groups`."""
     return [names for name, names in groups.items() if name == names[0]]

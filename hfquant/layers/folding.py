@@ -1,4 +1,4 @@
-"""Batch norms that have become part of the convolution before them."""
+"""Removes batch norms that were folded into the convolution before them, and puts them back."""
 
 from collections.abc import Container
 from typing import Any
@@ -14,9 +14,9 @@ KEPT = ("weight", "bias")
 
 
 def remove_folded_norms(model: nn.Module, folded: dict[str, str], stored: Container[str] | None = None) -> None:
-    """Each norm gives way to an identity, and its convolution gains a bias for the caller to fill.
+    """Replaces each folded norm with an identity, and gives its convolution a bias for the caller to fill.
 
-    `stored` names the tensors of the checkpoint that is being loaded. An older one lacks those in `KEPT`.
+    `stored` names the tensors of the checkpoint that is being loaded. An older checkpoint lacks those in `KEPT`.
     """
     for convolution_name, norm_name in folded.items():
         convolution, norm = model.get_submodule(convolution_name), model.get_submodule(norm_name)
@@ -51,7 +51,7 @@ def restore_folded_norms(model: nn.Module, folded: dict[str, str]) -> None:
 
 
 def pass_through_state(norm: nn.Module, kept: dict[str, Tensor], lost_bias: Tensor | None) -> dict[str, Tensor]:
-    """The state with which a norm that was folded away leaves its input as it is, in evaluation and in training.
+    """Returns a state dict with which a restored norm leaves its input unchanged, in evaluation and in training.
 
     That input now has the mean `bias` and the spread |`weight`| that the norm used to give. So those become its running
     statistics, and it scales back to them. `lost_bias` is the folded bias of a convolution that has no place for one:

@@ -48,7 +48,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Encoding(Geometry):
-    """All that must be known about a quantized weight besides its tensors: one entry of the manifest."""
+    """A quantized weight's shape, axes and format, which make one entry of the manifest."""
 
     format: AnyFormat
 

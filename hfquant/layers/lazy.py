@@ -48,22 +48,22 @@ class LazyTensor(Tensor):
         return self.produce().to(self.device, self.dtype)
 
     def edits(self) -> int:
-        """A count that rises whenever values that were produced earlier go out of date."""
+        """Returns a count that rises whenever values that were produced earlier go out of date."""
         return 0 if self.parent is None else self.parent.edits()
 
     def writable(self) -> Tensor:
-        """The values, in memory where a write lasts."""
+        """Returns the values in memory that lasts, so that a write to them is not lost."""
         if self.parent is None:
             raise InputError("This model rewrites a weight as it runs. Load it, and use hfquant.quantize.")
         self.parent.writable()
         return self.materialize()
 
     def shortcut(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
-        """The result of an operation, if it can be had without the values."""
+        """Returns an operation's result if that needs no values, as with a transpose, and otherwise None."""
         if func in (aten.detach.default, aten.alias.default):
             with torch.inference_mode(self.is_inference()):
                 return LazyTensor(tuple(self.shape), self.dtype, self.device, self.produce)
-        # A linear layer's backward pass saves this. As a Slice it would keep its values, and so the whole model's.
+        # A linear layer's backward pass saves the transpose. A Slice would keep every layer's values in memory.
         if func is aten.t.default and self.ndim == 2:
             with torch.inference_mode(self.is_inference()):
                 shape, strides = tuple(self.shape)[::-1], self.stride()[::-1]
@@ -97,7 +97,7 @@ class LazyTensor(Tensor):
             return func(*args, **kwargs)
 
     def replace_data(self, values: Tensor) -> None:
-        """`tensor.data = values`."""
+        """Implements `tensor.data = values`."""
         raise InputError("This view of a weight cannot be given other memory. Use copy_, or clone it first.")
 
     @classmethod
@@ -123,7 +123,7 @@ class Slice(LazyTensor):
 
     parent: LazyTensor
     cut: Callable[[Tensor], Tensor]  # from the parent's values to this view's
-    kept: tuple[int, Tensor]  # the values, after the count of edits that they date from
+    kept: tuple[int, Tensor]  # the root's count of edits when the values were cut, and the values
 
     @staticmethod
     def __new__(cls: Any, parent: LazyTensor, cut: Callable[[Tensor], Tensor], values: Tensor) -> Any:
@@ -153,7 +153,7 @@ class Slice(LazyTensor):
 
 
 def refresh_slices() -> None:
-    """Points each Slice of an edited weight at the new values. `other.data = slice` takes its memory without asking."""
+    """Points each Slice of an edited weight at the new values now, since `other.data = slice` bypasses dispatch."""
     for reference in _slices.valuerefs():
         if (view := reference()) is not None:
             view.materialize()

@@ -1,4 +1,4 @@
-"""Tells which function of PEFT is using a quantized layer, for the few places where PEFT needs a float layer's ways.
+"""Tells which function of PEFT is using a quantized layer, for the few places where the layer must act as a float one.
 
 PEFT has code of its own for each quantization library that it knows, and no hook for any other. Patching it would
 change every model in the process, so a layer looks at its caller instead. tests/layers/test_peft.py holds each of these

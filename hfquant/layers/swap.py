@@ -63,7 +63,7 @@ def _run_experts_one_by_one(module: nn.Module) -> None:
 
 
 def quantized_weights(model: nn.Module) -> Iterator[tuple[str, QuantizedLayer, str]]:
-    """The full name, layer and attribute of each quantized weight, once for each of its uses."""
+    """Yields the full name, layer and attribute of each quantized weight, once for each of its uses."""
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QuantizedLayer):
             for attribute in module.encodings:

@@ -1,4 +1,4 @@
-"""What `layer.weight` is, once quantized.
+"""WeightView, the tensor that `layer.weight` returns once the weight is quantized.
 
 Many models compute with a child's weight instead of calling the child: attention, recurrent layers, experts.
 They get a tensor that looks like the float weight. Transposing it, picking an expert and multiplying by it need
@@ -56,7 +56,7 @@ class WeightView(LazyTensor):
 
     @property
     def root(self) -> "WeightView":
-        """What `layer.weight` gave."""
+        """The view of the whole weight that this view was cut from, as `layer.weight` returned it."""
         return self if self.parent is None else self.parent.root
 
     @property
@@ -110,7 +110,7 @@ class WeightView(LazyTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Once the weight is float, a `layer.weight` from before acts as the new parameter."""
+        """Forwards calls to the float parameter if the weight has turned float since this view was made."""
         if args and isinstance(weight := args[0], WeightView) and weight.parent is None:
             if func is Tensor.data_ptr and weight.is_plain_weight and called_by(COMPARES_ADDRESSES):
                 return weight.codes.data_ptr()
@@ -151,7 +151,7 @@ class WeightView(LazyTensor):
         return torch.stack([kernels.bind(self._expert(i).matrix).linear(tokens) for i, tokens in enumerate(x)])
 
     def _rescale(self, func: Any, factor: float) -> Tensor | None:
-        """RWKV rescales its weights as it runs. That changes only the scales, so the weight stays quantized."""
+        """Multiplies or divides the weight in place through its scales, so it stays quantized. RWKV does this."""
         if not (self.is_whole and 0 < factor < inf) or self.is_meta:
             return None
         for name in self.matrix.format.proportional_parts:
@@ -181,9 +181,9 @@ class WeightView(LazyTensor):
 
 
 def view_of(matrix: Matrix, encoding: Encoding) -> WeightView:
-    """The view of a whole weight. While one is in use it is given again, so `head.weight is embedding.weight`."""
+    """Returns the view of a whole weight. A live view is reused, so that `head.weight is embedding.weight`."""
     mode = matrix.dtype, matrix.parts["codes"].device, torch.is_inference_mode_enabled()
-    key = (*map(id, matrix.parts.values()), encoding.shape, encoding.axes, *mode)  # a view keeps those ids taken
+    key = (*map(id, matrix.parts.values()), encoding.shape, encoding.axes, *mode)  # a live view keeps its parts alive
     if (view := _views_in_use.get(key)) is None:
         view = _views_in_use[key] = WeightView(matrix, encoding)
     return view

@@ -27,7 +27,7 @@ OTHER_HEADS = (
 
 
 def infer_head_class(base: PreTrainedModel, tensors: dict[str, Stored], generates: bool) -> str | None:
-    """The name of the class with a head that these tensors were saved from, or None for the bare `base` model."""
+    """Returns the name of the class with a head that these tensors were saved from, or None for the bare `base`."""
     if not _may_have_head(base, tensors, generates):
         return None
     config = base.config
@@ -45,7 +45,7 @@ def infer_head_class(base: PreTrainedModel, tensors: dict[str, Stored], generate
 
 
 def language_model_class(trunk: PreTrainedModel) -> type[PreTrainedModel] | None:
-    """The class that generates with this trunk, if it is a decoder such as Llama, and not an encoder such as BERT."""
+    """Returns the causal LM class for this base model if it is a decoder such as Llama, and otherwise None."""
     config = trunk.config
     if getattr(config, "is_encoder_decoder", False) or _classes(config, ("MASKED_LM",)):
         return None
@@ -65,10 +65,10 @@ def holds_all_of(cls: type[PreTrainedModel], config: PreTrainedConfig, tensors: 
 
 
 def _may_have_head(base: PreTrainedModel, tensors: dict[str, Stored], generates: bool) -> bool:
-    """A language head that is tied to the embedding has no tensor of its own.
+    """Whether the tensors may have been saved from a model with a head.
 
-    It shows only in the prefix on the base model's names, or in other signs that the model generates, such as a
-    generation_config.json.
+    A language head that is tied to the embedding has no tensor of its own. It shows only in the prefix on the base
+    model's names, or in other signs that the model generates, such as a generation_config.json.
     """
     prefix = f"{base.base_model_prefix}."
     return generates or any(name.startswith(prefix) for name in tensors) or _has_extra_matrix(base, tensors)
@@ -89,7 +89,7 @@ def _has_extra_matrix(model: PreTrainedModel, tensors: dict[str, Stored]) -> boo
 
 
 def _tensors_used(cls: type[PreTrainedModel], config: PreTrainedConfig, tensors: dict[str, Stored]) -> int:
-    """How many of the tensors the class has a place for. Zero if it needs a matrix that is not among them."""
+    """Returns how many of the tensors the class has a place for, or zero if it needs a matrix that they lack."""
     try:
         with init_empty_weights(include_buffers=False):
             model = internals.from_config(cls, deepcopy(config), torch.float32)

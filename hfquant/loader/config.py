@@ -29,7 +29,7 @@ class HfquantConfig(QuantizationConfigMixin):
 
     @property
     def manifest(self) -> Manifest | None:
-        """What was done to each weight. None until the model has been quantized."""
+        """The record of what was done to each weight, or None until the model has been quantized."""
         return self._manifest
 
     @manifest.setter
@@ -47,7 +47,7 @@ class HfquantConfig(QuantizationConfigMixin):
         return dict(self._dump)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HfquantConfig":
-        """Models copy their config as they run. A manifest is replaced and never changed, so it can be shared."""
+        """Copies the config but shares its manifest, which never changes in place. Models copy configs as they run."""
         twin = HfquantConfig(self.recipe, self.calibration)
         twin._manifest, twin._dump = self._manifest, self._dump
         return twin

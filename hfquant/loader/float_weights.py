@@ -113,7 +113,7 @@ class FloatWeights:
                     elif value is None:
                         value = nn.Parameter(stored.load().to(device, empty.dtype), requires_grad=False)
                     module._parameters[attribute] = value
-        for module in skeleton.modules():  # what the checkpoint lacks, such as an unused pooler
+        for module in skeleton.modules():  # zeros for what the checkpoint lacks, such as an unused pooler
             for attribute, empty in module._parameters.items():
                 if empty is not None and empty.is_meta:
                     zeros = torch.zeros_like(empty, device=device)

@@ -46,12 +46,12 @@ def _imported(module: str, name: str) -> Any:
 
 
 def default_transforms(model: PreTrainedModel) -> list[Transform]:
-    """How transformers maps the tensors in this model's files to its parameters."""
+    """Returns the rules by which transformers maps the tensors in this model's files to its parameters."""
     return list(_imported("conversion_mapping", "get_model_conversion_mapping")(model))
 
 
 def split_transforms(transforms: Iterable[Transform]) -> tuple[list[Transform], list[Transform]]:
-    """The renamings, and the converters."""
+    """Separates transforms into the renamings and the converters."""
     transforms = list(transforms)
     renaming, converter = (_imported("core_model_loading", name) for name in ("WeightRenaming", "WeightConverter"))
     return [t for t in transforms if isinstance(t, renaming)], [t for t in transforms if isinstance(t, converter)]
@@ -60,17 +60,17 @@ def split_transforms(transforms: Iterable[Transform]) -> tuple[list[Transform], 
 def rename_key(
     key: str, renamings: list[Transform], converters: list[Transform], prefix: str, state: dict[str, Tensor]
 ) -> tuple[str, str | None]:
-    """A file's key as the model names it, and the pattern of the converter that it goes through, if any."""
+    """Returns the model's name for a file's key, and the pattern of the converter that it goes through, if any."""
     return _imported("core_model_loading", "rename_source_key")(key, renamings, converters, prefix, state)
 
 
 def in_loading_order(keys: Iterable[str]) -> list[str]:
-    """Expert 2 before expert 10, which is the order in which a converter stacks them."""
+    """Sorts keys naturally, with expert 2 before expert 10, which is the order in which a converter stacks them."""
     return sorted(keys, key=_imported("core_model_loading", "dot_natural_key"))
 
 
 def file_names(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors under the model's names, renamed and split as the architecture's published files have them."""
+    """Renames and splits tensors from the model's names to those of the architecture's published files."""
     return _imported("core_model_loading", "revert_weight_conversion")(model, tensors)
 
 
@@ -86,12 +86,12 @@ def ignore_unexpected(model: PreTrainedModel, names: Iterable[str]) -> None:
 
 
 def optional_patterns(model: PreTrainedModel) -> list[str]:
-    """Regular expressions for the tensors that a checkpoint of this model need not hold."""
+    """Returns regular expressions for the tensors that a checkpoint of this model need not hold."""
     return list(_attribute(model, "_keys_to_ignore_on_load_missing") or ())
 
 
 def require_declared_ties(model: PreTrainedModel) -> None:
-    """While a model loads, its ties are only declared, in a dict that quantized layers read and update."""
+    """Raises unless the model has the dict that declares its ties during loading, which quantized layers update."""
     _attribute(model, "all_tied_weights_keys")
 
 
@@ -99,7 +99,7 @@ def require_declared_ties(model: PreTrainedModel) -> None:
 
 
 def auto_classes(kind: str) -> Any:
-    """One of the Auto classes' mappings from a config class to a model class, such as CAUSAL_LM."""
+    """Returns the Auto classes' mapping from config class to model class for one kind of head, such as CAUSAL_LM."""
     return _imported("models.auto.modeling_auto", f"MODEL_FOR_{kind}_MAPPING")
 
 
@@ -108,7 +108,7 @@ def from_config(cls: type[PreTrainedModel], config: PreTrainedConfig, dtype: tor
 
 
 def require_quantizer_hooks() -> None:
-    """A hook that transformers no longer calls would be skipped in silence, and leave float modules in place."""
+    """Raises if HfQuantizer has lost a hook that hfquant overrides, since the override would silently never run."""
     base = _imported("quantizers", "HfQuantizer")
     for hook in (
         "_process_model_before_weight_loading",
@@ -123,7 +123,7 @@ def require_quantizer_hooks() -> None:
 
 
 def hub_arguments_of_current_load() -> dict[str, Any]:
-    """The token, revision, cache folder and so on of the `from_pretrained` call that is running.
+    """Returns the token, revision, cache folder and so on of the `from_pretrained` call that is running.
 
     transformers hands none of them to a quantizer, so they are read from that call's frame.
     """

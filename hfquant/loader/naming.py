@@ -19,7 +19,7 @@ class Renamer:
         self.prefix, self.targets = model.base_model_prefix, model.state_dict()
 
     def __call__(self, key: str) -> tuple[str, str | None]:
-        """The name in the model, and the pattern of the converter that the tensor goes through, if any."""
+        """Returns the key's name in the model, and the pattern of the converter that it goes through, if any."""
         name, pattern = internals.rename_key(key, self.renamings, self.converters, self.prefix, self.targets)
         if name not in self.targets and key in self.targets:
             return key, None
@@ -27,7 +27,7 @@ class Renamer:
 
 
 def under_model_names(model: PreTrainedModel, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """The file's tensors under the model's names, fused or split where the layouts differ. No values are read yet."""
+    """Returns a file's tensors under the model's names, fused or split where layouts differ. No values are read."""
     rename = Renamer(model, internals.default_transforms(model))
     converters = {pattern: converter for converter in rename.converters for pattern in converter.source_patterns}
     named: dict[str, Stored] = {}

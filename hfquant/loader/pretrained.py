@@ -1,4 +1,4 @@
-"""`hfquant.from_pretrained`."""
+"""Implements `hfquant.from_pretrained`, which picks the model's class and leaves the loading to transformers."""
 
 from os import PathLike
 from typing import Any

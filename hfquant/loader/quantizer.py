@@ -1,4 +1,4 @@
-"""How transformers loads and saves a checkpoint."""
+"""The HfQuantizer through which transformers loads and saves an hfquant checkpoint."""
 
 import os
 from pathlib import Path
@@ -134,7 +134,7 @@ def mark_quantized(model: PreTrainedModel, manifest: Manifest) -> None:
 
 
 def _own_files(checkpoint_files: list[str], name_or_path: str) -> list[Path]:
-    """The shards' paths, all inside the model's folder. Symlinks stay unresolved: the Hub's cache uses them."""
+    """Returns the shards' paths, which must be in the model's folder. The Hub cache's symlinks are not resolved."""
     files = [Path(os.path.abspath(file)) for file in checkpoint_files]  # noqa: PTH100
     folder = Path(os.path.abspath(name_or_path))  # noqa: PTH100
     if len({file.parent for file in files}) > 1 or (folder.is_dir() and not files[0].is_relative_to(folder)):

@@ -13,7 +13,7 @@ from hfquant.loader import internals
 
 
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """The class that the checkpoint was saved from, or the Auto class that resolves its remote code."""
+    """Returns the class that the checkpoint was saved from, or the Auto class that resolves its remote code."""
     name = next(iter(config.architectures or ()), "")
     remote = {auto: code for auto, code in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
     built_in: Any = getattr(transformers, name, None) if name.isidentifier() else None
@@ -48,7 +48,7 @@ def read_config(folder: Path, trust_remote_code: bool, changes: dict[str, Any] |
 
 
 def build_skeleton(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    """A float32 model with its parameters on the meta device. Buffers are real, since checkpoints omit many of them."""
+    """Builds a float32 model with its parameters on the meta device. Buffers are real, since checkpoints omit many."""
     cls = model_class(config)
     try:
         with init_empty_weights(include_buffers=False):

@@ -38,32 +38,32 @@ class Method(Settings, Generic[Observed]):
 
     @property
     def rounds_two_sided(self) -> bool:
-        """Whether it makes use of the job's `output_hessian`."""
+        """Whether the method also feeds errors from row to row, through the job's `output_hessian`."""
         return False
 
     @property
     def observes(self) -> Literal["hessian", "ranges"] | None:
-        """What it needs from calibration: the Hessian of the layer's inputs, their ranges, or nothing."""
+        """What the method needs from calibration: the Hessian of the layer's inputs, their ranges, or nothing."""
         return None
 
     @abstractmethod
     def format(self) -> Format:
-        """The format that it writes. It is known before any weight is read, so a plan can be sized."""
+        """Returns the format that the method writes. It needs no weights, so a plan can be sized before any is read."""
 
     @abstractmethod
     def encode(self, job: "Job", observed: Observed) -> Parts:
-        """The parts of the job's weight.
+        """Quantizes the job's weight, and returns the format's parts.
 
         `observed` follows `observes`: a Hessian of [columns, columns], or an Observation of the inputs. It is None if
         the method needs neither, or if no calibration batch reached the layer.
         """
 
     def for_weight(self, weight: Weight) -> "Method":
-        """The method to use for this weight: itself, a copy fitted to the shape, or a fallback that can handle it."""
+        """Returns the method to use for this weight: itself, a copy fitted to the shape, or a fallback."""
         return self
 
     def with_data(self, weight: Weight) -> "Method":
-        """The method to use if the user gave calibration data, for methods to which data is optional."""
+        """Returns the method to use if the user gave calibration data. Only methods with optional data change."""
         return self
 
 
@@ -76,7 +76,7 @@ class Job:
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
     output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
-    expert_hessian: Callable[[int], Tensor] | None = None  # for a stack of experts: from its number, each one's own
+    expert_hessian: Callable[[int], Tensor] | None = None  # for fused experts: an expert's Hessian, given its index
 
     @property
     def encoding(self) -> Encoding:
@@ -84,7 +84,7 @@ class Job:
         return Encoding(self.weight.geometry.shape, self.weight.geometry.axes, format)
 
     def chunks(self) -> Iterator[Tensor]:
-        """The matrix in float32, a few rows at a time."""
+        """Yields the weight as a float32 matrix, a few rows at a time."""
         geometry = self.weight.geometry
         rows_lead = geometry.axes != "in_out" or len(geometry.shape) > 2
         for piece in self.stored.pieces() if rows_lead else [self.stored.load()]:
@@ -95,7 +95,7 @@ class Job:
                 yield chunk
 
     def sample(self) -> Tensor:
-        """Evenly spaced rows, on which to fit the parts that all rows share, such as a codebook or column scales."""
+        """Returns evenly spaced rows, on which to fit what all rows share, such as a codebook or column scales."""
         geometry = self.weight.geometry
         step = max(1, min(ceil_div(prod(geometry.shape), SAMPLE_WEIGHTS), geometry.rows // 512))
         return torch.cat([chunk[::step].clone() for chunk in self.chunks()])
@@ -128,5 +128,5 @@ def snap(x: Tensor) -> Tensor:
 
 
 def snap_up(x: Tensor) -> Tensor:
-    """A positive bfloat16 value that is at least x, so that codes divided by this scale stay within their range."""
+    """Rounds a scale up to a positive bfloat16 value, so that values divided by it stay within the codes' range."""
     return snap(x.clamp(min=1e-30) * (1 + 2**-8))

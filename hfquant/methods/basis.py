@@ -51,11 +51,11 @@ class Basis:
         return cls(offset, snap(spread.sqrt()) * signs)
 
     def weights(self, rows: Tensor) -> Tensor:
-        """Float rows of [rows, columns], in this basis."""
+        """Transforms float weights of [rows, columns] into this basis."""
         return rotate((rows.double() - self.offset) / self.column_scale)
 
     def hessian(self, hessian: Tensor) -> Tensor:
-        """The Hessian in this basis, R C H C R, since the kernel scales the inputs by C and rotates them by R."""
+        """Returns the Hessian in this basis, R C H C R, since the kernel scales inputs by C and rotates them by R."""
         scale = self.column_scale.to(hessian)
         return rotate(rotate(hessian * scale * scale[:, None]).T)
 
@@ -65,13 +65,13 @@ class Basis:
 
 
 def row_scales(rows: Tensor, row_rms: float, width: int, run_rms: float) -> Tensor:
-    """[rows]: the least scales that bring each row's RMS within `row_rms`, and each run of `width` within `run_rms`."""
+    """Returns each row's least scale that brings its RMS within `row_rms`, and each run's RMS within `run_rms`."""
     longest_run = split_columns(rows, width).norm(dim=-1).amax(1) / min(width, rows.shape[1]) ** 0.5
     return snap_up(torch.maximum(rows.square().mean(1).sqrt() / row_rms, longest_run / run_rms))
 
 
 def _log_length(rows: Tensor) -> Tensor:
-    """The mean logarithm of the rows' norms, so that small rows count as much as large ones."""
+    """Returns the mean logarithm of the rows' norms, in which small rows count as much as large ones."""
     lengths = rows.norm(dim=1)
     return (lengths + 1e-4 * lengths.mean() + 1e-300).log().mean()
 

@@ -38,7 +38,7 @@ class Distribution:
         return centres, counts / counts.sum().clamp(min=1)
 
     def squared_error(self, low: Tensor, high: Tensor, steps: int = 255) -> Tensor:
-        """The mean squared error of each range [low, high]: distance^2 for clipped values, step^2 / 12 for others."""
+        """Returns each range's mean squared error: distance^2 for clipped values, and step^2 / 12 for the others."""
         centres, shares = self.histogram
         beyond = (low[..., None] - centres).clamp(min=0) + (centres - high[..., None]).clamp(min=0)
         return torch.where(beyond > 0, beyond.square(), ((high - low)[..., None] / steps).square() / 12) @ shares
@@ -59,7 +59,7 @@ def _percentile(values: Distribution, percentile: float) -> Range:
 
 
 def least_error(values: Distribution, steps: int = 255) -> Range:
-    """The range with the least squared error over the histogram, by coordinate descent on its two ends."""
+    """Returns the range with the least squared error over the histogram, by coordinate descent on its two ends."""
     shrinks = torch.logspace(0, -2, SHRINK_STEPS, dtype=torch.float64)
     low, high = torch.tensor([min(values.low, 0), max(values.high, 0)], dtype=torch.float64)
     lows, highs = low * shrinks, high * shrinks
@@ -70,7 +70,7 @@ def least_error(values: Distribution, steps: int = 255) -> Range:
 
 
 def clip(values: Distribution, strategy: Clipping, stds: float, percentile: float) -> Range:
-    """The strategy's range, limited to the values seen, then widened to hold zero: padding and ReLU need it exact."""
+    """Returns the strategy's range, cut to the values seen and widened to hold zero, which padding and ReLU need."""
     strategies: dict[Clipping, Callable[[], Range]] = {
         "none": lambda: (values.low, values.high),
         "avg": lambda: (values.mean_low, values.mean_high),

@@ -25,9 +25,9 @@ from hfquant.methods.slabs import Chunk, map_in_slabs
 CANDIDATES = 16  # a square, since types with an offset try each lower end with each upper end
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
 LEAST_SHRINK = 0.04  # with many levels, candidates that are only a step apart would round most values alike
-HEADROOM = 1.1  # of a super-block's largest scale, since GPTQ widens the blocks that it reaches late
-IMPORTANCE_DAMPING = 0.1  # of the mean importance, since a channel that was quiet may not be so on other text
-RATED_WEIGHTS = 1 << 14
+HEADROOM = 1.1  # the factor on a super-block's largest scale, since GPTQ widens the blocks that it reaches late
+IMPORTANCE_DAMPING = 0.1  # times the mean importance, added since a quiet channel may not be so on other text
+RATED_WEIGHTS = 1 << 14  # how many weights `relative_error` samples
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
@@ -38,7 +38,7 @@ class RoundGgml(GptqMethod):
         return GGML_FORMATS[self.type]
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
-        """`observed` is a Hessian, or only its diagonal, which weights the search for a scale and gives no feedback."""
+        """Quantizes the job's weight. `observed` is a Hessian for GPTQ, or its diagonal to weight the scale search."""
         return encode_rows(job, {}, observed, partial(self._encoder_for, job))
 
     def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
@@ -64,14 +64,14 @@ class RoundGgml(GptqMethod):
 
 
 def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matrix:
-    """For a matrix that is no module's weight."""
+    """Quantizes a bare matrix, which is no module's weight, to the GGUF type `type`."""
     weight = Weight((Use("", torch.nn.Module(), "matrix", "linear"),), Geometry(tuple(rows.shape), "out_in"))
     job = Job(weight, RoundGgml(type=type), Stored.of(rows))
     return Matrix(GGML_FORMATS[type], len(rows), rows.shape[1], job.method.encode(job, hessian))
 
 
 def relative_error(format: GgmlFormat, rows: Tensor) -> float:
-    """The squared error of rounding some of these rows' super-blocks to nearest, relative to their squares."""
+    """Returns the relative squared error of rounding to nearest, on a sample of these rows' super-blocks."""
     some = torch.nn.functional.normalize(rows[:: len(rows) // 256 + 1]).reshape(-1, format.super_block)
     some = some[torch.randperm(len(some), generator=torch.Generator().manual_seed(0))[: RATED_WEIGHTS // some.shape[1]]]
     decoded = format.decode(Rounder(format, some).round(None), format.super_block)
@@ -84,7 +84,7 @@ class Rounder:
 
     format: GgmlFormat
     rows: Tensor
-    importance: Tensor | None = None  # [columns]: the weight of each one's squared error, when there is no GPTQ
+    importance: Tensor | None = None  # [columns]: the weight of each column's squared error, when there is no GPTQ
 
     def round(self, gptq: Gptq | None) -> Parts:
         format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
@@ -118,7 +118,7 @@ class Rounder:
         return {name: parts[name] for name in format.layout(*self.rows.shape)}
 
     def candidates(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """For blocks of [..., columns], the scales and offsets to try, each of [..., candidates]."""
+        """Returns the scales and offsets to try for blocks of [..., columns], each as [..., candidates]."""
         levels, (low, high) = self.format.levels, values.aminmax(dim=-1, keepdim=True)
         reach = REACH / len(levels)
         if self.format.has_offset:
@@ -147,7 +147,7 @@ class Rounder:
         return scale, -offset
 
     def storable(self, number: int, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """The nearest scales and offsets that the format can give block `number`."""
+        """Returns the nearest scales and offsets that the format can store for block `number`."""
         if self.units is None or self.format.block_scales is None:
             return _half(scale), _half(offset)
         allowed, at = self.format.block_scales, number * self.format.block // self.format.super_block
@@ -160,7 +160,7 @@ class Rounder:
     def try_grids(
         self, number: int, values: Tensor, scale: Tensor, offset: Tensor, factor: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each candidate's levels, and its cost as [rows, candidates]. `factor` is GPTQ's U for this block."""
+        """Returns each candidate's levels, and its cost as [rows, candidates]. `factor` is GPTQ's U for this block."""
         # The work is in units of each candidate's scale. A scale of zero takes a tiny unit, to keep its cost right.
         unit = torch.where(scale == 0, SMALLEST_HALF / 256, scale)
         pending = (values.T[:, :, None] - offset).div_(unit).contiguous()

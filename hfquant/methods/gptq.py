@@ -94,7 +94,7 @@ class Gptq:
             pending[:, last:] -= batch @ factor[first:last, last:]
 
     def round_columns(self, rows: Tensor, round_column: Callable[[int, Tensor], Tensor]) -> None:
-        """As `round`, for a width of one, with fewer calls a column. The callback takes a column of [rows]."""
+        """Does what `round` does for blocks of one column, but faster. The callback takes a column of [rows]."""
         factor, diagonal = self.factor, self.factor.diagonal().tolist()
         pending = rows.to(factor)[:, self.blocks].T.contiguous()  # each column is overwritten by its `error`
         for first in range(0, len(factor), LAZY_COLUMNS):
@@ -110,6 +110,6 @@ def _columns(blocks: list[int], width: int, device: torch.device) -> Tensor:
 
 
 def best_scale(target: Tensor, integers: Tensor, hessian: Tensor | None) -> Tensor:
-    """[rows]: the least-squares s in target = s * integers, with errors weighted by the Hessian if one is given."""
+    """Returns each row's least-squares s in target = s * integers, with errors weighted by any Hessian."""
     weighted = integers if hessian is None else integers @ hessian
     return (weighted * target).sum(1) / (weighted * integers).sum(1).clamp(min=1e-30)

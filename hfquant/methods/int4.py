@@ -17,7 +17,7 @@ from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import Chunk, map_in_slabs
 
 ROW_RMS = 14.0  # a row is scaled to at most this RMS, so that levels within 45 reach 3.2 sigma
-RUN_RMS = 20.0  # and so that none of its runs has a larger RMS than this
+RUN_RMS = 20.0  # no run of a scaled row has a larger RMS than this
 BINS_PER_UNIT, BIN_RANGE = 4, 96  # values within ±96 are binned in quarters, so that rounding is a look-up
 FITTED_RUNS, FITTING_STEPS = 8192, 12
 CANDIDATES = 4  # grids that GPTQ tries for each run
@@ -58,7 +58,7 @@ class RoundInt4(GptqMethod):
 
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows divided by their scales and padded to whole groups, and those scales."""
+    """Returns the rows divided by their scales and padded to whole groups, and those scales."""
     scale = row_scales(rows, ROW_RMS, RUN, RUN_RMS)
     return split_columns(rows / scale[:, None], GROUP).flatten(1).float(), scale
 
@@ -98,7 +98,7 @@ class Grids:
         return cls(levels.round().clamp(-LEVEL_LIMIT, LEVEL_LIMIT))
 
     def costs(self, bins: Tensor) -> Tensor:
-        """The squared error of each run on each grid: bins of [runs, 32] to [runs, grids]."""
+        """Returns each run's squared error on each grid, as [runs, grids], given its bins of [runs, 32]."""
         return torch.nn.functional.embedding_bag(bins, self.error, mode="sum")
 
     def round(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ class Grids:
         return self.nearest[bins, choices].view_as(values), choices.view(len(values), -1)
 
     def round_with_gptq(self, gptq: Gptq, values: Tensor) -> tuple[Tensor, Tensor]:
-        """As `round`, by GPTQ.
+        """Rounds by GPTQ, and returns what `round` does.
 
         GPTQ moves a run's values while it rounds them, so the best grid is not known beforehand. Each run is rounded
         column by column on its few most promising grids at once, and keeps the one with the least error.

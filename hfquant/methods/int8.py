@@ -27,7 +27,7 @@ class RoundInt8(Method[None]):
 
 
 def round_rows(rows: Tensor) -> Parts:
-    """Each row takes the smallest scale that keeps its codes within ±127 and the norm of each run within RUN_NORM."""
+    """Rounds each row with the least scale that keeps its codes within ±127, and each run's norm within RUN_NORM."""
     longest_run = split_columns(rows, RUN).norm(dim=-1).amax(1)
     scale = snap_up(torch.maximum(rows.abs().amax(1) / 127, longest_run / (RUN_NORM - ROUNDING_NORM)))
     return {"codes": (rows / scale[:, None]).round_(), "scale": scale}

@@ -8,7 +8,7 @@ DISTANCES_AT_ONCE = 1 << 18  # few enough to stay in the CPU's cache
 
 
 def nearest(points: Tensor, centroids: Tensor) -> Tensor:
-    """[points]: the index of each point's nearest centroid, as the argmin of |c|^2 - 2 p.c."""
+    """Returns the index of each point's nearest centroid, as the argmin of |c|^2 - 2 p.c."""
     lengths, doubled = centroids.square().sum(1), -2 * centroids.T
     if not points.is_cpu:
         return torch.cat([torch.addmm(lengths, some, doubled).argmin(1) for some in points.split(1 << 16)])
@@ -17,12 +17,12 @@ def nearest(points: Tensor, centroids: Tensor) -> Tensor:
     distances = points.new_empty(min(step, len(points)), len(centroids))
     for some, into in zip(points.split(step), found.split(step), strict=True):
         torch.addmm(lengths, some, doubled, out=distances[: len(some)])
-        distances[: len(some)].numpy().argmin(1, out=into.numpy())  # NumPy's is vectorised, and torch's is not
+        distances[: len(some)].numpy().argmin(1, out=into.numpy())  # NumPy's argmin is vectorised, unlike torch's
     return found
 
 
 def kmeans(points: Tensor, count: int, iterations: int, seed: int) -> Tensor:
-    """Lloyd's algorithm, from [points, width] to [count, width]. It is exact for up to `count` distinct points."""
+    """Returns [count, width] centroids by Lloyd's algorithm. They are exact for up to `count` distinct points."""
     generator = torch.Generator().manual_seed(seed)
     points = points[torch.randperm(len(points), generator=generator)[: count * POINTS_PER_CENTROID]]
     centroids = _initial_centroids(points[: max(4096, 16 * count)], count, generator)
@@ -40,7 +40,7 @@ def kmeans(points: Tensor, count: int, iterations: int, seed: int) -> Tensor:
 
 
 def _initial_centroids(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """k-means++ (Arthur and Vassilvitskii, 2007), drawing several centroids a round for speed."""
+    """Picks centroids by k-means++ (Arthur and Vassilvitskii, 2007), drawing several a round for speed."""
     centroids = points[:1]
     distances = (points - centroids).square().sum(1)
     while len(centroids) < count:

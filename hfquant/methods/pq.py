@@ -89,7 +89,7 @@ class ProductQuantize(GptqMethod):
         return encode_rows(job, {**basis.parts, "codebook": codebook}, observed, encoder_for)
 
     def _without_outliers(self, rows: Tensor, basis: Basis) -> tuple[Tensor, Tensor]:
-        """The rotated rows with their outliers removed, and the outliers' columns as [rows, outliers]."""
+        """Returns the rotated rows with their outliers removed, and the outliers' columns as [rows, outliers]."""
         columns = ((rows - basis.offset) / basis.column_scale).abs().topk(self.outliers).indices
         return basis.weights(rows.scatter(1, columns, basis.offset[columns].float())), columns
 
@@ -99,7 +99,7 @@ class ProductQuantize(GptqMethod):
         return kmeans(blocks / size, self.centroids, self.iterations, self.seed) * size
 
     def _assign(self, rows: Tensor, codebook: Tensor, gptq: Gptq | None = None) -> Tensor:
-        """[rows, blocks]: the index of each block's centroid."""
+        """Returns the index of each block's centroid, as [rows, blocks]."""
         blocks = split_columns(rows, self.block)
         if gptq is None:
             size = codebook.abs().max().clamp(min=1e-30)
@@ -121,7 +121,8 @@ class ProductQuantize(GptqMethod):
         return {"codes": pack_bits(indices, self.format().bits)}
 
     def _unit_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows, scaled down until their RMS, their groups' and their peaks suit the codebook, and the scales.
+        """Returns the rows, scaled until their RMS and their peaks suit the codebook, and the
+        scales.
 
         A peak beyond the codebook is clipped. That is a larger share of a fine codebook's error, so its reach is less.
         """
@@ -131,7 +132,7 @@ class ProductQuantize(GptqMethod):
 
 
 def _assign_scalars(rows: Tensor, centroids: Tensor, gptq: Gptq) -> Tensor:
-    """With blocks of one weight, the nearest centroid is found by bisection."""
+    """Returns each weight's centroid by GPTQ, for blocks of one weight, where bisection finds the nearest."""
     levels, order = centroids.sort(stable=True)
     midpoints = (levels[:-1] + levels[1:]) / 2
     ranks = torch.empty(rows.T.shape, dtype=torch.int64, device=levels.device)

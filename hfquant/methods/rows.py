@@ -14,7 +14,7 @@ EncoderFor = Callable[[Tensor | None], EncodeChunks]  # factors a Hessian, once 
 
 
 def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: EncoderFor) -> Parts:
-    """All of the job's parts, given those that its rows share."""
+    """Encodes the job's rows, and returns all its parts: the per-row ones together with `shared`."""
     if (hessian_of := job.expert_hessian) is not None:
         experts = enumerate(_experts(job))
         return job.gather(shared, (own for i, rows in experts for own in encoder_for(hessian_of(i))(rows)))
@@ -31,7 +31,7 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
 
 
 def _experts(job: Job) -> Iterator[list[Tensor]]:
-    """Each expert's rows, in chunks. The job's own chunks may straddle experts."""
+    """Yields each expert's rows as a list of chunks. The job's own chunks may straddle experts."""
     geometry, own = job.weight.geometry, list[Tensor]()
     missing = size = geometry.rows // geometry.shape[0]
     for chunk in job.chunks():

@@ -1,4 +1,4 @@
-"""Joins chunks of rows into slabs for GPTQ, whose loop over columns costs the same launches for any number of rows."""
+"""Joins chunks of rows into larger slabs for GPTQ on a GPU, where more rows cost no more kernel launches."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,7 +11,7 @@ Chunk = tuple[Tensor, ...]  # tensors whose first axis is the same rows; the fir
 
 
 def slab_weights(device: torch.device) -> int:
-    """How many weights to round at once. On a CPU it is none beyond one chunk, which keeps the memory bounded."""
+    """Returns how many weights fit on the device at once. A CPU gets zero, and so rounds one chunk at a time."""
     if device.type != "cuda":
         return 0
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -21,7 +21,7 @@ def slab_weights(device: torch.device) -> int:
 def map_in_slabs(function: Callable[..., Chunk], chunks: Iterable[Chunk], hessian: Tensor | None) -> Iterator[Chunk]:
     """Yields `function(*chunk)` for each chunk, but calls it on as many at once as the Hessian's device has room for.
 
-    It must treat each row on its own. Chunks go to the device and back one by one, to bound the host's memory.
+    `function` must treat each row on its own. Chunks go to the device and back one by one, to bound host memory.
     """
     device = torch.device("cpu") if hessian is None else hessian.device
     room, weights = slab_weights(device), 0

@@ -21,7 +21,7 @@ class SmoothingMethod(Method[Observed]):
     smoothing: Annotated[float, Field(ge=0, le=1)] = 0.5  # alpha; 0 turns smoothing off
 
     def smoother(self, job: Job) -> Smoother:
-        """The function from the inputs' peaks to s. Each weight row is normalised first, since it has its own scale."""
+        """Returns the function from input peaks to s. Weight rows are normalised first, as each has its own scale."""
 
         def factors(peaks: Tensor) -> Tensor:
             if not self.smoothing:
@@ -34,5 +34,5 @@ class SmoothingMethod(Method[Observed]):
         return factors
 
     def settle(self, job: Job, observed: Observation | None) -> Method:
-        """The method to use given the inputs' statistics: itself or a fallback. They are None if no batch got there."""
+        """Returns this method or a fallback, given the inputs' statistics, which are None if no batch got there."""
         return self

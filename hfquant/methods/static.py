@@ -18,7 +18,7 @@ from hfquant.methods.gptq import Gptq
 from hfquant.methods.int8 import RoundInt8
 from hfquant.methods.smoothing import SmoothingMethod
 
-DAMPING = 0.001  # GPTQ's, relative to the Hessian's mean diagonal
+DAMPING = 0.001  # GPTQ's damping, relative to the Hessian's mean diagonal
 
 
 class RoundStatic(SmoothingMethod[Observation]):
@@ -41,7 +41,7 @@ class RoundStatic(SmoothingMethod[Observation]):
         return StaticInt8(taps=self._taps)
 
     def for_weight(self, weight: Weight) -> Method:
-        """Embeddings, experts, grouped convolutions and tied weights have no single input to range, and get int8."""
+        """Returns the method for this weight. One with no single input to range, such as a tied one, gets int8."""
         geometry = weight.geometry
         if len(weight.uses) > 1 or not observable(weight.uses[0]) or geometry.columns > MAX_COLUMNS:
             return RoundInt8()
@@ -61,7 +61,7 @@ class RoundStatic(SmoothingMethod[Observation]):
         return RoundInt8() if is_too_coarse else self
 
     def predicted_error(self, job: Job, observed: Observation) -> float:
-        """The RMS noise that rounding the input adds to the output, relative to the output for a typical input.
+        """Returns the RMS noise that rounding the input adds to the output, relative to a typical input's output.
 
         With c[j] the squared norm of weight column j, and mse the error of rounding the smoothed input, it is
         sqrt(mse * sum(c * smoothing^2) / sum(c * mean|x|^2)). The mean of |x| keeps rare outliers from hiding noise.
@@ -98,7 +98,7 @@ class RoundStatic(SmoothingMethod[Observation]):
 
 
 def round_pairs_with_gptq(gptq: Gptq, rows: Tensor, channels: int) -> Tensor:
-    """GPTQ's updates could push a pair's sum past PAIR_LIMIT, so each code is clamped given its partner's."""
+    """Rounds rows by GPTQ, clamping each code so that its sum with its partner stays within PAIR_LIMIT."""
     codes = torch.zeros(rows.T.shape)
 
     def round_column(column: int, values: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class StreamSearch:
             self.gptq = Gptq.prepare(padded[self.order][:, self.order], self.width, damping, act_order=False)
 
     def codes(self, rows: Tensor) -> Tensor:
-        """From [rows, columns], in the levels' units, to uint8 [rows, groups * 64]."""
+        """Rounds [rows, columns], in the levels' units, to uint8 codes of [rows, groups * 64]."""
         blocks = split_columns(split_columns(rows, GROUP).flatten(1)[:, self.order], self.width)
         choices, states = torch.empty(blocks.shape, dtype=torch.uint8), torch.zeros(len(rows), dtype=torch.uint8)
 
@@ -92,7 +92,7 @@ class StreamSearch:
 
 
 def gaussian_levels(bits: int) -> tuple[Tensor, float]:
-    """The format's integer levels, and the standard deviation that they suit."""
+    """Returns the format's integer levels, and the standard deviation of the Gaussian that they suit."""
     positive = torch.tensor(ALPHABETS[bits])
     gain = (LEVEL_LIMIT - 0.5) / float(positive[-1])
     alphabet = (torch.cat([-positive.flip(0), positive]) * gain - 0.5).round()

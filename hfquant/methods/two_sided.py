@@ -20,7 +20,7 @@ RoundRows = Callable[[Tensor], tuple[Parts, Tensor]]  # from some rows to their 
 
 
 def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows) -> Parts:
-    """The per-row parts of all of [rows, columns]."""
+    """Rounds a matrix of [rows, columns] with feedback between groups of rows, and returns its per-row parts."""
     # A row's error is in proportion to its norm, so the work is in those units.
     norms, width = rows.norm(dim=1, keepdim=True).clamp(min=1e-20), ceil_div(len(rows), GROUPS)
     hessian = output_hessian.to(rows.device).double() * norms * norms.T

@@ -49,7 +49,7 @@ def _levels(values: Tensor) -> Tensor:
 
 
 def _best_scales(groups: Tensor, importance: Tensor) -> Tensor:
-    """[rows, groups]: the scales with the least squared error, weighting each column by the Hessian's diagonal."""
+    """Returns the [rows, groups] scales of least squared error, weighting each column by the Hessian's diagonal."""
     full = torch.maximum(groups.amax(2) / 7, groups.amin(2) / -8)
     tried = torch.stack([snap_up(full * shrink) for shrink in SHRINKS])
     scaled = (groups / scale[..., None] for scale in tried)

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and XLM-R."""
+"""Runs BERT, RoBERTa and XLM-R."""
 
 import ctypes
 from typing import Any
@@ -50,7 +50,7 @@ class Bert(TextEncoder):
             require_unpacked(positions)
         if types is not None:
             return {"token_type_ids": per_token(types, "token_type_ids", batch, length)}
-        # The model looks each position up in a buffer of types. If that is zero for all of them, one zero will do.
+        # The model takes default token types from a buffer. If the buffer is all zeros, one zero serves every token.
         start_of(self.type_buffer, self.position_count)
         if ctypes.string_at(self.type_buffer.data_ptr(), len(self.zeros)) != self.zeros:
             raise UnsupportedError("the model's default token types are not zeros")

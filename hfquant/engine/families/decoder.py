@@ -22,7 +22,7 @@ from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token,
 
 
 class Variant(NamedTuple):
-    """What a call decides about the ops. Each variant gets its program when it is first used."""
+    """The properties of a call that change the ops. Each variant's program is built when it is first used."""
 
     keeps_cache: bool
     is_causal: bool
@@ -31,15 +31,15 @@ class Variant(NamedTuple):
 
 
 class DecoderGraph(Graph):
-    """A graph with a decoder's inputs."""
+    """A graph whose inputs are a decoder's tokens, positions, attention mask and KV cache."""
 
     def __init__(self, variant: Variant, eager: bool) -> None:
         super().__init__()
         self.variant, self.eager = variant, eager
         self.positions, self.mask = self.input("position_ids"), self.input("attention_mask")
         self.cache = self.input("cache", dtype=torch.float32) if variant.keeps_cache else None
-        self.windows: list[int | None] = []  # of each layer
-        self.kv_shape = (0, 0)  # the number of key heads, and their head_dim
+        self.windows: list[int | None] = []  # each layer's sliding window
+        self.kv_shape = (0, 0)  # kv_heads and head_dim
 
     def embed(self, embedding: nn.Embedding, gain: float = 1.0) -> Value:
         if self.variant.takes_embeddings:
@@ -56,7 +56,7 @@ class DecoderGraph(Graph):
         window: int | None = None,
         softcap: float = 0.0,
     ) -> Value:
-        """For the next layer. A causal `window` counts the query's own position. Otherwise it is a radius."""
+        """Adds the next layer's attention. A causal `window` counts the query itself, and any other is a radius."""
         kv = self.store_kv(keys, values, self.mask, head_dim, self.cache, layer=len(self.windows))
         if self.windows and self.kv_shape != (kv.kv_heads, head_dim):
             raise UnsupportedError("its layers differ in the shape of their keys")
@@ -70,7 +70,7 @@ class DecoderGraph(Graph):
 
 
 class Decoder(Runner):
-    """Runs a base model, or one with a language head or a classifier. A family gives `body`."""
+    """Runs a decoder's base model, or one with a language head or a classifier. Each family defines `body`."""
 
     base_output: type[ModelOutput] = BaseModelOutputWithPast
     language_output: type[ModelOutput] = CausalLMOutputWithPast
@@ -86,18 +86,18 @@ class Decoder(Runner):
 
     @abstractmethod
     def body(self, graph: DecoderGraph) -> Value:
-        """From `graph.embed` to the last hidden state."""
+        """Adds the ops from `graph.embed` on, and returns the last hidden state."""
 
     def logits(self, graph: DecoderGraph, x: Value) -> Value:
         assert self.lm_head is not None
         return graph.linear(x, self.lm_head)
 
     def attends_causally(self, is_causal: bool | None) -> bool:
-        """Given the argument `is_causal`, or else the config's setting, if there is either."""
+        """Whether attention is causal. `is_causal` is the call's argument, or else the config's setting, or None."""
         return is_causal is not False
 
     def extra_inputs(self, position_ids: Tensor) -> dict[str, Tensor]:
-        """Any inputs that `body` added to the graph."""
+        """Returns this call's values for any inputs that `body` added to the graph."""
         return {}
 
     def build(self, variant: Variant) -> tuple[Program, DecoderGraph]:
@@ -138,7 +138,7 @@ class Decoder(Runner):
         return (self.base_output if self.lm_head is None else self.language_output)(**outputs, cache=cache)
 
     def scored_tokens(self, input_ids: Any) -> tuple[Tensor, Tensor | int]:
-        """The index of each text's last token that is not the config's padding. The mask has no say in it."""
+        """Returns the index of the token that a classifier reads in each text: the last that is not `pad_token_id`."""
         batch, length = batch_and_length(input_ids)
         if not input_ids.is_cpu:
             raise UnsupportedError("input_ids is not on the CPU")
@@ -159,7 +159,7 @@ class Decoder(Runner):
         token_type_ids: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> dict[str, Tensor]:
-        """Runs the new tokens, and appends them to the cache. Only GPT-2 reads token types: the others ignore them."""
+        """Runs the new tokens, and appends their keys and values to the cache. Only GPT-2 reads `token_type_ids`."""
         if inputs_embeds is None:
             batch, length = batch_and_length(input_ids)
         elif input_ids is None and isinstance(inputs_embeds, Tensor) and inputs_embeds.ndim == 3:
@@ -200,8 +200,11 @@ class Decoder(Runner):
 
 
 def _require_no_forgotten_keys(graph: DecoderGraph, mask: Tensor | Sizes, past: int) -> None:
-    """transformers' sliding cache drops the keys that a causal query cannot see, and the engine's keeps them. That
-    shows if queries look both ways, or if one is masked and sees no key, since eager attention then averages all."""
+    """Declines a call whose result would depend on keys that have left the sliding window.
+
+    transformers' cache drops those keys, and the engine's keeps them. That changes the result if attention is
+    bidirectional, or if a masked query sees no key, since eager attention then averages all the values.
+    """
     if past >= min(filter(None, graph.windows), default=UNLIMITED):
         if not graph.variant.is_causal:
             raise UnsupportedError("it attends both ways, to a cache that has passed its sliding window")

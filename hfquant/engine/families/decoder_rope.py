@@ -1,4 +1,4 @@
-"""A decoder's rotary embedding, of any of transformers' types."""
+"""A decoder's rotary position embedding (RoPE), of any of transformers' types."""
 
 from typing import Any
 
@@ -11,10 +11,11 @@ from hfquant.engine.nodes import Value
 
 
 class Rotary:
-    """Most types fix their frequencies at load, and the engine computes the angles. Dynamic scaling and LongRoPE choose
-    them by each call's last position, so the model's own module is called and its angles are an input.
+    """Supplies the RoPE angles of a decoder's graph.
 
-    Gemma 3 has frequencies for each of its layer types. The other families have one set, whose layer type is None.
+    Most RoPE types fix their frequencies at load, and the engine computes the angles. Dynamic scaling and LongRoPE
+    choose frequencies by each call's last position, so the model's own module is called, and its angles are an input.
+    Gemma 3 has frequencies for each layer type. The other families have one set, under the layer type None.
     """
 
     def __init__(self, module: Any) -> None:
@@ -36,7 +37,11 @@ class Rotary:
         return angles
 
     def inputs(self, position_ids: Tensor) -> dict[str, Tensor]:
-        """The call may yet go to the plain layers, since the same positions change the module only once."""
+        """Returns the angles that the model's own module computes for these positions, if the graph takes any.
+
+        The call can still fall back to the plain layers, since repeating the positions does not change the module
+        again.
+        """
         if not self.is_delegated:
             return {}
         like = torch.empty(0, dtype=torch.float32, device="cpu")  # the module reads only its dtype and device
@@ -50,7 +55,7 @@ class Rotary:
         return inputs
 
     def idle_positions(self, length: int) -> Tensor:
-        """For a probe. Dynamic scaling keeps its longest context, which a longer one raises and a short one resets."""
+        """Returns probe positions that leave dynamic scaling unchanged, by ending at its longest context so far."""
         longest = max(int(value) for name, value in vars(self.module).items() if name.endswith("max_seq_len_cached"))
         return torch.arange(longest - length, longest)[None]
 

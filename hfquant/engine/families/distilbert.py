@@ -1,4 +1,4 @@
-"""DistilBERT: BERT under other names, without token types or a pooler."""
+"""Runs DistilBERT, which is BERT under other names, without token types or a pooler."""
 
 from typing import Any
 

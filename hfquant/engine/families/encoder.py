@@ -1,4 +1,4 @@
-"""What every encoder shares: attention both ways, the pooler or a head, and the outputs."""
+"""What every encoder shares: bidirectional attention, the pooler or a head, and the outputs."""
 
 from abc import abstractmethod
 from collections import OrderedDict
@@ -28,7 +28,7 @@ HEAD_OUTPUTS = {  # by the end of the model's class name
 
 
 class EncoderGraph(Graph):
-    """A graph with an encoder's inputs."""
+    """A graph whose inputs include an attention mask, and `first`: the sizes of one token from each sequence."""
 
     def __init__(self, is_eager: bool) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ Head = Callable[[EncoderGraph, Any, Value], Value]  # from the model and its las
 
 
 class Encoder(Runner):
-    """Runs a base model, or one with a head. A family gives `body`, and a `__call__` that ends in `run`."""
+    """Runs an encoder's base model, or one with a head. A family defines `body`, and a `__call__` that uses `run`."""
 
     output_class: type[ModelOutput] = outputs.BaseModelOutput  # of the base model
 
@@ -76,7 +76,7 @@ class Encoder(Runner):
 
     @abstractmethod
     def body(self, graph: EncoderGraph) -> Value:
-        """From the inputs to the last hidden state."""
+        """Adds the ops from the inputs on, and returns the last hidden state."""
 
     def run(self, batch: int, **inputs: Tensor | Sizes) -> ModelOutput:
         results = self.program(first=Sizes(batch, 1), **inputs)
@@ -88,7 +88,7 @@ class Encoder(Runner):
         return self._output(results)
 
     def _output(self, results: dict[str, Tensor]) -> ModelOutput:
-        """`output_class(**results)`, without a constructor that inspects every field and sets each twice."""
+        """Builds `output_class(**results)` without its slow constructor, which sets every field twice."""
         output = OrderedDict.__new__(self.output_class)
         vars(output).update(self.no_fields, **results)
         for name, result in results.items():
@@ -97,7 +97,7 @@ class Encoder(Runner):
 
 
 def runners(prefix: str, family: type[Encoder], **heads: Head) -> dict[str, Callable[[Any], Runner]]:
-    """For the class named `prefix` + "Model", and for `prefix` + the name of each head."""
+    """Returns the runners, by class name, of `prefix` + "Model" and of `prefix` + the name of each head."""
     with_heads = {
         prefix + name: partial(family, head=head, output_class=HEAD_OUTPUTS[name]) for name, head in heads.items()
     }

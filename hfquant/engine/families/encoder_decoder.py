@@ -39,12 +39,12 @@ class CrossKVGraph(Graph):
             self.stored, self.kv_heads = kv.cache, kv.kv_heads
 
     def add(self, kind: str, arguments: Any, y: Value, *reads: Value | None, **options: Any) -> Value:
-        """Each layer waits for the one before. Else all would run in one stage, and each would need its own buffers."""
+        """Adds an op after the previous layer's, so that layers share buffers and do not all run in one stage."""
         return super().add(kind, arguments, y, *reads, self.stored, **options)
 
 
 class StepGraph(Graph):
-    """A graph with the inputs of a decoder's step."""
+    """A graph whose inputs are a decoder step's ids and masks, and its self- and cross-attention KV caches."""
 
     def __init__(self, kv_heads: int, head_dim: int) -> None:
         super().__init__()
@@ -64,12 +64,12 @@ class StepGraph(Graph):
 
 
 class CrossDecoder(Runner):
-    """A decoder stack, or with a `head` the stack and a language head. A family gives `body` and `__call__`."""
+    """Runs a decoder with cross-attention, and any language `head`. Each family defines `body` and `__call__`."""
 
     def __init__(
         self, model: Any, projections: Sequence[tuple[nn.Module, nn.Module]], head_dim: int, head: Head | None
     ) -> None:
-        """`projections` has each layer's two that give the keys and values of its cross-attention."""
+        """`projections` holds the key and value projections of each layer's cross-attention."""
         super().__init__(model)
         require_default_causality(self.config)
         self.stack, self.windows = model, [None] * len(projections)
@@ -80,7 +80,7 @@ class CrossDecoder(Runner):
 
     @abstractmethod
     def body(self, graph: StepGraph) -> Value:
-        """From `graph.ids` to the last hidden state."""
+        """Adds the ops from `graph.ids` on, and returns the last hidden state."""
 
     def probe(self) -> dict[str, Any]:
         states = torch.randn(1, PROBE_TOKENS, self.config.d_model, generator=torch.Generator().manual_seed(0))
@@ -89,15 +89,18 @@ class CrossDecoder(Runner):
 
 
 class SharedByBeams(HeldLayer):
-    """A held layer of cross-attention. Beam search reorders the cache at every step, but only among the beams of one
-    source, whose keys here are equal. Moving them would cost several times the step."""
+    """A held cross-attention layer that skips beam search's reordering.
+
+    Beam search reorders the cache at every step, but only among the beams of one source, whose cross-attention keys and
+    values are equal. Moving them would cost several times as much as the step.
+    """
 
     held_names = (*HeldLayer.held_names, "sources")
-    sources: Tensor  # for each row, the number of its source
+    sources: Tensor  # [batch]: the index of the source that each row attends to
 
     @classmethod
     def mark(cls, cache: DynamicCache, states: Tensor) -> None:
-        """For a cache that was just filled from these states."""
+        """Gives this class to the layers of a cache that was just filled from the encoder's `states`."""
         sources = torch.tensor([0, *(not torch.equal(a, b) for a, b in pairwise(states))]).cumsum(0)
         layers: list[Any] = [layer for layer in cache.layers if type(layer) is HeldLayer]
         for layer in layers:
@@ -109,7 +112,7 @@ class SharedByBeams(HeldLayer):
 
 
 class Step:
-    """One call of a decoder. What can be checked without the encoder's states is checked before the encoder runs."""
+    """One call of a decoder. The constructor checks the arguments, so that a refusal comes before the encoder runs."""
 
     def __init__(self, decoder: CrossDecoder, input_ids: Any, mask: Tensor | None, cache: Any, use_cache: Any) -> None:
         self.decoder, self.input_ids = decoder, input_ids
@@ -141,7 +144,7 @@ class Step:
         return open_kv_cache(self.own_cache, windows, *shape), cross_kv_cache
 
     def run(self, states: Any, encoder_mask: Tensor | None = None, **inputs: Tensor) -> Tensor:
-        """The last hidden state, or the logits. `inputs` are those that the family's `body` added."""
+        """Returns the last hidden state or the logits. `inputs` are for the graph inputs that the family added."""
         if not isinstance(states, Tensor) or states.ndim != 3 or states.shape[0] != self.batch:
             raise UnsupportedError("it is not given the encoder's states for each sequence")
         sources, cross_kv_cache = states.shape[1], self.cross_kv_cache
@@ -182,7 +185,7 @@ class Step:
 
 
 class ConditionalGeneration(Runner):
-    """A whole model with its language head. It calls the encoder as a module, which has its own runner."""
+    """Runs an encoder-decoder with its language head. The encoder is called as a module, and has its own runner."""
 
     def __init__(self, model: Any, encoder: nn.Module, decoder: CrossDecoder) -> None:
         super().__init__(model)
@@ -203,7 +206,7 @@ class ConditionalGeneration(Runner):
 
 
 def _first_layers(cache: Any, count: int) -> Any:
-    """`generate` gives T5's cache a layer for each of the encoder's, and a shallower decoder leaves the rest empty."""
+    """Returns the cache's first `count` layers. `generate` sizes T5's cache for the encoder, which may be deeper."""
     if type(cache) is DynamicCache and len(cache.layers) > count:
         cache = copy(cache)
         cache.layers = cache.layers[:count]
@@ -211,6 +214,6 @@ def _first_layers(cache: Any, count: int) -> Any:
 
 
 def require_default_causality(config: Any) -> None:
-    """transformers passes this setting to every attention of a stack, the encoder's and the cross-attention too."""
+    """Declines `config.is_causal`, which transformers also applies to the encoder and to cross-attention."""
     if getattr(config, "is_causal", None) is not None:
         raise UnsupportedError("config.is_causal is set")

@@ -11,7 +11,7 @@ from hfquant.engine.nodes import Value
 
 
 class Gemma(Llama):
-    """Llama with an embedding that scales itself, and a setting that makes it an encoder."""
+    """Runs Gemma: Llama with a scaled embedding, and an option for bidirectional attention."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -34,7 +34,7 @@ class Gemma(Llama):
 
 
 class Gemma2(Gemma):
-    """Adds soft caps, on attention's scores and on the logits."""
+    """Runs Gemma 2, which adds soft caps on the attention scores and on the logits."""
 
     def softcap(self, attention: Any) -> float:
         if attention.attn_logit_softcapping is not None and not self.is_eager:
@@ -55,7 +55,7 @@ class Gemma3(Gemma2):
         return not self.config.use_bidirectional_attention and is_causal is not False
 
     def softcap(self, attention: Any) -> float:
-        return 0.0  # the config has one, which the model never applies
+        return 0.0  # the config has a soft cap, which the model never applies
 
 
 RUNNERS = {

@@ -1,4 +1,4 @@
-"""GPT-2."""
+"""Runs GPT-2."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class GPT2(Decoder):
 
     def body(self, graph: DecoderGraph) -> Value:
         x = graph.lookup(self.base.wpe, graph.positions, addend=graph.embed(self.base.wte))
-        if graph.variant.has_token_types:  # which are rows of the vocabulary
+        if graph.variant.has_token_types:  # GPT-2 looks them up in the token embedding
             x = graph.lookup(self.base.wte, graph.input("token_type_ids"), addend=x)
         for block in self.base.h:
             x = self.attention(graph, block.attn, graph.layer_norm(x, block.ln_1), residual=x)

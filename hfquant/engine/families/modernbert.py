@@ -24,11 +24,11 @@ class ModernBert(TextEncoder):
         embeddings, positions = self.base.embeddings, graph.input("position_ids")
         x = graph.layer_norm(graph.lookup(embeddings.tok_embeddings, graph.input("input_ids")), embeddings.norm)
         angles = {kind: self.angles(graph, positions, kind) for kind in dict.fromkeys(self.config.layer_types)}
-        reaches = {"full_attention": UNLIMITED, "sliding_attention": self.config.sliding_window}
+        radii = {"full_attention": UNLIMITED, "sliding_attention": self.config.sliding_window}
         for layer in self.base.layers:
             kind = layer.attention_type
             normed = x if isinstance(layer.attn_norm, nn.Identity) else graph.layer_norm(x, layer.attn_norm)
-            x = self.attention(graph, layer.attn, normed, angles[kind], reaches[kind], residual=x)
+            x = self.attention(graph, layer.attn, normed, angles[kind], radii[kind], residual=x)
             x = self.mlp(graph, layer.mlp, graph.layer_norm(x, layer.mlp_norm), residual=x)
         return graph.layer_norm(x, self.base.final_norm)
 
@@ -41,12 +41,12 @@ class ModernBert(TextEncoder):
         )
 
     def attention(
-        self, graph: EncoderGraph, attention: Any, x: Value, angles: Value, reach: int, residual: Value
+        self, graph: EncoderGraph, attention: Any, x: Value, angles: Value, radius: int, residual: Value
     ) -> Value:
         head_dim = attention.head_dim
         queries, keys, values = (graph.linear(x, attention.Wqkv, rows) for rows in _parts(attention.Wqkv, 3))
         queries, keys = graph.rope(queries, angles, head_dim), graph.rope(keys, angles, head_dim)
-        attended = graph.self_attention(queries, keys, values, head_dim, head_dim**-0.5, before=reach, after=reach)
+        attended = graph.self_attention(queries, keys, values, head_dim, head_dim**-0.5, before=radius, after=radius)
         return graph.linear(attended, attention.Wo, residual=residual)
 
     def mlp(self, graph: EncoderGraph, mlp: Any, x: Value, residual: Value) -> Value:
@@ -60,14 +60,14 @@ class ModernBert(TextEncoder):
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None
     ) -> dict[str, Tensor | Sizes]:
-        """The model's mean weighs each token by its value in the mask, and divides by their sum."""
+        """Adds no inputs, but declines a mask with which the engine's mean pooling would differ from the model's."""
         if self.averages_tokens and mask is not None and not ((mask == mask.bool()).all() and mask.any(1).all()):
             raise UnsupportedError("the mask to average by has an empty row, or values other than 0 and 1")
         return {}
 
 
 def _parts(layer: Any, count: int) -> list[slice]:
-    """The rows of each of the layers that are fused in this one."""
+    """Returns the row ranges of the `count` equal projections that are fused in `layer`."""
     size = matrix_of(layer).rows // count
     return [slice(part * size, (part + 1) * size) for part in range(count)]
 
@@ -86,7 +86,7 @@ def word_logits(graph: EncoderGraph, model: Any, x: Value) -> Value:
 
 def sequence_logits(graph: EncoderGraph, model: Any, x: Value) -> Value:
     pooled, pooling = graph.first_token(x), model.config.classifier_pooling
-    if pooling == "mean":  # which is what a query of zeros attends to, with the same bits whatever the padding
+    if pooling == "mean":  # a query of zeros attends to all unmasked tokens equally, which gives their mean
         pooled = graph.self_attention(graph.elementwise(pooled, gain=0.0), x, x, x.width, scale=1.0)
     elif pooling != "cls":
         raise UnsupportedError(f"it has no op for the pooling {pooling}")

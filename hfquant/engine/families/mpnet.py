@@ -26,7 +26,7 @@ class MPNet(TextEncoder):
         self.bias_table = self.base.encoder.relative_attention_bias
         if matrix_of(self.bias_table).columns != self.config.num_attention_heads:
             raise UnsupportedError("its position bias does not fit its heads")
-        self.buckets: dict[int, Tensor] = {}  # by length: of each key's position minus its query's
+        self.buckets: dict[int, Tensor] = {}  # for each length, the bucket of every relative position
 
     def body(self, graph: EncoderGraph) -> Value:
         x, bias = embedded(graph, self.base.embeddings), graph.input("bias", dtype=torch.float32)
@@ -46,13 +46,13 @@ class MPNet(TextEncoder):
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None
     ) -> dict[str, Tensor | Sizes]:
-        """The bias goes by the tokens' places, whatever `positions` are."""
+        """Returns the relative position bias, which depends on the tokens' indices and ignores `positions`."""
         if length not in self.buckets:
             self.buckets[length] = self.base.encoder.relative_position_bucket(torch.arange(1 - length, length))
         return {"bias": self.bias_table(self.buckets[length]).T}
 
     def as_tuple(self, result: Any) -> tuple[Any, ...]:
-        """The base model keeps a place for its pooler's output, even if it has no pooler."""
+        """Returns the output as a tuple. MPNet's base model includes the pooler's output even when that is None."""
         is_base = isinstance(result, BaseModelOutputWithPooling)
         return (result.last_hidden_state, result.pooler_output) if is_base else result.to_tuple()
 

@@ -42,7 +42,7 @@ class ResNetRunner(Runner):
         )
 
     def run(self, pixel_values: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The program's outputs for the whole batch, and its inputs for the last part."""
+        """Runs a batch in parts. Returns the outputs for the whole batch, and the last part's inputs."""
         self.graph.require_images(pixel_values)
         batch, _, height, width = pixel_values.shape
         count, parts = max(1, torch.get_num_threads() * PIXELS_PER_THREAD // (height * width)), []
@@ -58,7 +58,7 @@ class ResNetRunner(Runner):
 
 
 def readers_in(layer: Any) -> Readers:
-    """Of a residual layer's input."""
+    """Returns what reads a residual layer's input: its first convolution, and its shortcut."""
     if type(layer.shortcut) is nn.Identity:
         return Readers([layer.layer[0].convolution], others=True)
     return Readers([layer.layer[0].convolution, layer.shortcut.convolution])

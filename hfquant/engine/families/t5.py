@@ -28,14 +28,14 @@ ATTENTION: dict[str, Any] = {"scale": 1.0, "eager": True}
 
 
 class PositionBias:
-    """The bias of a stack's first layer, which every layer adds to its scores."""
+    """Computes T5's relative position bias, which a stack's first layer owns and every layer adds to its scores."""
 
     def __init__(self, stack: Any) -> None:
         self.attention = stack.block[0].layer[0].SelfAttention
-        self.buckets: dict[int, Tensor] = {}  # by their reach, a power of two
+        self.buckets: dict[int, Tensor] = {}  # by the largest distance that they cover, a power of two
 
     def __call__(self, keys: int) -> Tensor:
-        """[heads, span], by relative position, for at least `keys` keys."""
+        """Returns the bias as [heads, relative positions], for distances of at least `keys` in each direction."""
         attention, reach = self.attention, 1 << keys.bit_length()
         if reach not in self.buckets:
             self.buckets[reach] = attention._relative_position_bucket(

@@ -1,6 +1,7 @@
-"""The arguments of an encoder of text, and the defaults of its positions.
+"""What text encoders share: their arguments, and their default positions.
 
-A default is passed to C as the start of a longer tensor, since even a slice costs a short text more than its lookup.
+Default positions reach C as the start of a longer tensor. On a short text, even slicing would cost more than the
+lookup.
 """
 
 from abc import abstractmethod
@@ -19,7 +20,7 @@ from hfquant.engine.runner import batch_and_length, key_mask, per_token
 
 
 class TextEncoder(Encoder):
-    """Its graph has the inputs `input_ids` and `position_ids`."""
+    """Runs an encoder whose graph has the inputs `input_ids` and `position_ids`."""
 
     @abstractmethod
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes: ...
@@ -31,7 +32,7 @@ class TextEncoder(Encoder):
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
     ) -> ModelOutput:
-        """Tokenizers give token types to models that have none, too. Those ignore them."""
+        """Runs the model. A family without token types ignores `token_type_ids`, which tokenizers still pass."""
         batch, length = batch_and_length(input_ids)
         assert input_ids is not None
         return self.run(
@@ -49,11 +50,11 @@ class TextEncoder(Encoder):
     def extra_inputs(
         self, batch: int, length: int, mask: Tensor | None, types: Tensor | None, positions: Tensor | None
     ) -> dict[str, Tensor | Sizes]:
-        """Any other inputs of the graph, from the arguments as they were given."""
+        """Returns the values of any further graph inputs, given the call's own arguments."""
         return {}
 
     def probe(self) -> dict[str, Any]:
-        """Between the tokens that start and end a text. Without those, a trained model can magnify rounding errors."""
+        """Returns a probe between BOS and EOS tokens. Without them, a trained model can magnify rounding errors."""
         arguments = super().probe()
         for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")):
             if isinstance(token := getattr(self.config, name, None), int) and 0 <= token < self.config.vocab_size:
@@ -62,7 +63,7 @@ class TextEncoder(Encoder):
 
 
 def embedded(graph: EncoderGraph, embeddings: Any) -> Value:
-    """BERT's embeddings, with or without token types."""
+    """Adds the ops of BERT's embeddings: words, any token types and positions, summed and normalized."""
     x = graph.lookup(embeddings.word_embeddings, graph.input("input_ids"))
     if hasattr(embeddings, "token_type_embeddings"):
         x = graph.lookup(embeddings.token_type_embeddings, graph.input("token_type_ids"), addend=x)
@@ -71,13 +72,13 @@ def embedded(graph: EncoderGraph, embeddings: Any) -> Value:
 
 
 def feed_forward(graph: EncoderGraph, layer: Any, x: Value) -> Value:
-    """The second half of BERT's layer."""
+    """Adds the ops of a BERT layer's MLP, with its residual and its layer norm."""
     hidden = graph.linear(x, layer.intermediate.dense, activation=activation_of(layer.intermediate.intermediate_act_fn))
     return graph.layer_norm(graph.linear(hidden, layer.output.dense, residual=x), layer.output.LayerNorm)
 
 
 def start_of(buffer: Tensor, length: int) -> Sizes:
-    """`buffer[:, :length]`, for a row of ids."""
+    """Returns `buffer[:, :length]` as a program's input, without slicing. `buffer` is one row of int64 ids."""
     shape = buffer.shape
     is_row = len(shape) == 2 and shape[0] == 1 and buffer.is_contiguous()
     if not (is_row and length <= shape[1] and buffer.dtype is torch.int64 and buffer.is_cpu):
@@ -86,7 +87,7 @@ def start_of(buffer: Tensor, length: int) -> Sizes:
 
 
 class PositionRange:
-    """The positions `first`, `first` + 1, ..., of which `kept` are made once."""
+    """Supplies the position ids `first`, `first` + 1 and so on. The first `cached` of them are made only once."""
 
     def __init__(self, first: int, cached: int) -> None:
         self.first, self.cached = first, cached
@@ -98,7 +99,7 @@ class PositionRange:
         return torch.arange(self.first, self.first + length)[None]
 
     def skipping_padding(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:
-        """As in RoBERTa, where the padding token's id is also its position, and the count starts just after that."""
+        """Returns RoBERTa's positions: padding is at the position of its own id, and the text counts on from there."""
         padding = self.first - 1
         if batch == 1 and input_ids.is_cpu and padding not in input_ids.tolist()[0]:
             return self.up_to(length)

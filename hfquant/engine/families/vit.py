@@ -20,7 +20,7 @@ from hfquant.layers.base import QuantizedLayer
 
 
 class PatchProjection:
-    """A convolution whose stride is its size, as a product. torch's float convolution has other bits in each batch."""
+    """Runs the patch convolution as a matrix product, since torch's convolution rounds differently by batch size."""
 
     def __init__(self, convolution: Any) -> None:
         self.channels, (self.height, self.width) = convolution.in_channels, convolution.kernel_size
@@ -41,7 +41,7 @@ class PatchProjection:
 
 
 def _as_linear(convolution: Any) -> Any:
-    """In the same memory."""
+    """Returns a linear layer that shares a float convolution's weight and bias."""
     layer = nn.Module()
     layer.weight = nn.Parameter(in_place(convolution.weight).flatten(1), requires_grad=False)
     layer.bias = convolution.bias
@@ -88,7 +88,7 @@ class ViT(Encoder):
         return self.run(batch, tokens=tokens, attention_mask=key_mask(attention_mask, batch, tokens.shape[1]))
 
     def probe(self) -> dict[str, Any]:
-        """Nine patches, if the model can interpolate its positions: a whole image would slow the first call."""
+        """Returns an image of 3 x 3 patches if the model can interpolate positions, since a whole image is slow."""
         is_square = isinstance(self.config.image_size, int) and isinstance(self.config.patch_size, int)
         size = (3 * self.config.patch_size,) * 2 if is_square else self.embeddings.image_size
         pixels = torch.randn(1, self.config.num_channels, *size, generator=torch.Generator().manual_seed(0))

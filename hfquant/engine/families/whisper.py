@@ -30,7 +30,7 @@ FRAMES_PER_POSITION = 2  # the stride of the second convolution
 
 
 def convolved(graph: Graph, layer: Any, x: Value, grid: Value, like: Value) -> Value:
-    """gelu(layer(x)), for a Conv1d. `grid` is x as an image of one row, and `like` has the result's length."""
+    """Adds gelu(layer(x)) for a Conv1d. `grid` has x's sizes as an image of one row, and `like` the result's length."""
     window = ops.Window(*layer.kernel_size, *layer.stride, *layer.dilation, *layer.padding)
     matrix, taps_last = convolution_matrix(layer), not isinstance(layer, QuantizedLayer)
     patches = graph.new_value(like, window.kernel * x.width)
@@ -73,7 +73,7 @@ class WhisperEncoder(Runner):
     def __call__(
         self, input_features: Any = None, attention_mask: Any = None, use_cache: Any = None
     ) -> BaseModelOutput:
-        """transformers ignores the mask and `use_cache` here."""
+        """Encodes the features. As in transformers, `attention_mask` and `use_cache` are ignored."""
         shape = self.config.num_mel_bins, FRAMES_PER_POSITION * self.length
         if not (isinstance(input_features, Tensor) and is_plain(input_features) and input_features.shape[1:] == shape):
             raise UnsupportedError(f"input_features is not a float32 tensor of [batch, {shape[0]}, {shape[1]}]")
@@ -90,9 +90,9 @@ class WhisperEncoder(Runner):
         return {"input_features": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
 
     def miniature(self) -> Any:
-        """The encoder takes only whole clips, which cost seconds. This one has its layers and takes a few frames."""
+        """Returns a copy of the encoder that takes only a few frames, since a whole clip takes seconds to run."""
         short = copy(self.model)
-        vars(short).pop("forward", None)  # which leads to the whole encoder
+        vars(short).pop("forward", None)  # this stand-in would call the original encoder
         short.config, short._modules = copy(self.config), dict(self.model._modules)
         short.embed_positions = copy(self.model.embed_positions)
         short.config.max_source_positions = short.embed_positions.num_embeddings = min(PROBE_TOKENS, self.length)

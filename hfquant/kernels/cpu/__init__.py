@@ -14,7 +14,7 @@ from hfquant.kernels.cpu.native import NativeKernel
 
 @cache
 def backend() -> library.Backend | None:
-    """None means the torch fallback."""
+    """Returns the library with its best instruction set that passes the self-check, or None to use torch."""
     return library.choose(lambda candidate: isolated(partial(self_check.passes, candidate)))
 
 

@@ -9,7 +9,10 @@ import torch
 
 
 def isolated(check: Callable[[], bool]) -> bool:
-    """torch's modes belong to a thread, so a new thread has none. An executor refuses work once `main` has returned."""
+    """Runs `check` in a new thread, which has none of the caller's torch modes, and returns its result.
+
+    It uses a plain Thread because an executor refuses work once the main thread has returned.
+    """
     outcome: Future[bool] = Future()
 
     def run() -> None:
@@ -30,7 +33,7 @@ def isolated(check: Callable[[], bool]) -> bool:
 
 @contextmanager
 def _modes_suspended() -> Iterator[None]:
-    """Only the last resort, since it must name each kind of mode, and torch has no public switch for most."""
+    """Turns torch's modes off in this thread. This is the last resort, since most have only private switches."""
     trace = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:

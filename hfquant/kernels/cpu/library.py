@@ -19,7 +19,7 @@ from hfquant.errors import InputError, suggest
 INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512_vnni", "neon_dot")  # numbered as in common.h; later is faster
 FALLBACK = "torch"
 
-# Each ends with the number of threads, and the ops have the instruction set before that.
+# Each function's argument types. The last is the thread count, after the instruction set if the function takes one.
 ENTRY_POINTS = {
     "hfquant_run": (c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
     "hfquant_linear": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
@@ -37,7 +37,7 @@ class Backend(NamedTuple):
 
 @cache
 def load_library() -> ctypes.CDLL | str:
-    """The library, or why there is none."""
+    """Returns the loaded C library, or the reason why it cannot be loaded."""
     pattern, compiler = ("*.dll", "MinGW-w64 or Clang") if sys.platform == "win32" else ("*.so", "a C compiler")
     path = next(Path(__file__).parent.glob(f"libhfquant{pattern}"), None)
     if path is None:
@@ -54,7 +54,7 @@ def load_library() -> ctypes.CDLL | str:
 
 
 def _torchs_openmp() -> list[Any]:
-    """The three functions that threads.c needs from the OpenMP runtime that torch has loaded, or three Nones.
+    """Returns the three functions that threads.c needs from torch's OpenMP runtime, or three Nones.
 
     A lookup in torch's own library also searches those that it is linked to. LLVM's and Intel's runtimes export GCC's
     entry points too, except on Windows.
@@ -80,7 +80,7 @@ def why_unsupported() -> str:
 
 
 def choose(is_right: Callable[[Backend], bool]) -> Backend | None:
-    """The best that this machine has, or what HFQUANT_KERNEL names. None means the torch fallback."""
+    """Returns the fastest backend that passes `is_right`, or the one that HFQUANT_KERNEL names. None means torch."""
     library, names = load_library(), supported()
     if asked := os.environ.get("HFQUANT_KERNEL"):
         if asked not in (*names, FALLBACK):

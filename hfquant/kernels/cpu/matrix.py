@@ -18,7 +18,7 @@ SETTINGS = ("block", "centroids", "outliers", "group", "taps", "bits")
 
 
 class CMatrix(ctypes.Structure):
-    """`Matrix` in matrix.h."""
+    """Mirrors `Matrix` in matrix.h."""
 
     _fields_ = (
         *((name, c_int64) for name in ("format", "rows", "columns", "row_bytes")),
@@ -39,13 +39,13 @@ def format_name(format: Format) -> str:
 
 
 def describe(format: Format, rows: int, columns: int, tensors: dict[str, Tensor]) -> CMatrix:
-    """`tensors` are the parts and any bias, as `Kernel.plain_tensors` has checked them."""
+    """Returns the C struct of a quantized matrix, whose `tensors` `Kernel.plain_tensors` must have checked."""
     settings = {name: value for name, value in vars(format).items() if name in SETTINGS}
     return _struct(format_name(format), rows, columns, tensors["codes"].shape[1], tensors, settings)
 
 
 def describe_float(weight: Tensor, bias: Tensor | None) -> CMatrix:
-    """`weight` is float32 [rows, columns], and either its rows or its columns are contiguous."""
+    """Returns the C struct of a float32 weight of [rows, columns], whose rows or columns are contiguous."""
     rows, columns = weight.shape
     name, stride = ("float32", 0) if weight.stride(1) == 1 or columns == 1 else ("transposed float32", 1)
     tensors = {"codes": weight} | ({} if bias is None else {"bias": bias})

@@ -1,4 +1,4 @@
-"""Runs one layer in C. Nothing reaches C unchecked."""
+"""The kernel that runs one layer in C. It checks every shape and dtype first, because the C code does not."""
 
 import ctypes
 from math import prod

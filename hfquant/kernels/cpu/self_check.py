@@ -1,4 +1,4 @@
-"""A millisecond's proof that the kernels, as compiled, are right on this CPU."""
+"""Checks in about a millisecond that the compiled kernels give exact answers on this CPU."""
 
 import torch
 
@@ -14,7 +14,7 @@ ROWS, COLUMNS, TOKENS = 43, 128, 37
 
 
 def passes(backend: Backend) -> bool:
-    """Inputs are chosen to round to themselves, so the products must be exact, at the extreme codes too."""
+    """Whether the backend's products are exact, on the extreme codes and on inputs that quantize without error."""
     codes = (torch.arange(ROWS * COLUMNS).view(ROWS, COLUMNS) * 7 % 41 - 20).to(torch.int8)
     codes[:, 0:4] = torch.tensor([127, -127, -127, 1])
     integers = (torch.arange(TOKENS * COLUMNS).view(TOKENS, COLUMNS) * 5 % 31 - 15).to(torch.float32)

@@ -15,7 +15,7 @@
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* For plain loops that the compiler vectorises. Nothing calls them before hfquant_supports has said yes. */
+/* Marks a function of plain loops for the compiler to vectorise. None may run before hfquant_supports says yes. */
 #if defined(__x86_64__)
 #define VECTORISED __attribute__((target("avx2,fma,prfchw")))
 #else
@@ -32,18 +32,18 @@ static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-/* The address may lie past the end of the array, which a prefetch allows and pointer arithmetic does not. */
+/* Prefetches the byte `ahead` bytes on. That may lie past the array's end, so the sum is done in integers. */
 static inline void prefetch(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead));
 }
 
-/* A line that another core has read must be taken from it before a store, which a prefetch for reading does not do.
- * It is always inlined, since only a caller's TARGET allows the instruction. */
+/* Prefetches a cache line for a store, which must first take the line from any other core that has read it. It is
+ * always inlined, since only a caller's TARGET allows the instruction. */
 static inline __attribute__((always_inline)) void prefetch_to_write(const void *address, int64_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead), 1);
 }
 
-/* For weights that are needed microseconds from now, and would only crowd L1. */
+/* Prefetches weights that are needed microseconds from now to L2 only, since they would crowd L1. */
 static inline void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 #endif

@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     const Tensor *tensors;
     void *scratch;             /* this thread's own, aligned to 64 bytes */
-    int index, count;          /* of this thread, and of all of them */
+    int index, count;          /* this thread's index, and the number of threads */
     int turn;                  /* the op's place in the program */
     atomic_int_least64_t *next_task;
     atomic_int *failed;        /* set for a bad input, such as an id that is no row */
@@ -49,7 +49,7 @@ typedef struct {
     int64_t width;
     int64_t home;  /* below `external_count`, one of the call's pointers; from there on, a buffer in the arena */
     int64_t block; /* in the arena, each sequence has room for a multiple of this many tokens */
-    int64_t spare; /* and the tensor for this many more */
+    int64_t spare; /* in the arena, the tensor has room for this many further tokens */
 } Value;
 
 typedef struct {
@@ -64,7 +64,7 @@ enum { BAD_INPUT = -1, OUT_OF_MEMORY = -2 };
 EXPORT int64_t hfquant_run(const Program *program, const int64_t *extents, void *const *externals, void *arena,
                            int64_t arena_bytes, int instruction_set, int threads);
 
-/* The same with an arena from malloc, for the programs of a single layer. */
+/* Runs hfquant_run with an arena from malloc, for the programs of a single layer. */
 int64_t run_in_fresh_arena(const Program *program, const int64_t *extents, void *const *externals, int instruction_set,
                            int threads);
 
@@ -77,14 +77,14 @@ typedef struct {
     int64_t first, end;
 } Range;
 
-/* This thread's equal share of `count` items. Threads take turns at having the first, so that several small ops that
- * need no barrier between them, such as the roundings for Q, K and V of one token, land on different threads. */
+/* Returns this thread's equal share of `count` items. The first share goes to another thread in each op, so that small
+ * ops with no barrier between them, such as the roundings for Q, K and V of one token, run side by side. */
 static inline Range share_of(const Thread *thread, int64_t count) {
     const int place = (thread->index + thread->turn) % thread->count;
     return (Range){ceil_div(count * place, thread->count), ceil_div(count * (place + 1), thread->count)};
 }
 
-/* The number of a task of this op that no thread has taken yet. It suits large work, on cores of uneven speed. */
+/* Claims the op's next free task, and returns its index. This suits large work, on cores of uneven speed. */
 static inline int64_t take_task(const Thread *thread) {
     return atomic_fetch_add_explicit(thread->next_task, 1, memory_order_relaxed);
 }

@@ -1,4 +1,4 @@
-/* What this CPU can run. */
+/* Detects which instruction sets this CPU can run. */
 #include "common.h"
 
 #if defined(__x86_64__)
@@ -13,7 +13,7 @@ static unsigned saved_registers(void) {
 
 static int has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-/* Not __builtin_cpu_supports, which needs a runtime library that Clang does not link on Windows. */
+/* This reads CPUID itself, since __builtin_cpu_supports needs a library that Clang does not link on Windows. */
 EXPORT int hfquant_supports(int instruction_set) {
     enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, AVX_VNNI_BIT = 1 << 4 };
     unsigned a, b, c, d;

@@ -3,7 +3,7 @@
 
 static const Epilogue NO_EPILOGUE = {IDENTITY, NONE, NONE};
 
-/* Multiplications that pay for waking a thread. */
+/* Returns the threads to use for `work` multiplications. Small work is not worth waking a second thread. */
 static int threads_for(int64_t work, int threads) { return work < 1 << 16 ? 1 : threads; }
 
 EXPORT int64_t hfquant_linear(const Matrix *w, const float *x, float *y, int64_t tokens, int instruction_set,

@@ -1,9 +1,9 @@
-/* One row of each format, as plain loops that the compiler vectorises. */
+/* Decodes one row of each format, in plain loops that the compiler vectorises. */
 #include "matrix.h"
 
 #include <string.h>
 
-/* Only for lookups and a matrix's last rows: products decode int4 in registers. */
+/* Unpacks an int4 row, for lookups and a matrix's last rows. Products decode the other rows in registers. */
 static void unpack_int4(const Matrix *w, int64_t row, int8_t *restrict integers) {
     const uint8_t *codes = w->codes + row * w->row_bytes, *choices = w->choices + row * groups_in(w);
     for (int64_t g = 0; g < groups_in(w); g++, codes += GROUP / 2, integers += GROUP) {
@@ -13,7 +13,7 @@ static void unpack_int4(const Matrix *w, int64_t row, int8_t *restrict integers)
     }
 }
 
-/* Only for lookups. formats/trellis.py defines the code. */
+/* Unpacks a trellis row, for lookups only. formats/trellis.py defines the code. */
 static void unpack_trellis(const Matrix *w, int64_t row, int8_t *restrict integers) {
     const int64_t first = row / TRELLIS_ROWS * TRELLIS_ROWS, line_bytes = 4 * smaller(w->rows - first, TRELLIS_ROWS);
     const int words = plane_words(w->bits), field_bits = words / 2;
@@ -44,7 +44,7 @@ void unpack_row(const Matrix *w, int64_t row, int8_t *integers) {
     else memcpy(integers, w->codes + row * w->row_bytes, w->columns);
 }
 
-/* The value of a finite code. Subnormal ones are scaled as integers, since subnormal floats are slow. */
+/* Returns the value of a finite fp8 code. A subnormal one is scaled as an integer, since subnormal floats are slow. */
 VECTORISED static inline float from_fp8(uint32_t code, int mantissa_bits) {
     const int bias = (1 << (6 - mantissa_bits)) - 1, magnitude = code & 127;
     uint32_t bits = (magnitude << (23 - mantissa_bits)) + ((127 - bias) << 23);

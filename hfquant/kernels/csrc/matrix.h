@@ -14,11 +14,11 @@ enum {
 
 enum {
     GROUP = 64, /* the columns that the rotated formats rotate, and round, together: two runs of 32 */
-    LEVELS = 16, /* in one of int4's 16 grids */
-    TRELLIS_ROWS = 16 /* that are stored interleaved, a word of four bytes at a time */
+    LEVELS = 16, /* levels in one of int4's 16 grids */
+    TRELLIS_ROWS = 16 /* rows that are stored interleaved, a word of four bytes at a time */
 };
 
-/* A format's parts and settings under their names in formats/, and the layer's bias. What it lacks is zero. */
+/* Holds a format's parts and settings, under their names in formats/, and the layer's bias. Unused fields are zero. */
 typedef struct {
     int64_t format, rows, columns;
     int64_t row_bytes; /* from one row of `codes` to the next, or for TRANSPOSED_FLOAT32 from one column to the next */
@@ -46,22 +46,22 @@ static inline int is_rotated(const Matrix *w) { return w->format <= TRELLIS; }
 static inline int64_t groups_in(const Matrix *w) { return ceil_div(w->columns, GROUP); }
 static inline int pq_bits(const Matrix *w) { return 64 - __builtin_clzll(w->centroids - 1); }
 
-/* The loader refuses a column that is out of range. This only keeps one that was set later inside the row. */
+/* Returns outlier i's column. The loader refuses one out of range, so the clamp only guards against later edits. */
 static inline int64_t outlier_column(const Matrix *w, int64_t i) {
     return smaller((uint32_t)w->outlier_columns[i], w->columns - 1);
 }
 
-/* A trellis row begins with a plane of 2 or 4 bits a weight. These are its words in a group. */
+/* Returns the 32-bit words in one group of a trellis row's first bit plane, which has 2 or 4 bits a weight. */
 static inline int plane_words(int bits) { return bits >= 4 ? 8 : 4; }
 
-/* The column at each place in a trellis group. A word has two columns of each run, as AVX2's 16-bit sums need. */
+/* Returns the column at a place in a trellis group. A word has two columns of each run, for AVX2's 16-bit sums. */
 static inline int trellis_column(int place) { return place / 2 % 2 * (GROUP / 2) + place / 4 * 2 + place % 2; }
 
-/* The integers of one row of a rotated format, into a buffer of whole groups. */
+/* These unpack the integers of one row of a rotated format, into a buffer of whole groups. */
 void unpack_row(const Matrix *w, int64_t row, int8_t *integers);
 void unpack_pq(const Matrix *w, int64_t row, int8_t *integers);
 
-/* The float values of one row of a format that is not rotated. */
+/* Decodes one row of a format that is not rotated, to floats. */
 void decode_plain_row(const Matrix *w, int64_t row, float *weights);
 
 #endif

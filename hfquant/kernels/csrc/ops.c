@@ -1,4 +1,4 @@
-/* The scratch memory of each op. */
+/* Computes how much scratch memory each op needs. */
 #include "ops.h"
 
 StaticScratch static_scratch(const StaticProduct *op, int64_t tokens) {

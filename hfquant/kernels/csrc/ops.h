@@ -90,9 +90,9 @@ typedef struct {
     int64_t head_dim;
 } Rope;
 
-/* The keys and values of all layers: [layers, 2, batch, heads, capacity * padded_dim], where the capacity is the
- * tensor's length and both it and the head_dim are rounded up to KEY_BLOCK. Values are [capacity, padded_dim]. Keys are
- * transposed in blocks, [capacity / KEY_BLOCK, padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
+/* One layer of the KV cache. The whole cache is [layers, 2, batch, kv_heads, capacity * padded_dim], where capacity is
+ * the tensor's length and padded_dim is head_dim, each rounded up to KEY_BLOCK. Values are [capacity, padded_dim]. Keys
+ * are transposed in blocks, [capacity / KEY_BLOCK, padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
 enum { KEY_BLOCK = 16 };
 typedef struct {
     Slot cache;
@@ -107,7 +107,7 @@ typedef struct {
 } StoreKV;
 
 /* y = softmax(cap(queries @ keys.T * scale) + bias) @ values. The queries are the last positions of their sequence, and
- * each sees the keys from `before` places before it to `after` places after it. Heads share keys in equal groups. */
+ * each sees the keys from `before` places before it to `after` places after it. Query heads share KV heads (GQA). */
 typedef struct {
     KVCacheLayer kv;
     Slot queries, y;
@@ -136,7 +136,7 @@ typedef struct {
 enum {
     TOKENS, /* x has the matrix's columns. Each rounded token ends with one more float: NaN if it held one, or else 0 */
     PIXELS, /* x has the matrix's channels */
-    PLANES  /* the same, but x is NCHW */
+    PLANES  /* as PIXELS, but x is NCHW */
 };
 typedef struct {
     const Matrix *w;
@@ -144,8 +144,8 @@ typedef struct {
     int64_t layout;
 } StaticRounding;
 
-/* A Product with an int8-static matrix: of TOKENS if the grid is NONE, and otherwise a convolution. That can also round
- * its result to PIXELS for the convolutions that read it, and its y is NONE if nothing reads the floats. */
+/* A Product with an int8-static matrix: a linear layer if the grid is NONE, and otherwise a convolution. A convolution
+ * can also round its result to PIXELS for the convolutions that read it. Its y is NONE if nothing reads the floats. */
 enum { READERS = 2 };
 typedef struct {
     Product product;
@@ -154,7 +154,7 @@ typedef struct {
         const Matrix *w; /* NULL past the last */
         Slot rounded;
     } readers[READERS];
-    Slot outputs;          /* any one of the results */
+    Slot outputs;          /* any one of the results, for their batch and length */
     int64_t writes_planes; /* y is NCHW */
 } StaticProduct;
 
@@ -173,8 +173,8 @@ typedef struct {
     float epsilon;
 } BatchNorm;
 
-/* The largest of each window, which is not dilated and holds at least one pixel. Rounding keeps the order of values, so
- * this may as well come after it, on a quarter of the bytes. */
+/* Max pooling, over windows that are not dilated and hold at least one pixel. Rounding keeps the order of values, so x
+ * may already be rounded to bytes, which is a quarter of the data. */
 typedef struct {
     Sliding sliding;
     Slot x, y;
@@ -198,7 +198,7 @@ enum {
 typedef struct {
     int8_t codes[GROUP];
     float step;
-    uint32_t start; /* minus what the bias that makes the weights unsigned will add to this group's dot product */
+    uint32_t start; /* the dot product's initial value, which cancels the WEIGHT_BIAS added to each weight */
     float shift;    /* in the first group only: the token's dot product with the matrix's offset */
 } TokenGroup;
 
@@ -210,7 +210,7 @@ static inline int64_t runs_in(const StaticProduct *op) {
     return op->sliding.grid == NONE ? 1 : op->sliding.down.kernel;
 }
 
-enum { SPAN_BYTES = 144 << 10 }; /* strips are packed this many at a time, so that outputs are written in long runs */
+enum { SPAN_BYTES = 144 << 10 }; /* this many bytes of strips are packed at once, so outputs are written in long runs */
 
 /* A StaticProduct's scratch, as offsets. The packed strips come first. */
 typedef struct {

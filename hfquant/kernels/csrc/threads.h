@@ -18,7 +18,7 @@ typedef struct {
 
 void wait_for_all(Barrier *barrier, int count);
 
-/* From now on, teams are those of this OpenMP runtime. Null pointers go back to threads of the library's own. */
+/* Makes later teams use this OpenMP runtime's threads. Null pointers select the library's own threads again. */
 typedef void Parallel(void (*function)(void *), void *data, unsigned threads, unsigned flags);
 EXPORT void hfquant_use_openmp(Parallel *GOMP_parallel, int (*omp_get_thread_num)(void),
                                int (*omp_get_num_threads)(void));

@@ -15,7 +15,7 @@ enum { STATES = 64, LONGEST_BLOCK = 144, LANES = 8, WINDOW = 16 };
 typedef float Lanes __attribute__((vector_size(LANES * sizeof(float)), aligned(4)));
 typedef float Window[WINDOW];
 
-/* As `_Search` in kernels/cpu/trellis_search.py. */
+/* `_Search` in kernels/cpu/trellis_search.py mirrors this struct. */
 typedef struct {
     int64_t rows, width, bits;
     const float *values;     /* [rows, width] */
@@ -36,7 +36,7 @@ typedef struct {
 static inline int parity_of(int state) { return (state >> 1 ^ state >> 3) & 1; }
 static inline int half_of(int state, int coded_bit) { return (coded_bit ^ state ^ state >> 5) & 1; }
 
-/* errors[half][state]: what is left of each survivor's next value by the nearest level that it may take. */
+/* Sets errors[half][state] to each survivor's next value minus the nearest level in that half of the levels. */
 VECTORISED static inline void nearest_errors(const Search *s, const float values[STATES], float errors[2][STATES]) {
     const int count = 1 << (s->bits - 1);
     float mirrored[STATES], nearest[STATES];
@@ -52,7 +52,7 @@ VECTORISED static inline void nearest_errors(const Search *s, const float values
     }
 }
 
-/* Each state keeps the cheaper of its two ways in. */
+/* Takes one Viterbi step: each state keeps the cheaper of its two incoming paths. */
 VECTORISED static inline void extend(const float errors[2][STATES], float importance, float costs[STATES], Step *step) {
     float next[STATES], kept_errors[STATES];
     int32_t previous[STATES];
@@ -100,8 +100,8 @@ VECTORISED static inline void open_window(const Step *steps, int count, const fl
     }
 }
 
-/* The coded bits of the cheapest path through `count` columns from `first`, whose current values are `values`.
- * The last window may pass those columns. What it reads there is never used. */
+/* Finds the coded bits of the cheapest path through `count` columns from `first`, whose current values are `values`.
+ * The last window may reach past those columns, but what it reads there is never used. */
 VECTORISED static void cheapest_path(const Search *s, int64_t first, int count, const float *values, int state,
                                      uint8_t *coded_bits) {
     _Alignas(64) Window windows[2][STATES];

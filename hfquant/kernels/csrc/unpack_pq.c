@@ -1,4 +1,4 @@
-/* Each code names a centroid, which is copied to its block. */
+/* Unpacks a row of the pq format: each code names a centroid, which is copied to its block. */
 #include <string.h>
 
 #include "matrix.h"
@@ -13,8 +13,8 @@ static inline __attribute__((always_inline)) void copy_centroids(const int8_t *c
 #if defined(__x86_64__)
 #include "x86/avx2.h"
 
-/* 64 centroids of two weights fit in registers. Returns how many blocks it decoded: 16 at a time, for as long as its
- * wide loads stay within the `available` bytes. */
+/* Unpacks a row whose 64 centroids of two weights fit in registers. Returns how many blocks it decoded: 16 at a time,
+ * for as long as its wide loads stay within the `available` bytes. */
 TARGET static int64_t unpack_small_codebook(const Matrix *w, const uint8_t *codes, int64_t available, int8_t *buffer) {
     enum { BITS = 6 };
     if (w->block != 2 || w->centroids != 1 << BITS) return 0;

@@ -27,11 +27,11 @@ class DecodingKernel(Kernel):
             or not (x.numel() and x.is_floating_point())
             or x.device != self.tensors["codes"].device
         ):
-            return super().linear(x)  # torch words the error
+            return super().linear(x)  # the reference kernel handles it, or raises torch's usual error
         return self.product(x.reshape(-1, columns).contiguous()).view(*x.shape[:-1], rows)
 
     def product(self, x: Tensor) -> Tensor:
-        """Contiguous [tokens, columns] to contiguous [tokens, rows], of the same dtype."""
+        """Multiplies contiguous [tokens, columns] to contiguous [tokens, rows], of the same dtype."""
         inputs = self.matrix.format.round_inputs(x, self.matrix.parts).to(x.dtype)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return functional.linear(inputs, self.matrix.decode().to(x.dtype), bias)

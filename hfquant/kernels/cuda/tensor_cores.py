@@ -15,7 +15,7 @@ MIN_TOKENS = 32  # _int_mm needs more than 16
 
 
 def pad(codes: Tensor, rows: int, columns: int) -> Tensor:
-    """With zeros, as bytes, since padding is not defined on every float8 type."""
+    """Pads codes with zeros to [rows, columns]. It pads their bytes, since not every float8 type supports padding."""
     if codes.shape == (rows, columns):
         return codes
     margins = (0, columns - codes.shape[1], 0, rows - len(codes))
@@ -27,7 +27,7 @@ def aligned(size: int) -> int:
 
 
 def padded_product(multiply: Callable[[Tensor, Tensor], Tensor], tokens: Tensor, weights: Tensor) -> Tensor:
-    """Only the last few rows of the weights are copied, unless their columns need padding too."""
+    """Returns tokens @ weights.T through aligned shapes. Unless columns need padding, only the last rows are copied."""
     count, (rows, columns) = len(tokens), weights.shape
     tokens = pad(tokens, max(MIN_TOKENS, aligned(count)), aligned(columns))
     parts = [part for part in weights.split([rows - rows % ALIGNMENT, rows % ALIGNMENT]) if len(part)]

@@ -1,6 +1,6 @@
-"""Triton compiles at a kernel's first launch, which can fail on a machine where it installed well.
+"""Launches Triton kernels, and falls back to torch if Triton cannot compile them on this machine.
 
-It needs a C compiler, Python's headers, a writable cache, and a ptxas that knows the GPU.
+Triton compiles at first launch, with a C compiler, Python's headers, a writable cache and a ptxas that knows the GPU.
 """
 
 import warnings

@@ -12,7 +12,7 @@ PACKED_TILE = {"TOKENS": 16, "ROWS": 32, "COLUMNS": 128}
 
 
 def _on(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, which under a device_map need not be the tensor's."""
+    """Makes the tensor's GPU the current one, where Triton launches. Under a device_map it may not be already."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
@@ -26,7 +26,7 @@ def round_kernel(
     LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One token a program, read once."""
+    """Quantizes activations to int8 or e4m3, with a step for each token. Each program reads one token, once."""
     token, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(x + token * columns + k, k < columns, other=0.0).to(tl.float32)
     if gain is not None:
@@ -92,7 +92,7 @@ def packed_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile of [ROWS, TOKENS]. Weights are decoded in registers, a tile of [ROWS, COLUMNS] at a time."""
+    """Computes one [ROWS, TOKENS] tile of a product, decoding [ROWS, COLUMNS] weights at a time in registers."""
     n = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     t = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS))[None, :]
     sums = tl.zeros((ROWS, TOKENS), tl.float32)

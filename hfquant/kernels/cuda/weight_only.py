@@ -1,4 +1,4 @@
-"""Float activations times packed weights. Few tokens are bound by memory, so they read the codes and nothing more."""
+"""Multiplies float activations by packed weights. A few tokens are bound by memory, so decoding stays in registers."""
 
 from torch import Tensor
 

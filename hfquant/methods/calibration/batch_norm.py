@@ -18,7 +18,7 @@ class _Readers(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.outputs: dict[int, tuple[str, Tensor]] = {}  # by id; the tensor is held so that its id is not reused
-        # Each convolution's readers, and each norm's sources. None is anything but a norm, or a convolution.
+        # Each convolution's readers, and each norm's sources. None stands for any other operation.
         self.readers: dict[str, set[str | None]] = defaultdict(set)
         self.sources: dict[str, set[str | None]] = defaultdict(set)
         self.inside: str | None = None  # the norm that is running
@@ -66,7 +66,7 @@ def find_folds(calibration: Calibration, convolutions: list[str]) -> dict[str, s
 
 @torch.no_grad()
 def scale_and_shift(model: nn.Module, convolution: str, norm: str) -> tuple[Tensor, Tensor] | None:
-    """The [channels] scale and shift with norm(x) = scale * x + shift, or None if the module is not affine.
+    """Returns the [channels] scale and shift with norm(x) = scale * x + shift, or None if the norm is not affine.
 
     They come from running it on four constant inputs, not from its parameters. That handles frozen batch norms of any
     class, and detects those with a built-in activation.

@@ -28,7 +28,7 @@ class Calibration:
         return self.task.outputs(self.model, batch)
 
     def thinned(self, count: int) -> "Calibration":
-        """With a seeded choice of at most `count` of the batches."""
+        """Returns the same calibration with a seeded choice of at most `count` of its batches."""
         chosen = random.Random(0).sample(range(len(self.batches)), min(count, len(self.batches)))
         return replace(self, batches=[self.batches[i] for i in sorted(chosen)])
 
@@ -43,7 +43,7 @@ def observable(use: Use) -> bool:
 
 
 def without_padding(x: Tensor, batch: Batch) -> Tensor:
-    """[..., width] to [tokens, width], leaving out padding if one of the batch's masks has the same leading shape."""
+    """Flattens [..., width] to [tokens, width], leaving out padding if one of the batch's masks fits x's shape."""
     rows = x.reshape(-1, x.shape[-1])
     for mask in batch.masks:
         if x.shape[:-1] in (mask.shape, (mask.numel(),)) and not mask.all():
@@ -56,7 +56,7 @@ def with_batch_axis(module: nn.Conv1d | nn.Conv2d, x: Tensor) -> Tensor:
 
 
 def input_rows(module: nn.Module, x: Tensor, batch: Batch) -> Tensor:
-    """[rows, columns]: a linear layer's tokens, or a subsample of a convolution's patches (im2col)."""
+    """Returns what the weight matrix multiplies, as [rows, columns]: tokens, or a subsample of im2col patches."""
     if not isinstance(module, nn.Conv1d | nn.Conv2d):
         return without_padding(x, batch)
     rows = patches(module, with_batch_axis(module, x)).flatten(0, -2)

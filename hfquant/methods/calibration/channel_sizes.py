@@ -13,7 +13,7 @@ from hfquant.methods.calibration.batches import Calibration, without_padding
 
 @torch.no_grad()
 def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> dict[str, Tensor]:
-    """For each named module that the batches reach, the sum of each input channel's squares."""
+    """Returns the sum of each input channel's squares, for each named module that the batches reach."""
     sums: dict[str, Tensor] = {}
 
     def add(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -28,7 +28,7 @@ def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> di
 
 
 def rounding_noise(squares: Tensor, width: int) -> float:
-    """The mean squared error of rounding `width` inputs with one step, relative to the median channel's mean square.
+    """Returns the mean squared error of rounding `width` inputs with one step, over the median channel's square.
 
     llama.cpp rounds as many inputs together as the matrix's type has in a super-block: 256 or 32. The largest of them
     sets the step, and an error is uniform within a step.

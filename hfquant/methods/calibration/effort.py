@@ -1,4 +1,4 @@
-"""How much work calibration does, what that takes, and the default for a model on this machine."""
+"""The levels of `--effort`: how much each calibrates, its time and memory, and the default on this machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ EffortName = Literal["low", "medium", "high"]
 
 MOST_TOKENS = 131072
 TOKENS_PER_BATCH = 512  # roughly, for the estimates
-# Resident, for each input of the widest layer: three float32 values that are live, and two in the allocator's gaps.
+# Resident bytes for each input value of the widest layer: three live float32 copies, and two in the allocator's gaps.
 BYTES_PER_INPUT = 20
 FLOPS_PER_THREAD, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32. The GPU's is a guess
 FLOPS_TO_ROUND = 60e3  # what rounding one weight costs, in the time of that many operations
@@ -35,18 +35,22 @@ class Effort:
     distillation_flops: float = 0.0
 
     def tokens(self, weights: Sequence[Weight]) -> int:
+        """Returns how many tokens to calibrate on, which grows with the widest layer's inputs."""
         widest = max(weight.geometry.columns for weight in weights)
         return min(max(self.fewest_tokens, self.tokens_per_column * widest), MOST_TOKENS)
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:
-        """As many as its operations allow, or zero. The machine has no say, so that a named effort means one thing."""
+        """Returns how many tokens to distil on: what `distillation_flops` pays for, or zero to skip distillation.
+
+        The count does not depend on the machine, so a named effort does the same work everywhere.
+        """
         size = sum(prod(weight.geometry.shape) for weight in weights)
         affordable = int(self.distillation_flops / max(_distillation_per_token(weights), 1))
         tokens = min(affordable, size // WEIGHTS_PER_DISTILLED_TOKEN)
         return tokens if tokens >= FEWEST_DISTILLED_TOKENS and size <= LARGEST_STUDENT else 0
 
     def seconds(self, weights: Sequence[Weight], tokens: int | None = None) -> float:
-        """A rough time for one pass of GPTQ and any distillation, if every token goes through every matrix."""
+        """Estimates the time for one pass of GPTQ and any distillation, if every token goes through every matrix."""
         forward, hessians, factoring = _operations(weights)
         per_token = 2 * forward + 3 * hessians if self.corrects_drift else forward + hessians
         gradients = TOKENS_PER_BATCH * self.gradient_batches * 3 * forward
@@ -56,7 +60,7 @@ class Effort:
         return total / _flops()
 
     def activation_bytes(self, weights: Sequence[Weight]) -> int:
-        """Every token waits at the widest layer, twice over for drift."""
+        """Estimates the memory for all tokens' inputs to the widest layer. Drift correction holds them twice."""
         widest = max(weight.geometry.columns for weight in weights)
         return self.tokens(weights) * BYTES_PER_INPUT * widest * (1 + self.corrects_drift)
 
@@ -66,7 +70,7 @@ class Effort:
             log.info(message, self.name, f"{tokens:,}", _duration(seconds))
 
     def announce_search(self, weights: Sequence[Weight], tokens: int, sensitivity_tokens: int) -> None:
-        """`auto` first makes a pass for the Hessians, and one forward and back. Then it calibrates each mix."""
+        """Logs the time that `auto` may take: to measure sensitivities once, and then to calibrate each mix."""
         forward, hessians, factoring = _operations(weights)
         sensitivity = (sensitivity_tokens * (4 * forward + hessians) + factoring) / _flops()
         if sensitivity + (each_mix := self.seconds(weights, tokens)) >= 60:
@@ -75,7 +79,7 @@ class Effort:
 
 
 def _operations(weights: Sequence[Weight]) -> tuple[int, int, int]:
-    """Of one token's forward pass, of adding it to the Hessians, and of factoring them all once."""
+    """Returns the FLOPs of one token's forward pass, of adding a token to the Hessians, and of factoring them all."""
     matrices = [weight.geometry for weight in weights if weight.kinds != {"embedding"}]
     forward = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
     return forward, sum(matrix.columns**2 for matrix in matrices), sum(8 * matrix.columns**3 for matrix in matrices)
@@ -92,7 +96,7 @@ def _duration(seconds: float) -> str:
 
 
 def _distillation_per_token(weights: Sequence[Weight]) -> int:
-    """The operations of two forward passes and a backward one, which counts as two."""
+    """Returns the FLOPs of distilling on one token: two forward passes, and a backward one that counts as two."""
     return sum(8 * prod(weight.geometry.shape) for weight in weights if weight.kinds != {"embedding"})
 
 
@@ -114,9 +118,9 @@ EFFORTS = {
 
 
 def choose_effort(name: EffortName | None, weights: Sequence[Weight]) -> Effort:
-    """The one named, or else the most that this machine has the time and half its memory for.
+    """Returns the named effort, or else the highest that fits its time limit and half of this machine's memory.
 
-    It goes by the machine's size and not by its load, so that a second run gives the same files.
+    The choice goes by the machine's size and not by its load, so that a second run gives the same files.
     """
     if name:
         return EFFORTS[name]

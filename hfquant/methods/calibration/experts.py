@@ -25,7 +25,7 @@ PRIOR_TOKENS_PER_COLUMN = 0.25
 
 
 def is_routed(job: Job) -> bool:
-    """Whether it is a weight of a module with transformers' interface for experts."""
+    """Whether the job's weight belongs to a module of fused experts with transformers' standard interface."""
     use = job.weight.uses[0]
     has_interface = hasattr(use.module, "has_gate") and use.parameter in ("gate_up_proj", "up_proj", "down_proj")
     return use.kind == "experts" and has_interface and not job.weight.uses[1:]
@@ -51,14 +51,16 @@ def routed_hessians(jobs: list[Job], calibration: Calibration) -> Iterator[tuple
 
 @dataclass(frozen=True)
 class Routing:
+    """The calibration tokens that reached one module of fused experts, and how the router assigned them."""
+
     experts: Any
     tokens: Tensor  # [tokens, width]
-    chosen: Tensor  # [tokens, k]: the numbers of each token's experts
-    router_weights: Tensor  # [tokens, k]: its weights for them
+    chosen: Tensor  # [tokens, k]: the indices of each token's experts
+    router_weights: Tensor  # [tokens, k]: each token's weights for those experts, scaled to an RMS of 1
 
     @classmethod
     def of(cls, experts: nn.Module, inputs: list[LayerInput]) -> "Routing | None":
-        """None if the module was called in some other way."""
+        """Gathers the routing from the module's calls, or returns None if their arguments are not the standard ones."""
         calls: list[list[Tensor]] = []
         for given in inputs:
             tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
@@ -74,7 +76,10 @@ class Routing:
 
     @without_autocast()
     def job_and_hessian(self, job: Job) -> tuple[Job, Tensor]:
-        """Each expert's sum is made twice, since all of them together could take gigabytes."""
+        """Returns the job with its `expert_hessian` set, and the Hessian of all its experts together.
+
+        An expert's Hessian is computed again when it is needed, since keeping them all could take gigabytes.
+        """
         up_weight = None
         if job.weight.uses[0].parameter == "down_proj":
             up_weight = getattr(self.experts, self.up_name).clone()  # a weight that is on disk is then read only once
@@ -90,7 +95,7 @@ class Routing:
         return "gate_up_proj" if self.experts.has_gate else "up_proj"
 
     def _hessian_sum(self, up_weight: Tensor | None, expert: int) -> Tensor:
-        """The sum of x^T x over an expert's inputs, or given the stack's `first` weight, over its activations."""
+        """Returns the sum of x^T x over an expert's inputs, or given `up_weight`, over the inputs of its down_proj."""
         token, place = torch.where(self.chosen == expert)
         x = self.tokens[token]
         if up_weight is not None:

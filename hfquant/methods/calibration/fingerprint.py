@@ -1,4 +1,4 @@
-"""The key under which statistics and training state are saved for reuse, where a key can determine them."""
+"""Computes the key under which calibration statistics and training state are saved for reuse."""
 
 import sys
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ LIBRARIES = ("torch", "transformers", "kernels", "timm")  # whose code a version
 
 
 def fingerprint(float_weights: FloatWeights, calibration: Calibration, settings: object) -> str | None:
-    """A hash of all that decides what the model computes on the data, or None if that cannot be known.
+    """Returns a hash of all that decides what the model computes on the data, or None if that cannot be known.
 
     It can be known only for a model that hfquant built from files, out of the libraries' own classes. One that was
     handed over in memory, or that runs remote code, may depend on any Python object.
@@ -35,7 +35,7 @@ def fingerprint(float_weights: FloatWeights, calibration: Calibration, settings:
 
 
 def data_digest(calibration: Calibration) -> str:
-    """Covers the batches as the model gets them, and so whatever the tokenizer or the image processor did."""
+    """Hashes the batches as the model gets them, which covers whatever the tokenizer or the image processor did."""
     return digest([(b.positional, b.arguments, b.extras, [s.label for s in b.samples]) for b in calibration.batches])
 
 
@@ -52,7 +52,7 @@ def _libraries_of(model: nn.Module) -> set[str]:
 
 @cache
 def _own_code() -> str:
-    """hfquant's source, since installs from different commits can have the same version."""
+    """Hashes hfquant's source, since installs from different commits can have the same version."""
     return digest(sorted(Path(__file__).parents[2].rglob("*.py")))
 
 

@@ -35,7 +35,7 @@ class LayerInput:
     module: nn.Module
     x: Tensor
     batch: Batch
-    others: tuple[object, ...] = ()  # its further arguments
+    others: tuple[object, ...] = ()  # the call's further arguments
 
     def rows(self) -> Tensor:
         return input_rows(self.module, self.x, self.batch)
@@ -46,7 +46,7 @@ class LayerInput:
 
     @property
     def is_routed(self) -> bool:
-        """Whether it is an expert's share of the tokens, which may differ between the float and quantized models."""
+        """Whether x is one expert's share of the tokens, which may differ between the float and quantized models."""
         ids = self.batch.arguments.get("input_ids")
         return self.x.ndim == 2 and ids is not None and len(self.x) not in (len(ids), ids.numel())
 
@@ -59,13 +59,14 @@ class HessianSum:
         self.count = 0
 
     def add(self, given: LayerInput) -> tuple[Tensor, Tensor]:
-        """Returns the rows, and the weight of each in the sum."""
+        """Adds one call's inputs. Returns them as [tokens, columns], and each token's weight in the sum."""
         rows = given.rows().to(work_device(), torch.float32)
         weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN)
         self.upper, self.count = _add_upper_product(self.upper, rows * weights.sqrt()), self.count + len(rows)
         return rows, weights
 
     def mean(self, name: str) -> Tensor | None:
+        """Returns the Hessian, or None if no token was added or its values are subnormal."""
         if self.upper is None or not self.count:
             return None
         if not self.upper.isfinite().all():
@@ -76,7 +77,7 @@ class HessianSum:
 
 
 class HessianCache:
-    """Keeps the last result, since consecutive layers often read the same tensor, as Q, K and V do."""
+    """Keeps the last Hessian and drift, since consecutive layers often read the same tensor, as Q, K and V do."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []  # held, so that their ids cannot be reused
@@ -86,7 +87,7 @@ class HessianCache:
     def hessian_and_drift(
         self, name: str, inputs: list[LayerInput], float_inputs: list[LayerInput]
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Each is [columns, columns]. The Hessian is None without tokens, and the drift without float inputs."""
+        """Returns the Hessian (None without tokens) and drift (None without float inputs), as [columns, columns]."""
         tensors = [given.x for given in (*inputs, *float_inputs)]
         # A tensor may have been changed in place since. One made in inference mode has no version to tell by.
         key = [(id(x), object() if x.is_inference() else x._version) for x in tensors]
@@ -110,14 +111,14 @@ def _accumulate(
 
 
 def token_weights(rows: Tensor, heaviest: float) -> Tensor:
-    """[rows, 1]: 1, or less for a row that would count for more than `heaviest` median rows in a sum of squares."""
+    """Returns weights of [rows, 1] that cap each row's squared norm at `heaviest` times the median row's."""
     squares = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_()
     limit = heaviest * squares[squares > 0].median()
     return torch.where(squares > limit, limit / squares, 1)
 
 
 def within_memory(items: list[Item], width: Callable[[Item], int], limit: int) -> list[list[Item]]:
-    """Consecutive groups whose float32 Hessians of [width, width] fit `limit` bytes. A larger one goes alone."""
+    """Splits items into consecutive groups whose float32 Hessians fit `limit` bytes. A larger item goes alone."""
     groups: list[list[Item]] = []
     for item in items:
         if groups and sum(4 * width(one) ** 2 for one in (*groups[-1], item)) <= limit:
@@ -140,7 +141,7 @@ def _add_upper_product(total: Tensor | None, rows: Tensor) -> Tensor:
 
 
 def correct_drift(job: Job, hessian: Tensor, drift: Tensor) -> Job:
-    """The job with the float weights W' that best reproduce the float model's outputs from the quantized inputs.
+    """Returns the job with float weights W' that best reproduce the float model's outputs from quantized inputs.
 
     This is ridge regression of x W^T on q, pulled towards W:  W' = W + W @ drift @ inverse(hessian + damping * I).
     The objective is that of GPTAQ's asymmetric calibration (Li et al., 2025), here solved once before rounding.

@@ -1,4 +1,4 @@
-"""How errors in a layer's different outputs add up or cancel in the model's divergence.
+"""Measures output Hessians, which say how errors in a layer's outputs add up or cancel in the model's divergence.
 
 GPTQ counts every output of a layer alike. With G = E[g^T g] over the gradients g of the model's output with respect to
 the layer's, the divergence from a weight error E is about trace(G E H E^T), as in YAQA (Tseng et al., 2025,
@@ -27,14 +27,17 @@ HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens
 
 
 def gains_from_output_hessian(weight: Weight) -> bool:
-    """Attention's layers do, and those that narrow. A layer that widens has nearly independent outputs."""
+    """Whether an output Hessian helps this weight: it does in attention, and in layers that do not widen.
+
+    A layer that widens has nearly independent outputs.
+    """
     if weight.kinds != {"linear"} or weight.uses[1:] or not observable(weight.uses[0]):
         return False
     return weight.geometry.rows <= weight.geometry.columns or re.search("attn|attention", weight.name) is not None
 
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
-    """G of [outputs, outputs] for each layer that the output depends on, by its weight's name, kept in `scratch`."""
+    """Returns G of [outputs, outputs] by weight name, for each layer that affects the output. `scratch` holds them."""
     found: dict[str, Stored] = {}
     for number, group in enumerate(within_memory(weights, _outputs, BYTES_AT_ONCE)):
         try:

@@ -22,7 +22,7 @@ HESSIAN_BYTES = 1 << 31  # the most that one pass over the data accumulates; fur
 
 
 def find_repeated(job_of: dict[nn.Module, Job], calibration: Calibration) -> list[Job]:
-    """The jobs at which batches that run in step would stop more than once.
+    """Returns the jobs whose layers sequential calibration would pause at more than once.
 
     Arbitrary code may loop or branch on its data, so every batch is traced. The libraries' own architectures repeat
     layers by their config or their input's size, so for them the largest batch is enough.

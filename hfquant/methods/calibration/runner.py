@@ -53,7 +53,7 @@ def pausing_at(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def started(calibration: Calibration, batches: list[Batch]) -> Iterator[list[BatchRunner]]:
-    """A runner for each batch, at its first pause. Those that are unfinished at the end of the block are unwound."""
+    """Gives a runner for each batch, at its first pause, and unwinds those that are unfinished when the block ends."""
     runners = [BatchRunner(calibration, batch) for batch in batches]
     with ExitStack() as cleanup:
         for runner in runners:

@@ -23,9 +23,9 @@ from hfquant.tasks.language.causal import generate
 
 LENGTH = 256  # tokens in a sample
 KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn
-KV_CACHE_BYTES = 1 << 29  # of keys and values, which decides how many samples are written at once
+KV_CACHE_BYTES = 1 << 29  # the KV cache's budget, which decides how many samples are written at once
 FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 64
-PLAIN = {  # in place of what the model's generation config may set
+PLAIN = {  # generation settings that override the model's own generation config
     **dict.fromkeys(("eos_token_id", "stop_strings", "forced_eos_token_id", "max_time")),
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
@@ -36,7 +36,7 @@ PLAIN = {  # in place of what the model's generation config may set
 
 
 def openings(inputs: Text, tokens: int) -> Tensor:
-    """[samples, length], enough for `tokens`. Each row starts with an opening's ids, and is -1 where the model writes.
+    """Returns ids of [samples, length], enough for `tokens`. Each row is an opening, then -1 where the model writes.
 
     More tokens only add rows, so a small set is the start of a large one.
     """
@@ -80,10 +80,10 @@ def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
 
 
 def _complete_together(model: PreTrainedModel, given: Tensor, draws: Tensor) -> Tensor:
-    """Openings are fed a token at a time too, so that rows of any length stay in step with no padding."""
+    """Completes rows as one batch. Openings are fed a token at a time too, so that no row needs padding."""
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
-        """A logits processor that leaves greedy decoding one choice."""
+        """Processes logits so that greedy decoding picks the opening's next token, or else the sampled one."""
         wanted, draw = (tensor[:, ids.shape[1], None].to(ids.device) for tensor in (given, draws))
         drawn = torch.searchsorted(scores.softmax(1).cumsum(1), draw.contiguous()).clamp_(max=scores.shape[1] - 1)
         return torch.zeros_like(scores).scatter_(1, torch.where(wanted < 0, drawn, wanted), 1.0)

@@ -45,7 +45,7 @@ ERROR_SAMPLES = 64
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The divergence per unit of relative squared error. Times a format's relative squared error, it is a forecast."""
+    """A weight's divergence per unit of relative squared error. Times a format's error, it forecasts the divergence."""
 
     rounded: float = 0.0  # for weights that are rounded to nearest
     with_gptq: float = 0.0  # for weights whose rounding errors GPTQ compensates
@@ -60,7 +60,7 @@ class Sensitivity:
 
 @dataclass(frozen=True, eq=False)
 class _MatrixErrors:
-    """What quantization errors look like in a linear layer or a convolution."""
+    """Samples of the errors that quantization leaves in the weight of a linear layer or a convolution."""
 
     samples: Tensor  # [2 * ERROR_SAMPLES, columns]: errors of a row of unit variance, by rounding and then by GPTQ
     row_variance: Tensor  # [rows], in the rotated basis. Each row has its own scale, so its error is in proportion.
@@ -81,13 +81,13 @@ class _MatrixErrors:
         return cls(samples.float(), row_variance, float(hessian.trace()))
 
     def summarize_input(self, module: nn.Module, x: Tensor, output: Tensor) -> Tensor:
-        """[all tokens, samples]: the inputs' products with the sample errors, which is less to keep than the inputs."""
+        """Returns x times each sample error, as [all tokens, samples], which is smaller to keep than x itself."""
         if isinstance(module, nn.Conv1d | nn.Conv2d):
             x = patches(module, with_batch_axis(module, x))
         return x.reshape(-1, x.shape[-1]).float() @ self.samples.to(x.device).T
 
     def squared_gradients(self, gradient: Tensor, output_errors: Tensor) -> Sensitivity:
-        """The squared gradients along the errors. Both arguments are [sequences, tokens, ...]."""
+        """Returns the squared gradients along the errors. Both arguments are [sequences, tokens, ...]."""
         along_errors = gradient.new_zeros(gradient.shape[-1], len(self.samples))  # [rows, samples]
         for dy, errors in zip(gradient, output_errors, strict=True):
             along_errors += (dy.T @ errors).square_()
@@ -98,7 +98,7 @@ class _MatrixErrors:
 
 @dataclass(frozen=True, eq=False)
 class _EmbeddingErrors:
-    """A lookup passes a row's error on whole. GPTQ has nothing to compensate, and there are no inputs to round."""
+    """The errors of an embedding, whose rows reach the output as they are: there is no GPTQ, and no input to round."""
 
     variance: float
 
@@ -108,7 +108,7 @@ class _EmbeddingErrors:
         return cls(float((sample - sample.mean(0)).square().mean()))
 
     def summarize_input(self, module: nn.Module, ids: Tensor | None, output: Tensor) -> Tensor:
-        """[all tokens, 2]: the row that each token reads, or -1 if that is unknown, and the factor on it."""
+        """Returns [all tokens, 2]: the row that each token reads, or -1 if unknown, and the embedding's scale."""
         scale = float(getattr(module, "embed_scale", 1.0))  # BART and Gemma multiply what they look up
         takes_ids, tokens = is_plain_lookup(module), output.shape[:-1].numel()
         rows = ids.flatten().cpu() if takes_ids and ids is not None and ids.numel() == tokens else -torch.ones(tokens)
@@ -164,7 +164,7 @@ def _join(calls: list[Tensor]) -> Tensor:
 
 
 class _Probe(RoundInt8):
-    """A method that is only there to be shown each Hessian. It rounds to int8, which disturbs later layers little."""
+    """A method that passes each Hessian to a callback. It rounds to int8, which disturbs later layers little."""
 
     on_hessian: Callable[[Job, Tensor], None]
 
@@ -179,7 +179,7 @@ class _Probe(RoundInt8):
 
 
 def measure_sensitivity(jobs: list[Job], calibration: Calibration) -> dict[str, Sensitivity]:
-    """The sensitivity of each job's weight, by the weight's name. A tied weight's is the sum over its layers."""
+    """Returns the sensitivity of each job's weight, by name. A tied weight's is the sum over its layers."""
     errors = _errors_by_layer(jobs, calibration)
     measured = _measure_layers(errors, calibration)
     found = {}
@@ -196,7 +196,7 @@ def measure_sensitivity(jobs: list[Job], calibration: Calibration) -> dict[str, 
 
 
 def _errors_by_layer(jobs: list[Job], calibration: Calibration) -> dict[str, _Errors]:
-    """Layers that read one weight in the same way share one object."""
+    """Returns each layer's sample errors. Layers that read one weight in the same way share one object."""
     errors: dict[str, _Errors] = {}
     for job in jobs:
         if tables := [use.layer for use in job.weight.uses if use.kind == "embedding" and use.parameter == "weight"]:
@@ -215,7 +215,7 @@ def _errors_by_layer(jobs: list[Job], calibration: Calibration) -> dict[str, _Er
 
 
 def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dict[_Errors, Sensitivity]:
-    """The backward pass: each weight's squared gradients along its errors, halved and averaged over predictions."""
+    """Runs the backward passes. Returns half of each weight's squared gradients, averaged over predictions."""
     totals: dict[_Errors, Sensitivity] = defaultdict(Sensitivity)
     by_module = {calibration.model.get_submodule(layer): own for layer, own in errors.items()}
     calls: dict[_Errors, _Calls] = {}

@@ -25,7 +25,7 @@ from hfquant.methods.calibration.repeated import find_repeated, hessians_over_al
 from hfquant.methods.calibration.runner import BatchRunner, pausing_at, started
 from hfquant.methods.calibration.torch_state import without_autocast
 
-KERNEL_PAYS_FROM = 256 * 256  # weights. For fewer, dispatching to an integer kernel costs more than it saves
+KERNEL_PAYS_FROM = 256 * 256  # for a matrix with fewer weights, calling an integer kernel costs more than it saves
 
 
 def encode_jobs(
@@ -104,7 +104,7 @@ def _inputs(runners: list[BatchRunner]) -> list[LayerInput]:
 def _pass_finished_layers(
     runners: list[BatchRunner], due: Job, job_of: dict[nn.Module, Job], pending: set[str]
 ) -> None:
-    """A float runner that took another branch than its quantized twin must not wait at a layer that is done."""
+    """Advances float runners past layers that are done, which they reach if the float model took another branch."""
     for runner in runners:
         while runner.waiting and (job := job_of[runner.waiting.module]) is not due and job.weight.name not in pending:
             runner.advance()
@@ -121,7 +121,7 @@ def _encode_from_inputs(
 
 @without_autocast()
 def _quantized_weight(job: Job, parts: Parts) -> Tensor:
-    """A view that multiplies in an integer kernel, as the loaded model will, or else the decoded values."""
+    """Returns a WeightView that multiplies in an integer kernel, as the loaded model will, or else decoded values."""
     encoding = job.encoding
     matrix = Matrix(encoding.format, encoding.rows, encoding.columns, parts)
     has_kernel = isinstance(encoding.format, RotatedFormat) and work_device().type == "cpu" and backend() is not None
@@ -132,7 +132,7 @@ def _quantized_weight(job: Job, parts: Parts) -> Tensor:
 
 @contextmanager
 def _weight_as(module: nn.Module, weight: Tensor | None) -> Iterator[None]:
-    """Swaps in a weight for a while. None copies the module's own, so that one on disk is read once for all batches."""
+    """Swaps in a weight for the block. None swaps in a copy of the module's own, so one on disk is read only once."""
     own = module._parameters["weight"]
     assert own is not None
     module._parameters["weight"] = own.clone() if weight is None else weight.to(own.device, own.dtype)  # type: ignore[assignment]

@@ -40,7 +40,7 @@ class Observation:
     peak: float  # the largest magnitude, before smoothing
     smoothing: list[float]  # [channels]: the factor by which each is divided
     magnitudes: list[float]  # each channel's mean |x|, before smoothing
-    values: Distribution  # after smoothing
+    values: Distribution  # the distribution of all the values, after smoothing
     # E[x^T x] over patches, for convolutions of up to HESSIAN_COLUMNS. pydantic passes it through unchecked.
     hessian: Annotated[Tensor | None, GetPydanticSchema(lambda _, handler: handler(Any))] = None
 
@@ -76,7 +76,7 @@ class _Observer:
             self.products = (rows.T @ rows).double().add_(0 if self.products is None else self.products)
 
     def choose_smoothing_and_bins(self, smoother: Smoother | None) -> None:
-        """Runs between the passes.
+        """Fixes the SmoothQuant factors and the histogram's range, between the two passes.
 
         A channel that stayed small on the calibration data may be large on other data, and smoothing would then clip
         it. The gap between a channel's two largest samples shows how much one more sample can add, so every channel
@@ -121,7 +121,7 @@ def _samples(module: nn.Module, x: Tensor, batch: Batch, by_channel: bool) -> It
 def observe(
     calibration: Calibration, places: Mapping[Place, Smoother | None], tied: Mapping[Place, list[str]] | None = None
 ) -> dict[Place, Observation]:
-    """Runs both passes. A place with a smoother gets statistics for each channel. One never reached is left out.
+    """Returns the statistics of each place that the data reaches, by channel if the place has a smoother.
 
     A place covers every call of its module, and of the layers that `tied` names for it.
     """

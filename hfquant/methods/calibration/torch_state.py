@@ -16,7 +16,7 @@ AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 @contextmanager
 def keeping_torch_state() -> Iterator[None]:
-    """Afterwards torch's settings are as before, even if the block left a `with` open, or closed one opened earlier."""
+    """Restores torch's settings afterwards, even if the block left a `with` open, or closed one opened earlier."""
     saved = [(setting, setting[0]()) for setting in (*_settings(), *_cuda_settings())]
 
     def restore() -> None:
@@ -35,7 +35,7 @@ def keeping_torch_state() -> Iterator[None]:
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """For hfquant's own arithmetic, which must not drop to half precision inside a model's or a caller's autocast."""
+    """Turns off a model's or a caller's autocast, so that hfquant's own arithmetic stays in full precision."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, AUTOCAST_DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -75,7 +75,7 @@ def _settings() -> list[Setting]:
 
 
 def _cuda_settings() -> list[Setting]:
-    """Setting the stream also makes its device the current one. Reading it would start CUDA, hence the check."""
+    """Returns the setting for CUDA's stream, and so its device, unless reading the stream would start CUDA."""
     return [(torch.cuda.current_stream, torch.cuda.set_stream)] if torch.cuda.is_initialized() else []
 
 

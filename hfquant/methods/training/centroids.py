@@ -45,7 +45,7 @@ class TrainableWeight(nn.Module):
             change.zero_()
 
     def current(self) -> Parts:
-        """The parts with their changes applied. They are float, and differentiable."""
+        """Returns the parts with their trained changes applied, as differentiable floats."""
         parts = {name: self.get_buffer(name) for name in self.encoding.layout}
         for name, change in self.changes.items():
             if name in SCALES:
@@ -74,7 +74,7 @@ class TrainableWeight(nn.Module):
 
     @torch.no_grad()
     def final(self) -> Parts:
-        """The trained parts, as the format stores them: integer centroids within its limit, and bfloat16 scales."""
+        """Returns the trained parts as the format stores them: integer centroids in range, and bfloat16 scales."""
         parts = self.current()
         if "codebook" in self.changes and not isinstance(self.encoding.format, PlainPq):
             # Centroids that have grown past the limit are scaled down, and the row scales make up for it.

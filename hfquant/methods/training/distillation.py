@@ -1,7 +1,7 @@
-"""The last step at high effort: with the codes fixed, what is continuous is trained to reproduce the float model.
+"""Distillation, the last step at high effort: with the codes fixed, it trains a model to match the float one.
 
-That is the scales, offsets and outliers, and the float biases and norms. Codebooks and grids stay: they are small
-integers, and rounding them again would undo more than training gains.
+The scales, offsets and outliers are trained, and so are the float biases and norms. Codebooks and grids stay: they are
+small integers, and rounding them again would undo more than training gains.
 """
 
 from dataclasses import dataclass, replace
@@ -32,14 +32,14 @@ RATE_PER_ERROR, HIGHEST_RATE = 6e-4, 1.5e-4
 
 @dataclass(frozen=True)
 class Distillation:
-    """`teacher` holds the batches to quantize and train on. Neither step sees `held_out`."""
+    """Splits calibration data in two: `teacher` has the batches to quantize and train on, and `held_out` judges."""
 
     teacher: Calibration
     held_out: list[Batch]
 
     @classmethod
     def of(cls, calibration: Calibration) -> "Distillation | None":
-        """None if there are too few batches to spare any."""
+        """Holds out some of the calibration's batches, or returns None if there are too few to spare any."""
         if len(batches := calibration.batches) < HELD_OUT:
             return None
         kept = [batch for i, batch in enumerate(batches) if i % HELD_OUT != HELD_OUT // 2]
@@ -48,7 +48,10 @@ class Distillation:
     def run(
         self, student: nn.Module, encoded: list[tuple[Job, Parts]], plain: dict[str, Stored], tokens: int
     ) -> list[tuple[Job, Parts]] | None:
-        """The trained parts, or None if they are no better. `student`, a float32 copy, gets the trained `plain`."""
+        """Trains for about `tokens` tokens, and returns the trained parts, or None if they are no better.
+
+        `student` is a float32 copy of the model. Its biases and norms that `plain` names are trained in place.
+        """
         unquantized = self._divergence(student.requires_grad_(False))
         vectors = {name: p for name, p in student.named_parameters() if name in plain and p.ndim == 1}
         stages = Stages(student, [job for job, _ in encoded], Finetune(updates=1), lambda: self.teacher, False)
@@ -95,13 +98,13 @@ class Distillation:
 
 
 def _for_autograd(batch: Batch) -> Batch:
-    """A backward pass cannot use tensors that were made in the caller's inference mode."""
+    """Clones the batch's inference-mode tensors, which a backward pass cannot use."""
     fields = {name: getattr(batch, name) for name in ("arguments", "positional", "extras")}
     return replace(batch, **tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, fields))
 
 
 def pieces(batch: Batch) -> list[Batch]:
-    """A batch of texts, cut into some of about `TOKENS_PER_UPDATE`, which bounds the backward pass's memory."""
+    """Cuts a batch of texts into batches of about `TOKENS_PER_UPDATE`, which bounds the backward pass's memory."""
     ids, tensors = batch.arguments.get("input_ids"), [*batch.arguments.values(), *batch.extras.values()]
     if (
         ids is None

@@ -62,7 +62,7 @@ def as_recipe(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rules(kind: str, option: str, choice: Choice) -> list[dict[str, Any]]:
-    """In fairseq the first matching entry wins, and in a recipe the last rule. So they are reversed, `*` first."""
+    """Returns a choice as recipe rules, reversed: in fairseq the first match wins, and in a recipe the last."""
     rules = []
     for entry, value in sorted(choice.value.items(), key=lambda item: item[0] == "*")[::-1]:
         rule: dict[str, Any] = {"kind": kind, "optional": True, "options": {option: value}}

@@ -25,7 +25,7 @@ WARM_UP = 10  # updates, at the start of each stage
 
 
 def distillation_loss(teacher: Outputs, student: Outputs) -> Tensor:
-    """The outputs' divergence, plus the relative squared error of the tokens' hidden states if the task has them."""
+    """Returns the outputs' divergence, plus the relative squared error of any hidden states that the task has."""
     loss = divergence(teacher, student)
     if teacher.states is None or student.states is None:
         return loss
@@ -45,7 +45,7 @@ class Training:
     teacher: Calibration  # the float model, and the batches to train on
     settings: Finetune
     ranks: Ranks
-    state_file: Path | None  # the first rank's: written as training goes, resumed from, and deleted at the end
+    state_file: Path | None  # where the first rank saves its progress, to resume from. It is deleted at the end
     stages: Stages | None = None
     noise: QuantNoise | None = None
 
@@ -83,7 +83,7 @@ class Training:
         return distillation_loss(expected, task.outputs(self.student, batch))
 
     def _rate(self, update: int, total: int) -> float:
-        """The learning rate: within each stage, a linear warm-up and then a linear decay to zero."""
+        """Returns the learning rate: within each stage, a linear warm-up and then a linear decay to zero."""
         length = total / (len(self.stages.stages) if self.stages else 1)
         return self.settings.learning_rate * min((update % length + 1) / WARM_UP, 1 - update % length / length)
 

@@ -117,7 +117,7 @@ class QuantNoise:
         return geometry.from_matrix(centre + dropped)
 
     def _round(self, module: nn.Module, name: str, x: Tensor) -> Tensor:
-        """Fake quantization with a straight-through estimator: the rounding error is added to `x` as a constant."""
+        """Fake-quantizes x with a straight-through estimator: the rounding error is added as a constant."""
         training, top = self._trains(module), 2**self._noise.bits - 1
         passes = self._ranges[name][0] if name in self._ranges else 0
         if name not in self._ranges or (training and passes % self._refit_interval(passes) == 0):
@@ -131,7 +131,7 @@ class QuantNoise:
         return x + (error.mul_(torch.rand_like(error) < self._noise.p) if training else error)
 
     def _refit_interval(self, passes: int) -> int:
-        """A 16th to an 8th of the training so far, up to `update_step`.
+        """Returns the passes between two fits of a range: a 16th to an 8th of those so far, up to `update_step`.
 
         A new model's values grow severalfold in its first few hundred steps. A range that lags behind clips most of
         them, and the straight-through gradient then pushes them further out.
@@ -140,7 +140,7 @@ class QuantNoise:
 
 
 def _histogram_range(x: Tensor, steps: int) -> tuple[float, float]:
-    """The clipping range that gives `x` the least squared error when it is divided into `steps` equal steps."""
+    """Returns the clipping range that gives `x` the least squared error with `steps` equal steps."""
     low, high = map(float, x.aminmax())
     counts = x.histc(BINS, low, high).long().tolist()
     return least_error(Distribution(low, high, 0, 0, 0, 0, 0, counts), steps)

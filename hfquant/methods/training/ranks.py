@@ -23,7 +23,7 @@ class Ranks:
 
     @classmethod
     def join(cls) -> "Ranks":
-        """Joins the launch, if there is one. That selects this rank's GPU, so it comes before any model is placed."""
+        """Joins a distributed launch, if any. This selects the rank's GPU, so call it before placing a model."""
         if launched_rank() is not None:
             from accelerate import Accelerator
 
@@ -35,7 +35,7 @@ class Ranks:
         return self.index == 0
 
     def from_first(self, value: Value) -> Value:
-        """The first rank's value, on every rank."""
+        """Broadcasts the first rank's value, and returns it on every rank."""
         values = [value]
         if self.count > 1:
             distributed.broadcast_object_list(values)

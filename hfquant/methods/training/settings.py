@@ -77,7 +77,7 @@ class Finetune(Settings):
         return not isinstance(self.stages, list) or any(_matches(pattern, weight) for pattern in self.stages)
 
     def divide(self, jobs: list[Job]) -> list[list[Job]]:
-        """The jobs of each stage.
+        """Returns the jobs of each stage.
 
         Given patterns, a weight goes to the first that it matches. Given a number, the jobs are cut into that many
         consecutive runs of about equal size.

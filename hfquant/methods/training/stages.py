@@ -31,7 +31,7 @@ class _Holder(nn.ModuleList):
     """Makes the trainable weights a part of the model, so that optimizers and checkpoints find them."""
 
     def forward(self, x: object) -> object:
-        """The identity, because a model that is an nn.Sequential calls every submodule, this one included."""
+        """Returns its input, because a model that is an nn.Sequential calls every submodule, this one included."""
         return x
 
 
@@ -77,7 +77,7 @@ class Stages:
         return handles
 
     def tick(self) -> None:
-        """Call it before each update or epoch, whichever the budget counts. Each stage gets an equal share of them."""
+        """Quantizes any stage that is due. Call it before each update or epoch: stages get equal shares of those."""
         self.reach(min(len(self.stages), self.elapsed * len(self.stages) // self.settings.budget + 1))
         self.elapsed += 1
 

@@ -86,8 +86,8 @@ TARGET static void store_tile(const Product *p, const Thread *thread, const Tile
     }
 }
 
-/* The cache lines that store_tile will touch. Asking for them all at once would stall the core, so the loop that
- * multiplies the tile asks for the lines of a few tokens in each of its `turns`. */
+/* The cache lines that store_tile will touch. Prefetching them all at once would stall the core, so the loop that
+ * multiplies the tile prefetches the lines of a few tokens in each of its `turns`. */
 typedef struct {
     const void *y, *residual, *factor;
     int64_t at, stride; /* in bytes */

@@ -74,8 +74,7 @@ TARGET static void store_kv(const void *arguments, const Thread *thread) {
 
 /* ---- Attending ---- */
 
-/* Up to QUERY_BLOCK queries that share one head of keys. They are ordered by position and, within a position, by the
- * query heads of that group. */
+/* Up to QUERY_BLOCK queries that share one KV head, ordered by position and then by query head. */
 typedef struct {
     int count;
     const float *queries[QUERY_BLOCK];
@@ -96,7 +95,7 @@ INLINE void score_tile(int rows, int vectors, const Queries *q, int first, Head 
         UNROLL for (int j = 0; j < vectors; j++) store(q->scores[first + r] + key + j * WIDTH, sums[r][j]);
 }
 
-/* Each span of keys meets all the queries while it is in L1. `keys` starts and ends on a block. */
+/* Computes queries @ keys.T, with each span of keys kept in L1 for all queries. `keys` covers whole blocks. */
 TARGET static void score(const Queries *q, Head head, Range keys) {
     for (int64_t key = keys.first, span; key < keys.end; key += span) {
         span = keys.end - key >= FLOAT_VECTORS * WIDTH ? FLOAT_VECTORS * WIDTH : KEY_BLOCK;
@@ -172,7 +171,8 @@ TARGET static void mix_values(const Queries *q, Head head, Range keys) {
         }
 }
 
-/* From the first key that a sequence's mask shows to the last. Sets `holes` to the mask if it hides some between. */
+/* Returns the range from a sequence's first unmasked key to its last. Sets `holes` to the mask if it hides any key
+ * between those. */
 INLINE Range unmasked(const Tensor *mask, int64_t item, const int64_t **holes) {
     Range range = {0, mask->length};
     *holes = NULL;
@@ -186,7 +186,7 @@ INLINE Range unmasked(const Tensor *mask, int64_t item, const int64_t **holes) {
     return range;
 }
 
-/* `rows` counts positions and, within each, the heads that share this one's keys. */
+/* Computes attention for some queries of one KV head. `rows` counts positions and, within each, the query heads. */
 TARGET static void attend(const Attention *op, const Thread *thread, int64_t item, int64_t kv_head, Range rows) {
     const Tensor *queries = thread->tensors + op->queries, *mask = thread->tensors + op->kv.mask;
     const Head head = head_in_cache(&op->kv, thread, item, kv_head);
@@ -196,7 +196,7 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
 
     Queries q;
     const float *biases[QUERY_BLOCK];
-    Range keys = {mask->length, 0}; /* that any of the queries sees */
+    Range keys = {mask->length, 0}; /* the keys that any of the queries sees */
     q.count = rows.end - rows.first;
     for (int r = 0, token = rows.first / group_size, member = rows.first % group_size; r < q.count; r++) {
         const int64_t query_head = kv_head * group_size + member, position = mask->length - queries->length + token;
@@ -228,7 +228,7 @@ TARGET static void attention(const void *arguments, const Thread *thread) {
     const Attention *op = arguments;
     const Tensor *queries = thread->tensors + op->queries;
     const int64_t heads = op->kv.kv_heads, rows = queries->length * queries->width / op->kv.head_dim / heads;
-    /* With more threads than heads of keys, as in decode, the heads that share keys are dealt out too. */
+    /* With more threads than KV heads, as in decode, the query heads of one group are divided among threads too. */
     const int64_t block = smaller(QUERY_BLOCK, ceil_div(rows, larger(1, thread->count / (queries->batch * heads))));
     const int64_t blocks = ceil_div(rows, block), tasks = queries->batch * heads * blocks;
     const int is_small = rows * thread->tensors[op->kv.mask].length < 4096; /* too small to pay for take_task */

@@ -2,7 +2,7 @@
 #ifndef HFQUANT_IMAGES_H
 #define HFQUANT_IMAGES_H
 
-/* This thread's equal share of `count` items, at the same place in every op: its pixels are then still in its cache. */
+/* Returns this thread's share of `count` items. Its place is the same in every op, so its pixels stay in its cache. */
 INLINE Range share_in_order(const Thread *thread, int64_t count) {
     return (Range){count * thread->index / thread->count, count * (thread->index + 1) / thread->count};
 }

@@ -12,13 +12,13 @@
 #include "trellis_tiles.h"
 
 enum {
-    /* Of a task's rounded tokens, which stay in L2 while the strips pass. CPUs with AVX-512 have a larger L2. */
+    /* The bytes of rounded tokens in a task, which stay in L2 as the strips pass. AVX-512 CPUs have a larger L2. */
     BLOCK_BYTES = (WIDTH == 16 ? 768 : 256) << 10,
     TASK_STRIPS = 4,         /* the most strips in a task */
     STREAM_STRIPS = 15       /* the most strips that are read as one set of streams */
 };
 
-/* From sums of integer products to x @ w.T: the row scales, the offset, and PQ's outliers. */
+/* Turns sums of integer products into x @ w.T, by applying the row scales, the offset and PQ's outliers. */
 INLINE void finish_tile(const Matrix *w, const TokenGroup *panel, const float *x, int tokens, int64_t row, Tile *tile) {
     for (int r = 0; r < STRIP && row + r < w->rows; r += WIDTH) {
         const int count = smaller(WIDTH, w->rows - row - r);
@@ -62,7 +62,7 @@ INLINE void clear(Tile *tile) {
     UNROLL for (int i = 0; i < PANEL * STRIP; i += WIDTH) store((float *)tile->sums + i, spread(0));
 }
 
-/* The first panel takes each group as it is packed, so that memory and multipliers work at the same time. */
+/* Packs a strip, and multiplies the first panel by each group as it is packed, to overlap loads with arithmetic. */
 INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, int64_t token, int tokens,
                               StripGroup *packed, Tile *tile, Lines *wanted) {
     const TokenGroup *panel = panel_at(worker, token);
@@ -75,7 +75,7 @@ INLINE void pack_and_multiply(const Worker *worker, Rows rows, int64_t ahead, in
     }
 }
 
-/* A panel by a strip that is not yet packed. Meanwhile the strip that lies `ahead` bytes on is prefetched. */
+/* Multiplies a panel by a strip that is not yet packed, and prefetches the strip that lies `ahead` bytes on. */
 INLINE void multiply_first_panel(const Worker *worker, int64_t token, int tokens, int64_t row, int64_t ahead,
                                  StripGroup *packed, Tile *tile, Lines *wanted) {
     const Matrix *w = worker->p->w;
@@ -93,7 +93,7 @@ INLINE void multiply_first_panel(const Worker *worker, int64_t token, int tokens
         multiply_few(rows, panel_at(worker, token), groups_in(w), tokens, tile, first);
 }
 
-/* Any tokens by up to STRIPS_AT_ONCE strips. */
+/* Multiplies a range of tokens by up to STRIPS_AT_ONCE strips. */
 TARGET static void multiply_strips(const Worker *worker, Range tokens, int64_t row, int strips, int64_t ahead) {
     const int64_t groups = groups_in(worker->p->w), turns = groups * PANEL * strips / TILE_TOKENS;
     for (int64_t t = tokens.first; t < tokens.end; t += PANEL) {
@@ -114,7 +114,7 @@ TARGET static void multiply_strips(const Worker *worker, Range tokens, int64_t r
     }
 }
 
-/* One panel by up to STREAM_STRIPS strips, which is bound by memory.
+/* Multiplies one panel by up to STREAM_STRIPS strips, which is bound by memory bandwidth.
  *
  * A core fetches one long run of addresses more slowly than several, since its hardware prefetcher then works on
  * several pages at once. So the rows are cut into as many runs as there are lanes, and each lane walks along its own.
@@ -149,7 +149,7 @@ TARGET static void stream_strips(const Worker *worker, int tokens, int64_t row, 
     }
 }
 
-/* Threads divide the rows evenly, and each keeps the same share from call to call, which may still be in its cache. */
+/* Runs a product of up to PANEL tokens. A thread takes the same rows in every call, which may still be cached. */
 INLINE void multiply_one_panel(const Worker *worker, int tokens) {
     const Matrix *w = worker->p->w;
     const Thread *thread = worker->thread;
@@ -164,7 +164,7 @@ INLINE void multiply_one_panel(const Worker *worker, int tokens) {
     for (; strip < end; strip++) multiply_strips(worker, (Range){0, tokens}, strip * STRIP, 1, STRIP * w->row_bytes);
 }
 
-/* A task is a block of tokens by a few strips. */
+/* Runs a product of more than PANEL tokens, as tasks that each multiply a block of tokens by a few strips. */
 INLINE void multiply_many_panels(const Worker *worker, int64_t tokens) {
     const Matrix *w = worker->p->w;
     const int64_t threads = worker->thread->count, strips = ceil_div(w->rows, STRIP), panels = ceil_div(tokens, PANEL);

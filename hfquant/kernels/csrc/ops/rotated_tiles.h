@@ -30,12 +30,12 @@ enum {
     STREAM_AHEAD = 256             /* how many bytes ahead a stream of weights is prefetched */
 };
 
-/* A token's first group. Its others follow at a stride of PANEL. */
+/* Returns a token's first group. Its other groups follow at a stride of PANEL. */
 INLINE TokenGroup *token_groups(void *rounded, const Matrix *w, int64_t token) {
     return (TokenGroup *)rounded + token / PANEL * groups_in(w) * PANEL + token % PANEL;
 }
 
-/* Lane by lane, minus what WEIGHT_BIAS adds to the dot products with these codes. */
+/* Returns, in each lane, the negative of what WEIGHT_BIAS adds to the dot products with these codes. */
 INLINE Words bias_correction(const Words codes[PARTS]) {
     Words sums = {0};
     UNROLL for (int i = 0; WEIGHT_BIAS && i < PARTS; i++)
@@ -48,11 +48,11 @@ typedef struct {
     const uint8_t *codes;
     const uint8_t *choices; /* for int4, and otherwise NULL */
     const uint8_t *grids;   /* int4's, or pq's codebook, with WEIGHT_BIAS added */
-    int64_t stride;         /* of the codes, from one lane's row to the next's */
-    int bits;               /* of a code, which tells the format */
+    int64_t stride;         /* bytes from one lane's row of codes to the next lane's */
+    int bits;               /* bits in a code, which also identify the format */
 } Rows;
 
-/* Zero for a format that these loops cannot read as it is stored. They can read pq whose centroids are scalars. */
+/* Returns the bits of a code if these loops can read the format as stored (int8, int4, scalar pq), or else 0. */
 INLINE int bits_in_place(const Matrix *w) {
     if (w->format == PQ) return w->block == 1 && (pq_bits(w) == 5 || pq_bits(w) == 6) ? pq_bits(w) : 0;
     return w->format == INT8 ? 8 : w->format == INT4 ? 4 : 0;
@@ -62,7 +62,7 @@ INLINE int bits_in_place(const Matrix *w) {
 
 INLINE int group_bytes(int bits) { return GROUP * bits / 8; }
 
-/* Rows are read in place up to the last strip whose groups stay within the tensor. */
+/* Returns how many rows can be read in place: the whole strips whose last groups stay within the tensor. */
 INLINE int64_t rows_in_place(const Matrix *w) {
     const int bits = bits_in_place(w);
     if (!bits) return 0;
@@ -75,7 +75,7 @@ INLINE Rows stored_rows(const Matrix *w, int64_t row, int spacing, const uint8_t
     return (Rows){w->codes + row * w->row_bytes, choices, grids, spacing * w->row_bytes, bits_in_place(w)};
 }
 
-/* Any other strip is unpacked to int8. Rows past the last are zeros. */
+/* Unpacks a strip that cannot be read in place to int8. Rows past the matrix's last are zeros. */
 INLINE Rows unpacked_rows(const Matrix *w, int64_t row, int8_t *buffer) {
     const int64_t stride = groups_in(w) * GROUP;
     for (int r = 0; r < STRIP; r++) {
@@ -85,7 +85,7 @@ INLINE Rows unpacked_rows(const Matrix *w, int64_t row, int8_t *buffer) {
     return (Rows){(uint8_t *)buffer, NULL, NULL, stride, 8};
 }
 
-/* One vector of a group of 5- or 6-bit codes, a byte each. It reads nothing beyond the group.
+/* Unpacks one vector of a group of 5- or 6-bit codes, to a byte each. It reads nothing beyond the group.
  *
  * Every 16 codes start on a byte, and fill 16 bytes of the vector. Each pair of them lies within two bytes, which go to
  * a 16-bit lane. A multiplication there stands for a shift that differs from lane to lane. */
@@ -107,7 +107,7 @@ INLINE Words spread_codes(const uint8_t *group, int bits, int part) {
     return (Words)((pairs >> (16 - 2 * bits) & code) | (pairs >> (8 - bits) & (uint16_t)(code << 8)));
 }
 
-/* Group g of WIDTH rows from lane `first`, with WEIGHT_BIAS added. Each row is prefetched `ahead` bytes on. */
+/* Loads group g of WIDTH rows from lane `first`, with WEIGHT_BIAS added, and prefetches each row `ahead` bytes on. */
 INLINE void load_rows(const Rows *rows, int bits, int first, int64_t g, int64_t ahead, Words weights[WIDTH][PARTS]) {
     const int64_t stride = rows->stride, choice_stride = stride / (GROUP / 2);
     const uint8_t *codes = rows->codes + first * stride + g * group_bytes(bits);
@@ -153,7 +153,7 @@ INLINE void multiply_in_place(Rows rows, int bits, const TokenGroup *token, int6
     UNROLL for (int t = 0; t < tokens; t++) store(tile->sums[t] + first, sums[t]);
 }
 
-/* The WIDTH lanes of the tile from `first`. */
+/* Multiplies up to FEW_TOKENS by WIDTH rows, into the tile's lanes from `first`. */
 TARGET NOINLINE static void multiply_few(Rows rows, const TokenGroup *token, int64_t groups, int tokens,
                                          Tile *tile, int first) {
 #define ONE_TOKEN(bits) multiply_in_place(rows, bits, token, groups, 1, tile, first)
@@ -192,8 +192,8 @@ TARGET NOINLINE static void pack_group(const Rows *rows, int64_t g, int64_t ahea
  * of its lines, the next strip is therefore fetched a line a turn. AVX-512's loop is half as long, and keeps bursts. */
 enum { FETCHES_IN_TILES = TILE_VECTORS * WIDTH == QUADS };
 
-/* The integer sums of one group fill the registers, so the float sums over groups are kept in L1.
- * It prefetches from `upcoming`, or if that is NULL, the tokens' next group. */
+/* Multiplies tokens by packed strips. One group's integer sums fill the registers, so the float sums over groups are
+ * kept in L1. It prefetches from `upcoming`, or if that is NULL, the tokens' next group. */
 INLINE void multiply_tile(int tokens, int strips, const StripGroup *strip, const TokenGroup *panel, int64_t groups,
                           Tile tiles[], int token, Lines wanted[], const uint8_t *upcoming) {
     const int vectors = strips * TILE_VECTORS;
@@ -240,7 +240,7 @@ TARGET NOINLINE static void multiply_panel(const StripGroup *strip, const TokenG
  * every 24 dot products, and loads are what bound the loop. */
 enum { STRIPS_AT_ONCE = (int)TILE_TOKENS == PANEL ? 2 : 1 };
 
-/* A whole panel by two packed strips, one after the other in memory. */
+/* Multiplies a whole panel by two packed strips, which lie one after the other in memory. */
 TARGET NOINLINE static void multiply_panel_by_pair(const StripGroup *strips, const TokenGroup *panel, int64_t groups,
                                                    Tile tiles[2], Lines wanted[2]) {
     for (int t = 0; t < PANEL; t += PANEL / 2)

@@ -34,8 +34,9 @@ INLINE void hadamard(Floats v[GROUP_VECTORS]) {
             }
 }
 
-/* The group of x that starts at column k, in the matrix's basis. Adds to the dot product with the matrix's offset, and
- * returns each lane's peak magnitude. A last, short group is padded with zeros and not rotated. */
+/* Writes to v the group of x that starts at column k, in the matrix's basis. Adds its dot product with the matrix's
+ * offset to `shift`, and returns each lane's peak magnitude. A last, short group is padded with zeros and not
+ * rotated. */
 INLINE Floats rotate_group(const Matrix *w, const float *x, int64_t k, Floats *shift, Floats v[GROUP_VECTORS]) {
     const int64_t left = smaller(GROUP, w->columns - k);
     Floats dot = spread(0), peaks = spread(1e-30f);
@@ -98,7 +99,7 @@ INLINE Floats gains_within_limits(Floats values[WIDTH][GROUP_VECTORS], const Flo
 /* How a group's codes are ordered: as the columns are, as packed strips are, or as the trellis format is. */
 typedef enum { BY_COLUMN, FOR_TILES, FOR_TRELLIS } Order;
 
-/* See `trellis_column`. */
+/* Reorders a group's codes as `trellis_column` orders the weights. */
 INLINE void order_for_trellis(Words codes[PARTS]) {
     uint16_t runs[2][QUADS], pairs[QUADS][2];
     memcpy(runs, codes, GROUP);
@@ -117,8 +118,8 @@ INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, Order order,
     return bias_correction(codes);
 }
 
-/* Takes WIDTH groups through each stage together, so that one vector holds all their gains.
- * A NaN or an infinity reaches the shift, and through it every output of this token and of no other. */
+/* Rounds one token, WIDTH groups at a time, so that one vector holds all their gains. A NaN or an infinity reaches the
+ * shift, and through it every output of this token and of no other. */
 INLINE void round_token(const Matrix *w, const float *x, Order order, TokenGroup *groups) {
     Floats shift = spread(0), values[WIDTH][GROUP_VECTORS], peaks[WIDTH], corrections[WIDTH];
     const int64_t next_panel = groups_in(w) * PANEL * sizeof(TokenGroup);

@@ -52,7 +52,7 @@ TARGET static void find_windows(const StaticProduct *op, const Thread *thread, R
 
 /* ---- Outputs ---- */
 
-/* From `staged`, which is [pixels, LANES], to those pixels in the planes of y from `row`. */
+/* Transposes `staged`, which is [pixels, LANES], into the NCHW planes of y, from channel `row` on. */
 TARGET static void store_planes(const Tensor *y, const float *staged, Range pixels, int64_t row) {
     for (int r = 0; r < LANES && row + r < y->width; r += WIDTH)
         for (int64_t pixel = pixels.first, count; pixel < pixels.end; pixel += count) {
@@ -75,8 +75,9 @@ typedef struct {
     Range tokens, strips;
 } Rectangle;
 
-/* Threads divide the tokens, the strips or both, whichever leaves each the least to do. A thread's place is the same in
- * every layer, so that it finds its own pixels in its cache and can prefetch its own weights. */
+/* Returns this thread's tokens and strips. Threads divide the tokens, the strips or both, whichever costs least. A
+ * thread's place is the same in every layer, so that its pixels are in its cache and it can prefetch its own
+ * weights. */
 INLINE Rectangle rectangle_of(const Thread *thread, int64_t tokens, int64_t rows) {
     /* Packing a strip takes as long as multiplying it by this many tokens. Fetching a token takes a quarter as long as
      * multiplying it by a strip, so costs are counted in those quarters. */
@@ -93,7 +94,7 @@ INLINE Rectangle rectangle_of(const Thread *thread, int64_t tokens, int64_t rows
     return (Rectangle){{tokens * i / down, tokens * (i + 1) / down}, {strips * j / across, strips * (j + 1) / across}};
 }
 
-/* A block of tokens by the strips that are packed. Tiles are of even sizes, so that none is nearly empty. */
+/* Multiplies a block of tokens by the packed strips, in tiles of similar sizes so that none is nearly empty. */
 TARGET static void multiply_span(StaticWork *work, const Thread *thread, Rectangle part, const char *packed,
                                  const uint8_t *const *runs, float *staged) {
     const StaticProduct *op = work->op;

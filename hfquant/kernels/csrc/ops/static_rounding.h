@@ -13,7 +13,7 @@ enum {
     INPUT_DROP = 128 - WEIGHT_BIAS /* by how much a stored byte is lower than the format's */
 };
 
-/* The first `count` of LANES floats. The others load as zeros. */
+/* Loads the first `count` of LANES floats, and zeros for the others. */
 INLINE void load_lanes(const float *address, int64_t count, Floats v[4]) {
     UNROLL for (int j = 0; j < 4; j++)
         v[j] = j * WIDTH < count ? load_up_to(address + j * WIDTH, count - j * WIDTH) : spread(0);
@@ -28,7 +28,7 @@ INLINE void store_rounded(float *words, const Floats scaled[4], int zero, int64_
     store_up_to(words, (Floats)as_input_bytes(scaled[0], scaled[1], scaled[2], scaled[3], zero), ceil_div(count, 4));
 }
 
-/* Returns whether the token holds a NaN. The sum of its capped values shows that, since nothing else makes it NaN. */
+/* Rounds one token, and returns whether it holds a NaN: nothing else makes the sum of its capped values NaN. */
 INLINE int round_static_token(const Matrix *w, const float *x, int64_t width, float *words) {
     const int64_t channels = channels_of(w);
     Floats witness = spread(0), v[4], gain[4];
@@ -42,8 +42,8 @@ INLINE int round_static_token(const Matrix *w, const float *x, int64_t width, fl
     return isnan(sum_lanes(witness));
 }
 
-/* One word for each of `count` pixels: the bytes of the four channels from `channel`, whose planes are `plane` apart.
- * Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+/* Returns a word for each of `count` pixels: the bytes of the four channels from `channel`, whose planes are `plane`
+ * floats apart. Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 INLINE Floats round_four_planes(const Matrix *w, const float *x, int64_t plane, int64_t channel, int64_t channels,
                                 int count, Floats *witness) {
     const int zero = *w->input_zero;
@@ -59,7 +59,7 @@ INLINE Floats round_four_planes(const Matrix *w, const float *x, int64_t plane, 
     return (Floats)words;
 }
 
-/* Returns whether this thread's pixels hold a NaN. */
+/* Rounds this thread's share of NCHW images to NHWC bytes, and returns whether it holds a NaN. */
 INLINE int round_planes(const Matrix *w, const Tensor *x, float *rounded, const Thread *thread) {
     const int64_t channels = x->width, words = words_per_tap(w), runs = ceil_div(x->length, WIDTH);
     const Range mine = share_in_order(thread, x->batch * runs);

@@ -12,7 +12,7 @@
 
 /* A strip as the tiles read it. Rows past the matrix's last repeat that one, and are never stored. */
 typedef struct {
-    Words start[4]; /* minus what the input's zero will add to the sums */
+    Words start[4]; /* the sums' initial values, which cancel the input's zero point */
     Floats scale[4], bias[4], reader_gain[READERS][4];
     Words quads[][4];
 } StaticStrip;
@@ -28,7 +28,7 @@ typedef struct {
     const uint8_t *zero_run; /* the padding above and below an image, if its bytes are zeros and so can be skipped */
     uintptr_t ahead; /* the next weights to prefetch, which moves on by `pace` bytes with each quad of each tile */
     int64_t pace;
-    Floats squares[2]; /* the sums of the squares of all that was rounded */
+    Floats squares[2]; /* the sum of the squares of the rounded outputs, which shows a NaN or an overflow */
 } StaticWork;
 
 /* ---- Weights ---- */
@@ -45,7 +45,7 @@ TARGET static void describe_strip(const StaticProduct *op, int64_t row, StaticSt
         load_lanes(op->readers[i].w->input_gain + row, w->rows - row, strip->reader_gain[i]);
 }
 
-/* A row's codes with each tap in whole words: where they are stored if they have that form, and else in `buffer`. */
+/* Returns a row's codes with each tap in whole words: in place if they are stored so, and else in `buffer`. */
 INLINE const float *row_of_quads(const Matrix *w, int64_t row, int64_t channels, float *buffer) {
     const uint8_t *codes = w->codes + smaller(row, w->rows - 1) * w->row_bytes;
     if (channels % 4 == 0) return (const float *)codes;
@@ -74,11 +74,11 @@ TARGET static void pack_static_strip(const Matrix *w, int64_t row, float *buffer
 
 /* ---- Outputs ---- */
 
-/* Where a tile belongs. */
+/* A tile's place in the output. */
 typedef struct {
     const StaticStrip *strip;
     int64_t token, row;
-    float *y; /* for its floats, if they are kept */
+    float *y; /* where its floats go, or NULL if nothing reads them */
     int64_t y_stride;
     const float *marks; /* for a linear layer: its first token's last word, which carries any NaN to the outputs */
 } Place;
@@ -89,7 +89,7 @@ TARGET __attribute__((noinline)) static void activate_vectors(Floats *v, int cou
     for (int i = 0; i < count; i++) v[i] = activate(v[i], activation);
 }
 
-/* The epilogue of `count` rows. It goes over the whole tile a step at a time, so that each choice is made once. */
+/* Applies the epilogue to `count` rows and stores them. Each step covers the whole tile, so it branches once. */
 INLINE void store_static_tile(int tokens, int64_t count, StaticWork *work, const Place *place, Words sums[][4]) {
     const StaticStrip *strip = place->strip;
     const int64_t rows = work->w->rows, words = ceil_div(rows, 4), at = place->token * rows + place->row;
@@ -137,7 +137,7 @@ INLINE void store_static_tile(int tokens, int64_t count, StaticWork *work, const
     }
 }
 
-/* For a short strip, and for decode. */
+/* Stores a tile one token at a time, for a short strip and for decode. */
 TARGET __attribute__((noinline)) static void store_static_tokens(StaticWork *work, Place place, int tokens,
                                                                  Words sums[][4]) {
     const int64_t count = work->w->rows - place.row;
@@ -150,7 +150,7 @@ TARGET __attribute__((noinline)) static void store_static_tokens(StaticWork *wor
 
 /* ---- Tiles ---- */
 
-/* Only the first `vectors` of the strip hold rows. */
+/* Multiplies a tile of tokens by the first `vectors` vectors of a strip, and stores the result. */
 INLINE void multiply_static_tile(int tokens, int vectors, StaticWork *work, const Place *place,
                                  const uint8_t *const *runs) {
     Words sums[STATIC_TOKENS][4];
@@ -194,7 +194,7 @@ TARGET __attribute__((noinline)) static void multiply_static(StaticWork *work, c
     else WITH_CONSTANT_UP_TO_6(smaller(tokens, STATIC_TOKENS), WHOLE_TILE)
 }
 
-/* For decode, which memory bounds: rows are multiplied as they are stored, and each row's lanes are then summed. */
+/* Multiplies one token by rows as they are stored, then sums each row's lanes. This suits memory-bound decode. */
 TARGET static void multiply_stored_rows(const Matrix *w, int64_t row, const StaticStrip *strip, const uint8_t *token,
                                         Words sums[4]) {
     for (int j = 0; j < 4; j++) {

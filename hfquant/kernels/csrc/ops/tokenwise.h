@@ -2,14 +2,14 @@
 #ifndef HFQUANT_TOKENWISE_H
 #define HFQUANT_TOKENWISE_H
 
-/* Row t of an operand, which repeats if it is shorter. NULL if the operand is left out. */
+/* Returns token t of an operand, which repeats if it is shorter, or NULL if the operand is left out. */
 INLINE float *token_of(const Thread *thread, Slot slot, int64_t t) {
     if (slot == NONE) return NULL;
     const Tensor *tensor = thread->tensors + slot;
     return (float *)tensor->data + (t < tokens_in(tensor) ? t : t % tokens_in(tensor)) * tensor->width;
 }
 
-/* The id for token t, checked against its limit. A bad one fails the run, and reads as zero. */
+/* Returns token t's id. An id outside [0, limit) fails the run, and reads as zero. */
 INLINE int64_t id_of(const Thread *thread, Slot slot, int64_t t, int64_t limit) {
     const Tensor *ids = thread->tensors + slot;
     const int64_t id = ((const int64_t *)ids->data)[t % tokens_in(ids)];
@@ -18,7 +18,7 @@ INLINE int64_t id_of(const Thread *thread, Slot slot, int64_t t, int64_t limit) 
     return 0;
 }
 
-/* Writes whole groups to `weights`. */
+/* Decodes one row of a rotated format to `weights`, which must have room for whole groups. */
 INLINE void decode_rotated_row(const Matrix *w, int64_t row, int8_t *integers, float *weights) {
     unpack_row(w, row, integers);
     for (int64_t k = 0; k < w->columns; k += GROUP) {

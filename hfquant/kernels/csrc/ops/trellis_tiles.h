@@ -40,7 +40,8 @@ static inline int8_t trellis_level(const Matrix *w, int table, int nibble) {
 
 INLINE Words words_of(const Line *line, int vector) { return (Words)load(line->words + vector * WIDTH); }
 
-/* A matrix's last rows may be too few to fill the lines, and are then spread out in `buffer`. */
+/* Prepares the rows from `row` for decoding. A matrix's last rows may not fill the lines, and are padded in
+ * `buffer`. */
 INLINE void open_rows(const Matrix *w, int bits, int64_t row, Line *buffer, TrellisRows *rows) {
     const int64_t count = smaller(w->rows - row, TRELLIS_ROWS), length = groups_in(w) * plane_words(bits);
     const uint8_t *codes = w->codes + row * w->row_bytes;
@@ -55,7 +56,7 @@ INLINE void open_rows(const Matrix *w, int bits, int64_t row, Line *buffer, Trel
     rows->ahead = larger(LINES_AHEAD, bits % 2 ? length : 0) * sizeof(Line);
 }
 
-/* Past its last word, each stream goes on in the next byte of the first word. */
+/* Fills `tail`. Past its last word, each stream goes on in the next byte of the first word. */
 INLINE void fill_tail(TrellisRows *rows) {
     const int64_t length = rows->lowest_bits - rows->plane, own = smaller(length, TAIL_LINES);
     UNROLL for (int v = 0; v < LINE_VECTORS; v++) {
@@ -68,7 +69,7 @@ INLINE void fill_tail(TrellisRows *rows) {
     }
 }
 
-/* The first line of group g. The tail is filled late, once its lines have been prefetched. */
+/* Returns the first line of group g. The tail is filled late, once its lines have been prefetched. */
 INLINE const Line *lines_of_group(TrellisRows *rows, int bits, int64_t g) {
     const int64_t first = g * plane_words(bits);
     UNROLL for (int j = 0; j < 2 * bits; j++) prefetch(rows->plane + g * 2 * bits + j, rows->ahead);
@@ -101,7 +102,8 @@ INLINE void decode_word(int bits, const Line *lines, const Line *lowest_bits, in
     }
 }
 
-/* With `tokens`, it multiplies them into the tile's lanes from `first`. With none, it fills those lanes of `packed`. */
+/* Decodes TRELLIS_ROWS rows. Their lanes, from `first`, get the products with `tokens` tokens in the tile, or if
+ * `tokens` is zero, the weights themselves in `packed`. */
 INLINE void decode_rows(const Matrix *w, int bits, int64_t row, const uint8_t *grid, Line *buffer,
                         const TokenGroup *panel, int tokens, Tile *tile, StripGroup *packed, int first) {
     const int words = plane_words(bits);
@@ -135,8 +137,8 @@ INLINE void decode_rows(const Matrix *w, int bits, int64_t row, const uint8_t *g
         UNROLL for (int v = 0; v < LINE_VECTORS; v++) store(tile->sums[t] + first + v * WIDTH, sums[t][v]);
 }
 
-/* The strip from `row`: by up to FEW_TOKENS into the tile, or if `tokens` is zero, into `packed`. Lanes past the
- * matrix's last row repeat earlier ones, and are never stored. */
+/* Decodes the strip from `row`, and multiplies up to FEW_TOKENS by it, or if `tokens` is zero, fills `packed`. Lanes
+ * past the matrix's last row repeat earlier ones, and are never stored. */
 TARGET NOINLINE static void decode_trellis_strip(const Matrix *w, int64_t row, const uint8_t *grid, void *buffer,
                                                  const TokenGroup *panel, int tokens, Tile *tile, StripGroup *packed) {
     for (int first = 0; first < STRIP; first += TRELLIS_ROWS) {

@@ -29,7 +29,7 @@ INLINE Words spread_word(const void *address) {
     return word + (Words){0};
 }
 
-/* The first `count` floats, or all of them if it is WIDTH or more. The other lanes load as zeros. */
+/* Loads the first `count` floats, or a whole vector if `count` is WIDTH or more. The other lanes are zeros. */
 INLINE Floats load_up_to(const float *address, int64_t count) {
     return count >= WIDTH ? load(address) : load_some(address, count);
 }

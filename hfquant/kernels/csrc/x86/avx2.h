@@ -28,7 +28,7 @@ INLINE __m256i first_lanes(int count) {
 INLINE Floats load_some(const float *address, int count) { return _mm256_maskload_ps(address, first_lanes(count)); }
 INLINE void store_some(float *address, Floats v, int count) { _mm256_maskstore_ps(address, first_lanes(count), v); }
 
-/* The gather instruction is slower than this on AMD's CPUs. */
+/* Gathers with scalar loads, which are faster than the gather instruction on AMD's CPUs. */
 INLINE Floats gather(const float *values, Words at) {
     return (Floats){values[at[0]], values[at[1]], values[at[2]], values[at[3]],
                     values[at[4]], values[at[5]], values[at[6]], values[at[7]]};

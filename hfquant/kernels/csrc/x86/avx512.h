@@ -27,7 +27,7 @@ INLINE Floats swap_lanes(Floats v, int span) {
     return span == 4 ? _mm512_shuffle_f32x4(v, v, 0xB1) : _mm512_shuffle_f32x4(v, v, 0x4E);
 }
 
-/* Fewer than WIDTH floats, touching no memory beyond them. The other lanes load as zeros. */
+/* These load and store fewer than WIDTH floats, touching no memory beyond them. The other lanes load as zeros. */
 INLINE Floats load_some(const float *address, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, address); }
 INLINE void store_some(float *address, Floats v, int count) { _mm512_mask_storeu_ps(address, (1u << count) - 1, v); }
 
@@ -45,7 +45,7 @@ INLINE Words as_bytes(Floats a, Floats b, Floats c, Floats d) {
     return (Words)_mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high));
 }
 
-/* Of a WIDTH x WIDTH matrix of 32-bit values, whose bits it leaves alone. */
+/* Transposes a WIDTH x WIDTH matrix of 32-bit values. Their bits are unchanged, so they may also be integers. */
 INLINE void transpose(Floats v[WIDTH]) {
     Floats t[WIDTH];
     UNROLL for (int i = 0; i < 16; i += 2)

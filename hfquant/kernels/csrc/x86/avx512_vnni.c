@@ -4,7 +4,7 @@
 
 enum { WEIGHT_BIAS = 128, TILE_TOKENS = 12, TILE_VECTORS = 2, STATIC_TOKENS = 6 };
 
-/* In assembly, because GCC copies the accumulator before and after each use of the intrinsic. */
+/* This is in assembly because GCC copies the accumulator before and after each use of the intrinsic. */
 INLINE Words add_dots(Words sums, Words unsigned_bytes, Words signed_bytes) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sums;
