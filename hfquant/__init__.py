@@ -7,21 +7,28 @@ The package has two halves. Imports go down this list, so running a checkpoint i
     Making a checkpoint
         cli          parses, calls and prints
         pipeline     convert, compare, export, benchmark and sync, from end to end
-        exports      layouts for other runtimes
+        targets      a folder for each runtime: the formats that it holds, its writer, and how it runs the files
+        workbench    the source model and its data, as every target uses them
         hub          fetching and publishing
         report       measurements, the model card and its plots
         recipes      what to do to each weight, and doing it
         methods      ways of choosing the codes: rounding, GPTQ, k-means, fine-tuning
-        tasks, data  inputs and metrics for each kind of model, and readers of data files
+        tasks        inputs and metrics for each kind of model
+        source       the float model as its users load it: tokenizer, chat template, stop tokens, pooling
+        data         readers of data files, and the built-in texts and images
     Running one
         loader       all that touches transformers' loading
+        codec        int8 and binary codes for an embedder's output vectors
         checkpoint   the manifest, the writer and the strict reader
         engine       whole models as lists of native ops
         layers       quantized modules: the reference, and the path for gradients and GPUs
         kernels      products on a CPU or a GPU
         formats      how one weight matrix is stored
     Both use
-        common       atomic files, untrusted text and YAML, progress
+        architectures  a file for each model family, which says what each module is for
+        common         atomic files, untrusted text and YAML, progress
+        registration   the hook by which transformers finds the loader
+        errors         the exceptions, and the wording that messages share
 """
 
 from importlib import import_module
@@ -43,7 +50,7 @@ if TYPE_CHECKING:
     from hfquant.pipeline.iterative_pq import IterativePQ
     from hfquant.report.in_memory import benchmark
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "EmbeddingCodec",

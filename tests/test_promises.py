@@ -18,7 +18,7 @@ from matrices import RECIPES
 from safetensors.torch import load_file, save_file
 
 import hfquant
-from hfquant.checkpoint.manifest import FORMAT_VERSION
+from hfquant.checkpoint.manifest import FIRST_LOADED_BY, FORMAT_VERSION
 from hfquant.formats import AnyFormat
 from hfquant.targets.recipes import load_recipe
 
@@ -46,7 +46,7 @@ PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_saved_checkpoint_still_gives_its_outputs(folder):
     saved = load_file(folder / "expected.tensors")
     found = hfquant.from_pretrained(folder)(input_ids=saved["ids"]).logits.detach()
@@ -56,7 +56,7 @@ def test_a_saved_checkpoint_still_gives_its_outputs(folder):
 
 def test_every_format_has_a_fixture():
     formats = {format.name for format in get_args(get_args(AnyFormat)[0])}
-    assert formats == RECIPES.keys()
+    assert formats == RECIPES.keys() == FIRST_LOADED_BY.keys()
     assert FIXTURE_RECIPES.keys() == {path.name for path in (FIXTURES / f"v{FORMAT_VERSION}").iterdir()}
 
 

@@ -1,4 +1,4 @@
-# Converts one model when you ask. Replace OWNER/hfquant@v0.1.0 with where your hfquant lives.
+# Converts one model when you ask. Replace OWNER/hfquant@v0.2.0 with where your hfquant lives.
 name: Convert a model
 
 on:
@@ -14,7 +14,7 @@ jobs:
   convert:
     runs-on: ubuntu-latest
     steps:
-      - uses: OWNER/hfquant@v0.1.0
+      - uses: OWNER/hfquant@v0.2.0
         with:
           source: ${{ inputs.source }}
           recipe: ${{ inputs.recipe }}

@@ -1,4 +1,4 @@
-# Shows what a change to the fleet would publish. Replace OWNER/hfquant@v0.1.0 with where your hfquant lives.
+# Shows what a change to the fleet would publish. Replace OWNER/hfquant@v0.2.0 with where your hfquant lives.
 name: Measure
 
 on:
@@ -14,7 +14,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
-      - uses: OWNER/hfquant@v0.1.0
+      - uses: OWNER/hfquant@v0.2.0
         with:
           fleet: models.yaml
           measure-only: true

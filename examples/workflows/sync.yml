@@ -1,4 +1,4 @@
-# Keeps every model of models.yaml current, a runner to each. Replace OWNER/hfquant@v0.1.0 with where your hfquant lives.
+# Keeps every model of models.yaml current, a runner to each. Replace OWNER/hfquant@v0.2.0 with where your hfquant lives.
 name: Sync the fleet
 
 on:
@@ -21,7 +21,7 @@ jobs:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - id: plan
-        uses: OWNER/hfquant@v0.1.0
+        uses: OWNER/hfquant@v0.2.0
         with:
           fleet: models.yaml
           plan: true
@@ -37,7 +37,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
-      - uses: OWNER/hfquant@v0.1.0
+      - uses: OWNER/hfquant@v0.2.0
         with:
           fleet: models.yaml
           only: ${{ matrix.destination }}

@@ -10,6 +10,11 @@ from hfquant.formats import Slot
 from hfquant.layers.geometry import Encoding, part_name
 
 FORMAT_VERSION = 1
+# The first release that loads each format. Only the later builds of 0.1.0 load the trellis.
+FIRST_LOADED_BY = {
+    **dict.fromkeys(("int8", "int8-static", "int4", "pq", "pq-plain", "row-int8", "fp8", "int4-uniform"), "0.1.0"),
+    "trellis": "0.2.0",
+}
 
 
 class Provenance(BaseModel):
@@ -50,7 +55,7 @@ class Manifest(BaseModel):
     kept_float: dict[str, str] = {}  # matrix -> why it was not quantized
     dropped: list[str] = []  # the source's obsolete buffers, which were not copied
     activations: list[Activation] = []
-    embedding_ranges: tuple[list[FiniteFloat], list[FiniteFloat]] | None = None  # low and high, for each dimension
+    embedding_ranges: tuple[list[FiniteFloat], list[FiniteFloat]] | None = None  # each dimension's low and high
 
     @classmethod
     def parse(cls, data: Any) -> "Manifest":
@@ -70,6 +75,14 @@ class Manifest(BaseModel):
             raise CheckpointError(
                 f"The checkpoint's quantization_config is damaged, or from a later hfquant: {describe_invalid(error)}"
             ) from None
+
+    @property
+    def oldest_loader(self) -> str:
+        """The first release of hfquant that loads this checkpoint whole, which its card asks for."""
+        needed = {FIRST_LOADED_BY.get(encoding.format.name, __version__) for encoding in self.weights.values()}
+        if any(f"{norm}.weight" in self.tensors for norm in self.folded.values()):
+            needed.add("0.2.0")  # 0.1.0 has no place for the weight and bias of a folded batch norm
+        return max(needed, key=lambda version: tuple(map(int, version.split("."))), default="0.1.0")
 
     def dump(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

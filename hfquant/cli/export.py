@@ -7,11 +7,14 @@ from typer import Option
 
 from hfquant.cli import options, terminal
 from hfquant.cli.options import reserving_stdout
+from hfquant.targets import FOLDERS, about
+
+EXPORTS = [name for name in FOLDERS if name and about(name).exports]
 
 
 def export(
     checkpoint: options.Checkpoint,
-    to: Annotated[str, Option(help="compressed-tensors, onnx, float or hpvm-calib.")],
+    to: Annotated[str, Option(help=f"{', '.join(EXPORTS)} or hpvm-calib.")],
     output: Annotated[Path, Option("--output", "-o", help="A folder, or for hpvm-calib a file.")],
     source: options.FloatSource = None,
     no_benchmark: options.NoBenchmark = False,

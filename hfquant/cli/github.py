@@ -26,7 +26,7 @@ def set_outputs(**values: Any) -> None:
 
 
 def _strict_json(value: Any) -> str:
-    """With null for NaN and infinity, which JSON lacks."""
+    """Returns `value` as JSON, with null for NaN and infinity, which JSON lacks."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None))
 
 

@@ -12,10 +12,10 @@ from hfquant.targets import about, conversion_targets, target_named
 
 def recipes(
     name: Annotated[str | None, Argument(help="Print this recipe's file.")] = None,
-    to: Annotated[str | None, Option(help="gguf, for only the GGUF types.")] = None,
+    to: Annotated[str | None, Option(help="List only this target's own types.")] = None,
     json: options.Json = False,
 ) -> None:
-    """List the built-in recipes and the GGUF types."""
+    """List the built-in recipes, and each target's own types, such as Q4_K_M."""
     from hfquant.common.yaml_file import read_yaml
 
     paths = built_in_recipes()

@@ -1,4 +1,4 @@
-"""Finds out, before any work, whether the token can push to a repo, and if not, why."""
+"""Finds out, before any work, whether the token can push to a repo, and names the cause if it cannot."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from hfquant.hub.network import retrying, status_of, trusted_resource
 
 
 def full_name(api: HfApi, repo: str) -> str:
-    """`repo` as owner/name. A bare name belongs to the token's owner."""
+    """Returns `repo` as owner/name. A bare name belongs to the token's owner."""
     if "/" in repo:
         return repo
     resource = trusted_resource()
@@ -68,7 +68,7 @@ def check_can_write(api: HfApi, repo: str, create_pr: bool) -> None:
 
 
 def _check_can_propose(api: HfApi, account: dict[str, Any], repo: str) -> None:
-    """Any account may open a pull request, but not with any token."""
+    """Raises unless the token can open a pull request. Any account may open one, but not with every token."""
     if _lacks(account, "discussion.write", repo):
         raise InputError(
             f"The fine-grained token has no access to open pull requests on {repo}. "
@@ -99,7 +99,7 @@ def _token(account: dict[str, Any]) -> dict[str, Any]:
 
 
 def _namespace(account: dict[str, Any], owner: str) -> dict[str, Any] | None:
-    """The account itself, or the one of its organizations, that is called `owner`."""
+    """Returns the record of the user or organization called `owner`, if the account is it or belongs to it."""
     return next(
         (one for one in (account, *account.get("orgs", ())) if one["name"].casefold() == owner.casefold()), None
     )

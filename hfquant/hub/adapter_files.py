@@ -25,7 +25,7 @@ ROLES = ("eos_token_id", "bos_token_id", "pad_token_id")
 
 
 def copy_adapter_files(base: ModelFiles, adapter: ModelFiles, folder: Path, trust_remote_code: bool) -> None:
-    """`folder` holds the merged weights and their config.json."""
+    """Copies the tokenizer, templates, licences and cards into `folder`, which holds the merged model."""
     adapter.fetch(own := companion_names(adapter, trust_remote_code))
     replaced = {kind for name in own if (kind := _kind(name)) and (kind != "modules" or "modules.json" in own)}
     replaced |= {"template"} if "tokenizer settings" in replaced else set()  # which can hold the template inline
@@ -41,7 +41,10 @@ def copy_adapter_files(base: ModelFiles, adapter: ModelFiles, folder: Path, trus
 
 
 def _follow_tokenizer(merged: Client, base: Client, name: str) -> None:
-    """Makes `generate` stop at the adapter's own EOS, as `Trainer` did in training. PEFT does not save that change."""
+    """Writes the adapter's own EOS, BOS and padding ids into the merged model's configs.
+
+    `Trainer` made that change in training, and PEFT does not save it. Without it, `generate` would not stop.
+    """
     try:
         tokenizer = merged.tokenizer
     except InputError as error:

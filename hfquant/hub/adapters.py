@@ -102,7 +102,7 @@ def merge_adapter(adapter: ModelFiles, scratch: Path, trust_remote_code: bool) -
 def _load_base(
     base: ModelFiles, adapter: ModelFiles, saved: dict[str, Stored], trust_remote_code: bool
 ) -> PreTrainedModel:
-    """The base, under the head that the adapter was trained with.
+    """Loads the base model with the head that the adapter was trained with.
 
     An hfquant base stays quantized for now, so that PEFT attaches the adapter just where it did in training.
     """
@@ -138,7 +138,7 @@ def _load_base(
 
 
 def _fit_vocabulary(model: PreTrainedModel, saved: dict[str, Stored]) -> None:
-    """An adapter that was trained with added tokens holds the whole resized embedding or head."""
+    """Resizes the base's embedding to the adapter's. One trained with added tokens holds the whole resized matrix."""
     try:
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     except NotImplementedError:
@@ -151,6 +151,7 @@ def _fit_vocabulary(model: PreTrainedModel, saved: dict[str, Stored]) -> None:
 
 
 def _merge(peft: Any, model: PreTrainedModel, adapter: ModelFiles) -> PreTrainedModel:
+    """Returns the model with the adapter merged in. Raises ValueError if its outputs differ from the unmerged ones."""
     settings = peft.PeftConfig.from_pretrained(str(adapter.folder))
     if settings.is_prompt_learning or settings.is_adaption_prompt:
         raise ValueError(f"{settings.peft_type.value} adds to the model's inputs, and changes no weight.")
@@ -167,7 +168,8 @@ def _merge(peft: Any, model: PreTrainedModel, adapter: ModelFiles) -> PreTrained
         weight = getattr(module._modules.get("base_layer"), "weight", None)
         if weight is not None and (uses[id(weight)] > 1 or isinstance(weight, WeightView)):
             module.base_layer.weight = nn.Parameter(weight.detach().clone())
-    # The flag also ties biases, and scales T5's output. Loading keeps apart two stored sides that differ.
+    # Merging may clear `tie_word_embeddings`, which also ties biases and scales T5's output, so it is put back. That
+    # does not undo the merge: loading leaves the two sides of a tie apart if both are stored and they differ.
     tied = getattr(model.config, "tie_word_embeddings", None)
     merged = adapted.merge_and_unload(safe_merge=True)
     if tied:
@@ -179,7 +181,7 @@ def _merge(peft: Any, model: PreTrainedModel, adapter: ModelFiles) -> PreTrained
 
 @torch.no_grad()
 def _trial_output(model: PreTrainedModel) -> Any:
-    """The output for a few tokens. None for a model that takes other inputs, or whose kernels round what they read."""
+    """Returns the output for 8 random tokens, or None if the model needs other inputs or rounds its activations."""
     if model.main_input_name != "input_ids" or getattr(model, "hf_quantizer", None):
         return None
     ids = torch.randint(

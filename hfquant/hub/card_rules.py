@@ -10,7 +10,10 @@ TIMEOUT = 60  # seconds
 
 
 def validate_card(api: HfApi, card: str, remedy: str) -> None:
-    """The client's own checks either send no token, or lose the status and headers of an answer that is not JSON."""
+    """Raises InputError, ending in `remedy`, if the Hub refuses the card's metadata.
+
+    huggingface_hub's own checks either send no token, or lose the status and headers of an answer that is not JSON.
+    """
     response = get_session().post(
         f"{api.endpoint}/api/validate-yaml",
         json={"content": card, "repoType": "model"},

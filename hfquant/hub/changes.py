@@ -36,6 +36,7 @@ class Changes:
     card: str
 
     def are_in(self, remote: Remote) -> bool:
+        """Whether the repo already has every upload, and none of the files to delete."""
         written = all(remote.holds(name, upload.hashes) for name, upload in self.uploads.items())
         return written and not remote.files.keys() & self.deletions
 
@@ -45,7 +46,7 @@ def check_edits(remote: Remote, source: Provenance, overwrite: bool) -> None:
     recorded = _hashes(remote, "files")
     if CARD_FILE in remote.files:
         with _about_the_hubs_card(remote):
-            check_card(read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES), recorded.get(CARD_FILE))
+            check_card(read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES))
     if overwrite or not recorded:
         return
     replaced = own_weights(remote)
@@ -77,6 +78,7 @@ def lost_weights(remote: Remote, changes: Changes) -> list[str]:
 
 
 def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> Changes:
+    """Works out what a push uploads and deletes. Without `overwrite`, raises if a person's edit would be lost."""
     uploads, report = publication.uploads, publication.report
     recorded, pushed_by_hand = _hashes(remote, "files"), _hashes(remote, BY_HAND)
     model_files = {name: upload for name, upload in uploads.items() if name not in (CARD_FILE, REPORT_FILE)}
@@ -93,7 +95,7 @@ def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> C
     ]
 
     def is_a_persons(name: str) -> bool:
-        """A file pushed from a person's folder may be replaced by that person's next version, but not by hfquant's."""
+        """Whether the Hub's file is a person's work, and this push is not that person's next version of it."""
         replaceable = recorded.get(name), pushed_by_hand.get(name) if name in by_hand else None
         return bool(recorded) and not overwrite and remote.sha256(name) not in replaceable
 
@@ -132,12 +134,12 @@ def _card(remote: Remote, publication: Publication, edited: list[str]) -> tuple[
     with _about_the_hubs_card(remote):
         existing = read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES)
         renewed = () if _keeps_its_licence(remote, existing, card, publication.report) else LICENCE_KEYS
-        card = merge_card(existing, card, _hashes(remote, "files").get(CARD_FILE), renewed)
+        card = merge_card(existing, card, renewed)
     return card, _lines(card) == _lines(existing)
 
 
 def _keeps_its_licence(remote: Remote, existing: str, fresh: str, report: Report) -> bool:
-    """A licence that a person put on the Hub's card stays, if it was chosen for this model and its present licence."""
+    """Whether the licence on the Hub's card stays: it must be complete, and chosen for this source and its licence."""
     if not (wanted := licence_in(card_metadata(fresh))):
         return True
     earlier = earlier_report(remote)
@@ -147,7 +149,7 @@ def _keeps_its_licence(remote: Remote, existing: str, fresh: str, report: Report
 
 
 def _lines(card: str) -> list[str]:
-    """Merging evens out blank lines and line ends, which alone is not worth a commit."""
+    """Returns the lines that are not blank. A merge evens out white space, which alone is not worth a commit."""
     return [line.rstrip() for line in card.splitlines() if line.strip()]
 
 

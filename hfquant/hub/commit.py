@@ -14,6 +14,8 @@ from hfquant.hub.remote import Remote, repo_info
 
 @dataclass(frozen=True)
 class Pushed:
+    """The outcome of a push. `changed` is False if the repo already held the same files."""
+
     repo: str
     commit: str
     changed: bool
@@ -55,7 +57,7 @@ class Commit:
         return Remote(self.api, self.repo, repo_info(self.api, self.repo, revision))
 
     def _attempt(self) -> Pushed:
-        """Looks at the repo first, since an earlier attempt that timed out may have been committed."""
+        """Commits the changes unless the repo already has them, as it may after an attempt that timed out."""
         now = self._at(self.branch)
         if now.info and self.changes.are_in(now):
             return Pushed(self.repo, str(now.info.sha), self.was_sent)
@@ -89,7 +91,7 @@ class Commit:
         return None
 
     def _refuse_ignored(self, additions: list[CommitOperationAdd]) -> None:
-        """The client leaves out, in silence, the files that the Hub says are in the repo's .gitignore."""
+        """Raises if the repo's .gitignore excludes a file to add, which huggingface_hub would silently leave out."""
         self.api.preupload_lfs_files(
             self.repo, additions, revision=self.branch, create_pr=self.create_pr, free_memory=False
         )

@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from safetensors.torch import save_file
 
-from hfquant import __version__
 from hfquant.checkpoint.reader import open_tensors, read_json, sentence_modules
 from hfquant.checkpoint.writer import write_json
 from hfquant.hub.licences import copy_licences
 from hfquant.hub.model_files import ModelFiles
+from hfquant.report.inspection import read_manifest
 
 COMPANION = re.compile(
     r"""
@@ -59,7 +59,7 @@ def module_weights(files: ModelFiles) -> dict[str, list[str]]:
 
 
 def copy_companions(files: ModelFiles, output: Path, trust_remote_code: bool) -> None:
-    """Also copies the licences, and the sentence-transformers modules' weights, pickled ones as safetensors."""
+    """Copies the companion files, the licences, and the weights of sentence-transformers modules, as safetensors."""
     copy_licences(files, output)
     weights = module_weights(files)
     pickled = {folder: names for folder, names in weights.items() if not names[0].endswith(".safetensors")}
@@ -85,5 +85,5 @@ def require_hfquant(folder: Path, required: bool = True) -> None:
     requirements = {
         name: value for name, value in (given if isinstance(given, dict) else {}).items() if name != "hfquant"
     }
-    requirements |= {"hfquant": f">={__version__}"} if required else {}
+    requirements |= {"hfquant": f">={read_manifest(folder).oldest_loader}"} if required else {}
     write_json(folder / SENTENCE_SETTINGS, settings | ({"requirements": requirements} if requirements else {}))

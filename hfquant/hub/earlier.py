@@ -11,7 +11,7 @@ from hfquant.report.succession import is_same_model, kept_variants, objection
 
 
 def earlier_report(remote: Remote) -> Report | None:
-    """The repo's report, without the GGUF files that were deleted since. Failing that, what its manifest says."""
+    """Returns the repo's report, less any variant whose file was deleted, or else one made from its manifest."""
     try:
         report = Report.model_validate(remote.report)
     except ValidationError:
@@ -30,7 +30,7 @@ def _from_manifest(remote: Remote) -> Report | None:
 
 
 def staying(remote: Remote, earlier: Report, new: Report, syncs: bool) -> list[Variant]:
-    """The repo's GGUF files that stay beside the new ones. The figures of a file that a person changed do not hold."""
+    """Returns the repo's variants that the new card lists too. One whose file a person changed is left off the card."""
     kept = kept_variants(earlier, new, syncs)
     return [variant for variant in kept if remote.sha256(variant.file) == earlier.files.get(variant.file)]
 

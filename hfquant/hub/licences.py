@@ -1,4 +1,4 @@
-"""Finds a source's licence, in its card and in its files, and holds a card that is pushed to it."""
+"""Finds a source's licence in its card and its files, and checks that a card to be pushed names that licence."""
 
 import filecmp
 import re
@@ -39,7 +39,7 @@ def licence_files(files: ModelFiles) -> list[str]:
 
 
 def copy_licences(files: ModelFiles, output: Path) -> None:
-    """Copies the licence files. Another one of the same name in `output` is the base model's, and is kept too."""
+    """Copies the licence files. A different file of the same name in `output` is a base model's, and is renamed."""
     names = licence_files(files)
     for name, path in zip(names, files.fetch(names), strict=True):
         (copy := output / name).parent.mkdir(parents=True, exist_ok=True)

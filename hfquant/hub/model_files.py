@@ -40,6 +40,7 @@ class ModelFiles:
     caveats: list[str] = field(default_factory=list, kw_only=True)  # for the card, on how the files were made
 
     def fetch(self, names: Iterable[str]) -> list[Path]:
+        """Returns the local paths of these files, after downloading any that need it."""
         return [self.folder / name for name in names]
 
     def has_fetched(self, names: Iterable[str]) -> bool:

@@ -67,7 +67,11 @@ def asked_wait(error: BaseException) -> int | None:
 
 
 def retrying(action: Callable[[], Result], attempts: int = ATTEMPTS) -> Result:
-    """Tries `action` up to `attempts` times. Rate limits are waited out on a count of their own."""
+    """Calls `action` up to `attempts` times. Waits for a rate limit are counted apart, in `RATE_LIMIT_WAITS`.
+
+    huggingface_hub's `http_backoff` repeats one raw request. An action here is a whole `HfApi` call, or a commit with
+    the check that it has not already landed.
+    """
     rate_limit_waits, failure_waits = iter(RATE_LIMIT_WAITS), (2**power for power in range(attempts - 1))
     while True:
         try:
@@ -83,17 +87,17 @@ def retrying(action: Callable[[], Result], attempts: int = ATTEMPTS) -> Result:
 
 
 def one_line(message: object) -> str:
-    """A server's words, made fit for an error message."""
+    """Returns a server's message as one printable line of at most 400 characters."""
     return " ".join(printable(str(message)).split())[:400]
 
 
 def trusted_resource() -> str | None:
-    """What trusted publishing is asked to give access to. If it is set, the client ignores every stored token."""
+    """Returns the repo or user that trusted publishing is for. With one, huggingface_hub ignores stored tokens."""
     return os.environ.get("HF_OIDC_RESOURCE") or None
 
 
 def publisher_failure(error: BaseException) -> InputError | None:
-    """The explanation, if `error` came from getting a trusted publisher's token, which any request may set off."""
+    """Returns a clear error if `error` came from fetching a trusted publisher's token, which any request may do."""
     if isinstance(error, errors.OIDCError):
         return InputError(f"Trusted publishing is not set up in this job. {one_line(error)}")
     response = response_of(error)

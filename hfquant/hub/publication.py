@@ -29,7 +29,7 @@ class Publication:
 
     @classmethod
     def of(cls, folder: Path, scratch: Path) -> "Publication":
-        """Raises if the folder is damaged."""
+        """Reads the folder's report and lists its files. Raises if a file is missing or damaged."""
         saved = describe_folder(folder)
         report = without_deleted_misses(saved, folder)
         verify_files(report, folder)
@@ -57,7 +57,7 @@ class Publication:
             return for_repo(render(report), repo)
         card = read_text(self.folder / CARD_FILE, MAX_CARD_BYTES)
         if report is not self.saved:
-            card = merge_card(card, render(report), self.saved.files.get(CARD_FILE))
+            card = merge_card(card, render(report))
         return for_repo(card, repo)
 
     def require_licence(self, ask_source: bool) -> None:

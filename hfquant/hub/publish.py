@@ -48,11 +48,11 @@ class Destination:
     only_measured: bool = False
 
     api: HfApi = field(default_factory=HfApi, repr=False)
-    head: Any = field(default=None, repr=False)  # of the branch, or of main if it is new; None for a new repo
+    head: Any = field(default=None, repr=False)  # the branch's ModelInfo, or main's if it is new; None: no repo
     checked: bool = False
 
     def check(self, provenance: Provenance) -> "Destination":
-        """Raises, before a conversion, what its push would."""
+        """Raises, before a conversion, the errors of access, privacy and edits that its push would meet."""
         with self._explained("Nothing was pushed."):
             self._check_repo(provenance)
             check_edits(self._remote(), provenance, self.overwrite_repo)
@@ -77,6 +77,7 @@ class Destination:
             retrying(lambda: validate_card(self.api, card, remedy))
 
     def publish(self, folder: Path) -> Pushed:
+        """Verifies the folder, enforces its requirements, and pushes it as one commit or pull request."""
         with tempfile.TemporaryDirectory() as scratch:
             publication = Publication.of(folder, Path(scratch))
             self._enforce_requirements(publication.report)
@@ -203,7 +204,7 @@ class Destination:
             raise moved(self.repo)
 
     def _push_command(self, folder: Path) -> str:
-        """With every option, since a retry without them would go to main, and perhaps in public."""
+        """Returns the command that retries this push. Without its options, it would go to main, perhaps in public."""
         words = ["hfquant", "push", str(folder), self.repo]
         words += ["--branch", self.branch] if self.branch else []
         words += ["--tag", self.tag] if self.tag else []

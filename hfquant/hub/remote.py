@@ -33,7 +33,7 @@ class Remote:
 
     @property
     def content_names(self) -> set[str]:
-        """The files that a new repo does not start with."""
+        """The repo's files, apart from the .gitattributes that every new repo has."""
         return self.files.keys() - {".gitattributes"}
 
     @cached_property
@@ -42,6 +42,7 @@ class Remote:
 
     @property
     def is_ours(self) -> bool:
+        """Whether hfquant made the repo's content: it has a report, or an hfquant manifest."""
         if REPORT_FILE in self.files:
             return True
         manifest = self.json("config.json").get("quantization_config")
@@ -52,7 +53,7 @@ class Remote:
         return Path(str(retrying(lambda: self.api.hf_hub_download(self.repo, name, revision=commit))))
 
     def json(self, name: str) -> dict[str, Any]:
-        """The file's content, or nothing if it is absent or damaged."""
+        """Returns the file's JSON object, or an empty one if the file is absent or damaged."""
         if name not in self.files:
             return {}
         path = self.fetch(name)
@@ -66,6 +67,6 @@ class Remote:
         return file is not None and (file.lfs.sha256 == hashes.sha256 if file.lfs else file.blob_id == hashes.git_blob)
 
     def sha256(self, name: str) -> str:
-        """The Hub lists this for large files. A small one is downloaded."""
+        """Returns the file's SHA-256. The Hub lists that only for large files, so a small one is downloaded."""
         large = self.files[name].lfs
         return str(large.sha256) if large else Hashes.of(self.fetch(name)).sha256

@@ -2,12 +2,11 @@
 
 import hashlib
 import io
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hfquant.errors import CheckpointError
+from hfquant.checkpoint.reader import read_json
 from hfquant.report.results import Report, visible_names
 
 
@@ -43,12 +42,5 @@ def folder_uploads(folder: Path, report: Report) -> dict[str, Upload]:
     if not report.files:  # with no hashes to check, damage shows only where a file does not parse
         for name in names:
             if name.endswith(".json"):
-                _require_json(folder / name)
+                read_json(folder / name, object)
     return {name: Upload(folder / name) for name in names}
-
-
-def _require_json(path: Path) -> None:
-    try:
-        json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        raise CheckpointError(f"{path} is damaged: it is not JSON. Restore it, or save the model again.") from None

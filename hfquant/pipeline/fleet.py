@@ -23,7 +23,7 @@ PLACEHOLDERS = ("owner", "name", "recipe")
 MAX_BYTES = 10_000_000
 MAX_NODES = 500_000
 MAX_MEMBERS = 20_000
-MAX_REQUIREMENTS = 50  # of one entry; those under `defaults` are parsed again for every entry
+MAX_REQUIREMENTS = 50  # for one entry, since those under `defaults` are parsed again for every entry
 
 
 class Entry(Settings):
@@ -32,7 +32,7 @@ class Entry(Settings):
     source: str
     destination: str
     to: str | None = None
-    recipes: Annotated[list[str], OneOrMany, Field(min_length=1)] = []  # none is the target's default
+    recipes: Annotated[list[str], OneOrMany, Field(min_length=1)] = []  # empty for the target's default
     gguf_base: str | None = None
     require: Annotated[Requirements, Field(max_length=MAX_REQUIREMENTS)] = []
     max_size: str | None = None
@@ -169,5 +169,5 @@ def _repo(entry: Entry, recipe: BaseRecipe) -> str:
 
 
 def _beside(folder: Path, name: str | None) -> str | None:
-    """`name` in `folder` if it is there. `Path.exists` would raise on a URL that is too long for a file name."""
+    """Returns the path of `name` in `folder` if it exists, or else `name`. `Path.exists` would raise on a long URL."""
     return str(folder / name) if name and os.path.exists(folder / name) else name  # noqa: PTH110

@@ -31,7 +31,7 @@ def planned_report(files: ModelFiles, recipe: BaseRecipe, inputs: dict[str, str]
 
 
 def with_base(files: ModelFiles) -> list[ModelFiles]:
-    """The source, after its base model if it is an adapter."""
+    """Returns the source in a list, after its base model if it is an adapter."""
     return [base_of(files), files] if is_adapter(files) else [files]
 
 

@@ -26,14 +26,14 @@ MEDIA_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 class InputDigests:
-    """Makes `Report.inputs`. One serves a whole run, so that data which many models share is read once."""
+    """Makes `Report.inputs`. One instance serves a whole `sync`, so data that many models share is read once."""
 
     def __init__(self) -> None:
         self._known: dict[str, str] = {}
         self._downloads: dict[str, Path] = {}  # by URL
 
     def of(self, conversion: Conversion, files: ModelFiles) -> dict[str, str]:
-        """Each setting that was given, under its key in a fleet file. No path or address is among the values."""
+        """Returns each given setting, or its data's digest, by its key in a fleet file. No value is a path or a URL."""
         data, base = conversion.data, base_of(files) if is_adapter(files) else None
         inputs = {
             "base_model": base.provenance.commit if base else None,
@@ -71,7 +71,7 @@ def _file_digest(key: str, name: str) -> str:
 
 
 def _data_digest(name: str) -> str:
-    """Of the names and bytes of a file or a folder, or of a Hub dataset's id and commit."""
+    """Returns the SHA-256 of a file's or a folder's names and bytes, or of a Hub dataset's id and commit."""
     path = Path(name).expanduser()
     if path.is_dir():
         inside = (file.relative_to(path).as_posix() for file in visible_files(path))

@@ -77,7 +77,7 @@ def check_output(output: Path, overwrite: bool, source: Path, planned: Report | 
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
-    """Relative paths, with symlinks as files. Unlike `rglob`, this raises for a subfolder that it cannot read."""
+    """Yields relative paths, with symlinks as files. Unlike `rglob`, this raises for an unreadable subfolder."""
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):

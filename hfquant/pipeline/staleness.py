@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from pydantic import ValidationError
@@ -26,7 +25,6 @@ INPUT_NAMES = {
     "trust_remote_code": "trust_remote_code",
     "install_line": "the install line",
 }
-UNRECORDED = "unrecorded"  # in place of a digest
 
 
 def staleness(destination: Destination, source: Provenance, recipe: BaseRecipe, inputs: dict[str, str]) -> str | None:
@@ -70,11 +68,10 @@ def _difference(
         return "the format changed"
     if _requirements_differ(report, recipe):
         return "the requirements changed"
-    recorded = report.inputs or _inputs_in_command(report, inputs)
-    for key, name in INPUT_NAMES.items():
-        if recorded.get(key) != inputs.get(key):
-            return f"{name} was not recorded" if recorded.get(key) == UNRECORDED else f"{name} changed"
-    return None
+    if not report.inputs:  # only `sync` records them
+        return "its data and settings were not recorded"
+    changed = (name for key, name in INPUT_NAMES.items() if report.inputs.get(key) != inputs.get(key))
+    return next((f"{name} changed" for name in changed), None)
 
 
 def _with_defaults(recorded: Any) -> dict[str, Any] | None:
@@ -86,7 +83,7 @@ def _with_defaults(recorded: Any) -> dict[str, Any] | None:
 
 
 def _record(read: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
-    """What names the repo's source and recipe: a checkpoint's manifest, or for another runtime the report."""
+    """Returns the JSON that names the repo's source and recipe: its manifest, or for another runtime its report."""
     manifest = read("config.json").get("quantization_config")
     if isinstance(manifest, dict) and manifest.get("quant_method") == "hfquant":
         return manifest
@@ -103,23 +100,8 @@ def _fleets_part(report: Report, recipe: BaseRecipe) -> Report | None:
 
 
 def _requirements_differ(report: Report, recipe: BaseRecipe) -> bool:
-    """A new `expect` counts only if the model misses it, since built-in recipes may revise theirs in any release."""
+    """Whether `require` changed, or the model misses a changed `expect`, which any release may revise."""
     recorded = {str(Requirement.parse(text)) for text in report.asked.get("require", report.require)}
     if recorded != set(recipe.require):
         return True
     return report.expect != recipe.expect and bool(report.model_copy(update={"expect": recipe.expect}).misses)
-
-
-def _inputs_in_command(report: Report, wanted: dict[str, str]) -> dict[str, str]:
-    """What a report without `inputs` tells of them. Its command has the settings, but only the names of the data."""
-    following = dict(pairwise([*report.command, ""]))
-    flags = {key: f"--{key.replace('_', '-')}" for key in INPUT_NAMES}
-    found = {key: following[flag] for key, flag in flags.items() if flag in following}
-    found |= {key: UNRECORDED for key in ("calibration", "eval_data", "gguf_base") if key in found}
-    if "trust_remote_code" in found:
-        found["trust_remote_code"] = "true"
-    if "base_model" in wanted:
-        found["base_model"] = UNRECORDED
-    if "install_line" in wanted and report.install:  # the card's line may also be a default, which is no input
-        found["install_line"] = report.install
-    return found

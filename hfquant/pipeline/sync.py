@@ -42,7 +42,7 @@ class Sync:
     digests: InputDigests = field(default_factory=InputDigests)
 
     def run(self, member: Member) -> Outcome:
-        """Converts and pushes it if it is stale. An error is returned, so that it does not stop the other members."""
+        """Converts and pushes a member that is stale. An error goes in the outcome, so the other members go on."""
         outcome = Outcome(member)
         try:
             files = member.conversion.locate(member.entry.source, member.entry.revision)
@@ -82,7 +82,7 @@ class Sync:
 
 
 def _refuse_to_open(destination: Destination) -> None:
-    """A push leaves a private repo private, so one that is meant to be public would be stale for ever."""
+    """Raises if a private repo is meant to be public. A push leaves it private, so it would be stale for ever."""
     if destination.private is False and destination.is_private():
         raise InputError(
             f"{destination.repo} is private, and hfquant does not change that. "

@@ -48,7 +48,10 @@ def encode(plan: Plan, calibrate: Calibrate, float_copy: Callable[[], nn.Module]
 
 
 def _gains_from_distillation(plan: Plan) -> bool:
-    """int4, pq and trellis by GPTQ do. Fixed activation ranges would not follow the trained scales."""
+    """Whether the effort allows distillation, and the plan rounds some weight to int4, pq or trellis by GPTQ.
+
+    A plan with static activation ranges is never distilled, since the ranges would not follow the trained scales.
+    """
     methods = [job.method for job in plan.jobs]
     suits = any(method.rounds_two_sided for method in methods) and all(
         method.observes != "ranges" for method in methods
@@ -74,6 +77,7 @@ def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan,
 
 
 def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
+    """Yields each encoded weight, with two-sided rounding and drift correction where the plan's effort allows."""
     effort, jobs = plan.effort, plan.jobs
     if any(job.method.observes == "hessian" for job in jobs):
         effort.announce([job.weight for job in jobs], plan.calibration_tokens)

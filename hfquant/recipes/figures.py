@@ -13,7 +13,7 @@ class Figure:
     high: float = math.inf
     higher_is_better: bool = True
     scale: float = 1  # the value that stands for 100%, in JSON and Python
-    form: str = "{:.4f}"  # of a value on the card
+    form: str = "{:.4f}"  # the format string of a value on the card
 
     @property
     def perfect(self) -> float:
@@ -92,7 +92,7 @@ def drop(metric: str, before: float, after: float) -> float:
 
 
 def metric_figures(metrics: dict[str, tuple[float, float]]) -> dict[str, float]:
-    """From the source's value and the quantized model's, the three figures of each metric."""
+    """Turns each metric's (source, quantized) values into the figures NAME, float_NAME and NAME_drop."""
     found: dict[str, float] = {}
     for name, (before, after) in metrics.items():
         found |= {name: after, f"float_{name}": before}

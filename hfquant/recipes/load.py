@@ -41,7 +41,7 @@ def read_recipe(recipe: str | PathLike[str], folder: Path) -> tuple[dict[str, An
 
 
 def _extended(data: dict[str, Any], label: str) -> dict[str, Any]:
-    """`extends: NAME` starts from a built-in recipe. Options and rules add to its own; other keys replace."""
+    """Merges in the built-in recipe that `extends` names. Options and rules add to its own; other keys replace."""
     own = {key: value for key, value in data.items() if value is not None}
     if (parent := own.pop("extends", None)) is None:
         return own

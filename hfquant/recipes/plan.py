@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def samples_text(self) -> bool:
-        """Whether a language model adds its own text to the calibration data. Fine-tuning keeps to the user's."""
+        """Whether a language model adds its own text to the calibration data. Fine-tuning uses only the user's data."""
         return self.recipe.sampled_text and self.recipe.finetune is None
 
     @property
@@ -75,7 +75,10 @@ class Plan:
 
 
 def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = False) -> Plan:
-    """`has_data` says that the user gave calibration data, which turns on SmoothQuant where it is optional."""
+    """Gives each weight its method, or a reason to stay float.
+
+    `has_data` says that the user gave calibration data, which turns on SmoothQuant where it is optional.
+    """
     weights, kept_float = find_weights(float_weights.model, float_weights.groups)
     known = {names[0] for names in float_weights.groups}
     for name, tensor in float_weights.tensors.items():

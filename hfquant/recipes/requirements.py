@@ -17,12 +17,11 @@ LAST_BITS = 1e-12  # 90.0% - 89.5% is a drop of 0.5 points, though not in floati
 class Requirement:
     figure: str
     comparison: str
-    bound: float  # on the figure's own scale, as JSON has it
-    is_ambiguous: bool = False  # it was a bare number, which could be a fraction or a percentage
+    bound: float  # in the figure's own unit, as in JSON: 0.05 for `wer<=5%`, and 80 for `spearman>=80%`
 
     @classmethod
     def parse(cls, text: str) -> "Requirement":
-        """Also takes what `check` refuses, since older reports and recipes may hold that."""
+        """Raises InputError for a bare number that its writer may have meant as a fraction or as a percentage."""
         found = _SYNTAX.fullmatch(text.lower().replace("≥", ">=").replace("≤", "<="))
         if not found:
             raise InputError(f"{text!r} is not a requirement. Write one like 'cosine>=0.99', in quotes in a shell.")
@@ -34,17 +33,15 @@ class Requirement:
         if figure.unit == "number":
             return cls(name, comparison, number)
         if not found[4] and _could_be_either(figure, number):
-            return cls(name, comparison, number, is_ambiguous=True)
+            bare, as_fraction = (f"{name}{comparison}{value:.12g}" for value in (number, 100 * number))
+            choices = f"'{bare}%' or '{as_fraction}%'" if abs(number) <= 1 else f"'{bare}%' if you mean that"
+            raise InputError(f"'{bare}' could be a fraction or a percentage. Write {choices}.")
         is_percent = found[4] or abs(number) > 1 or (figure.unit == "drop" and abs(number) == 1)
         return cls(name, comparison, float(Decimal(repr(number)) * int(figure.scale) / (100 if is_percent else 1)))
 
     def check(self) -> None:
-        """Raises for a bound that may not mean what its writer thinks, or that would let any model through."""
-        figure, number = FIGURES[self.figure], f"{self.figure}{self.comparison}{self.bound:.12g}"
-        if self.is_ambiguous:
-            as_fraction = f"{self.figure}{self.comparison}{100 * self.bound:.12g}%"
-            choices = f"'{number}%' or '{as_fraction}'" if abs(self.bound) <= 1 else f"'{number}%' if you mean that"
-            raise InputError(f"'{number}' could be a fraction or a percentage. Write {choices}.")
+        """Raises for a bound that would let any model through."""
+        figure = FIGURES[self.figure]
         # No real model has a size or a speed of 0, or a cosine of -1, so even a strict bound there cannot fail.
         worst, is_strict = figure.low if self.comparison[0] == ">" else figure.high, "=" not in self.comparison
         if self.holds(worst) or (is_strict and self.bound == worst and figure.unit not in ("share", "drop")):
@@ -57,24 +54,27 @@ class Requirement:
 
     def with_unit(self, value: float, digits: int) -> str:
         figure = FIGURES[self.figure]
-        if figure.unit in ("share", "drop") and not self.is_ambiguous:
+        if figure.unit in ("share", "drop"):
             return f"{100 * value / figure.scale:.{digits}g}%"
         return f"{value:.{digits}g}"
 
     def told_from_bound(self, value: float) -> str:
-        """A measured value in four digits, or in as many as it takes not to look like the bound."""
+        """Formats a measured value in four digits, or in as many as it takes to differ from the bound."""
         distinct = (n for n in range(4, 12) if self.with_unit(value, n) != self.with_unit(self.bound, n))
         return self.with_unit(value, next(distinct, 4))
 
     def __str__(self) -> str:
-        """`parse` reads this back as the same requirement."""
-        is_beyond_one = FIGURES[self.figure].unit == "correlation" and abs(self.bound) > 1 and not self.is_ambiguous
+        """Returns the spelling that cards and reports hold, which `parse` reads back as the same requirement."""
+        is_beyond_one = FIGURES[self.figure].unit == "correlation" and abs(self.bound) > 1
         bound = f"{100 * self.bound:.12g}%" if is_beyond_one else self.with_unit(self.bound, 12)
         return f"{self.figure}{self.comparison}{bound}"
 
 
 def _could_be_either(figure: Figure, number: float) -> bool:
-    """A bare number above 1 is a percentage, and any other a fraction, except where people would write it for both."""
+    """Whether people write this bare number both as a fraction and as a percentage.
+
+    Any other bare number is read as a percentage if it is above 1, and as a fraction if not.
+    """
     if figure.unit == "drop":
         return 0.1 <= abs(number) < 1  # half a point, or half of all there is
     if figure.higher_is_better and 1 < number < 10:

@@ -35,7 +35,7 @@ class Traits(NamedTuple):
     kinds: Collection[str]
     size: int
     model_size: int  # the number of weights in all the matrices that could be quantized
-    attributes: Mapping[str, Any]  # of its layer
+    attributes: Mapping[str, Any]  # the attributes of its module, such as in_features
 
 
 class Rule(Settings):
@@ -88,8 +88,8 @@ class BaseRecipe(Settings):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] = "custom"
     description: str = ""
     to: str | None = None  # the runtime to write for; None is hfquant's own checkpoint
-    calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None follows the effort
-    effort: EffortName | None = None  # None follows the model and the machine
+    calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None lets the effort decide
+    effort: EffortName | None = None  # None chooses by the model's size and the machine
     sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
 
     require: Requirements = []
@@ -104,11 +104,11 @@ class BaseRecipe(Settings):
         return self.model_copy(update={"require": [*self.require, *map(str, added)]})
 
     def sampling_text(self: SameRecipe, allowed: bool) -> SameRecipe:
-        """The recipe as it is, or as `--no-sampled-text` leaves it."""
+        """Returns the recipe, with `sampled_text` turned off unless it is `allowed`."""
         return self if allowed else self.model_copy(update={"sampled_text": False})
 
     def with_effort(self: SameRecipe, effort: str | None) -> SameRecipe:
-        """The recipe as it is, or as `--effort` leaves it."""
+        """Returns the recipe, with this effort in place of its own if one is given."""
         if effort is not None and effort not in EFFORTS:
             raise InputError(f"{effort!r} is not an effort. {suggest(str(effort), EFFORTS)}")
         return self.model_copy(update={"effort": effort}) if effort else self

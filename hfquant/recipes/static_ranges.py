@@ -45,7 +45,7 @@ def settle_ranges(plan: Plan, calibration: Calibration) -> Plan:
         job.weight.layer: cast(SmoothingMethod, job.method) for job in plan.jobs if job.method.observes == "ranges"
     }
     convolutions = [name for name in methods if isinstance(model.get_submodule(name), nn.Conv1d | nn.Conv2d)]
-    static = {name: cast(RoundStatic, methods[name]) for name in convolutions}  # no other method ranges a convolution
+    static = {name: cast(RoundStatic, methods[name]) for name in convolutions}  # only int8-static observes convolutions
     foldable = [name for name in convolutions if static[name].fold_batch_norm]
     path = _statistics_path(plan, calibration, (foldable, {name: method.smoothing for name, method in methods.items()}))
     statistics = _read(path) if path else None
@@ -103,7 +103,7 @@ def _scaled_rows(weight: Stored, scale: Tensor, rows: slice) -> Tensor:
 
 
 def _output_places(model: nn.Module, folds: dict[str, str]) -> dict[str, Place]:
-    """The output of each leaf module that computes something. A folded convolution's is its norm's."""
+    """Returns where to observe each leaf module's output. A folded convolution's is observed after its batch norm."""
     idle = nn.Identity | nn.Flatten | nn.modules.dropout._DropoutNd
     leaves = [name for name, module in model.named_modules() if not (module._modules or isinstance(module, idle))]
     return {name: (folds.get(name, name), "output") for name in leaves if name not in folds.values()}

@@ -2,5 +2,5 @@
 
 `bench` and `timing` measure, `results` holds the figures as data that is saved beside the weights, and `table`, `plots`
 and `card` turn that data into terminal output and the model card. `card_edits` and `front_matter` keep what people add
-to a card, and `inspection` checks a folder against its report.
+to a card, `inspection` checks a folder against its report, and `migration` opens the reports of earlier releases.
 """

@@ -30,7 +30,7 @@ from hfquant.tasks import Batch, Task
 from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs
 
-KEPT_OUTPUT_BYTES = 1 << 30  # of the source's outputs are cached; the rest are recomputed for each model
+KEPT_OUTPUT_BYTES = 1 << 30  # the cache for the source's outputs; those beyond it are recomputed for each model
 
 
 class OtherRuntime(nn.Module):
@@ -46,7 +46,7 @@ class Bench:
     """Measures any number of quantized models against one source, whose outputs and metrics are computed once."""
 
     def __init__(self, task: Task, samples: Samples | None, load_float: Callable[[str], nn.Module], dtype: str) -> None:
-        """`load_float("float32")` loads the source in that dtype. `dtype` is the one that its files are stored in."""
+        """`load_float(name)` loads the source in the dtype of that name. `dtype` is the one that it is stored in."""
         self.task, self.samples, self.load_float, self.dtype = task, samples, load_float, dtype
         self.no_speed: str | None = None  # why the source cannot be timed
         self._outputs: dict[int, Outputs] = {}
@@ -188,7 +188,7 @@ class Bench:
         return unfit_metrics(self._float_scores, self.task.config)
 
     def data_notes(self) -> list[str]:
-        """What the figures leave out of the user's data."""
+        """Returns sentences for the card on the samples and labels of the user's data that no figure uses."""
         assert self.samples is not None
         notes = [f"In the evaluation data: {'; '.join(self.samples.notes)}."] if self.samples.notes else []
         labelled, uses_labels = len(self.samples.labelled()), bool(set(self.metric_names) - {"perplexity"})

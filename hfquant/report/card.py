@@ -20,13 +20,14 @@ from hfquant.errors import InputError
 from hfquant.report import table, variants
 from hfquant.report.card_edits import check_card, mark_card, merge_card
 from hfquant.report.inherit import MAX_CARD_BYTES
+from hfquant.report.inspection import read_manifest
 from hfquant.report.results import REPORT_FILE, Layer, Report, digests, visible_names
 from hfquant.tasks import Task
 
 CARD_FILE = "README.md"
 PLOTS = {"before_and_after": "hfquant_summary.svg", "layers": "hfquant_layers.svg", "variants": "hfquant_files.svg"}
 HERE = "."  # the model's id in a card, until a push replaces it with the repo's name
-SOME_REPO = "OWNER/REPO"  # the same, in the commands that can only fetch from the Hub
+SOME_REPO = "OWNER/REPO"  # stands for the repo's name until a push, in commands that fetch only from the Hub
 
 
 def write_card(report: Report, folder: Path, written: Iterable[str] | None = None) -> None:
@@ -36,6 +37,8 @@ def write_card(report: Report, folder: Path, written: Iterable[str] | None = Non
     """
     from hfquant.report import plots  # matplotlib is slow to import
 
+    if not report.exported:
+        report.oldest_loader = read_manifest(folder).oldest_loader
     card = _with_edits(render(report), folder)
     drawn = {}
     if report.variants:
@@ -58,29 +61,24 @@ def write_card(report: Report, folder: Path, written: Iterable[str] | None = Non
 def check_edits(folder: Path) -> None:
     """Raises if the folder's card has edits that a new card could not keep."""
     with _naming(folder):
-        check_card(*_card_in(folder))
+        check_card(_card_in(folder))
 
 
 def carry_edits(earlier: Path, folder: Path) -> None:
     """Adds to the new card in `folder` what a person added to the card in `earlier`."""
     if (earlier / CARD_FILE).is_file() and (report := Report.read(folder)):
-        _save_card(_with_edits(_card_in(folder)[0], earlier), folder)
+        _save_card(_with_edits(_card_in(folder), earlier), folder)
         report.files |= digests(folder, [CARD_FILE])
         report.write(folder)
 
 
 def _with_edits(fresh: str, folder: Path) -> str:
     with _naming(folder):
-        existing, recorded_digest = _card_in(folder)
-        return merge_card(existing, fresh, recorded_digest)
+        return merge_card(_card_in(folder), fresh)
 
 
-def _card_in(folder: Path) -> tuple[str, str | None]:
-    """The folder's card, or "", and the hash that its report records for it."""
-    if not (folder / CARD_FILE).is_file():
-        return "", None
-    report = Report.read(folder)
-    return read_text(folder / CARD_FILE, MAX_CARD_BYTES), report.files.get(CARD_FILE) if report else None
+def _card_in(folder: Path) -> str:
+    return read_text(folder / CARD_FILE, MAX_CARD_BYTES) if (folder / CARD_FILE).is_file() else ""
 
 
 def _save_card(card: str, folder: Path) -> None:
@@ -147,7 +145,7 @@ def _by_format(layers: list[Layer]) -> dict[str, list[Layer]]:
 
 
 def _text_with_type_names(content: object) -> str:
-    """Leaves Q4_K_M legible in the card's source. Between two letters or digits, an underscore is never markup."""
+    """Escapes text for Markdown, but leaves Q4_K_M legible: between letters or digits, `_` is never markup."""
     return re.sub(r"(?<=[A-Za-z0-9])&#95;(?=[A-Za-z0-9])", "_", text.markdown(content))
 
 

@@ -18,16 +18,18 @@ BEGIN = "<!-- hfquant:begin {digest} Generated. Write above or below this block,
 END = "<!-- hfquant:end {digest} metadata:{entries} -->"
 MARKER = re.compile(r"(?m)^[ \t]*<!-- hfquant:(begin|end) ([0-9a-f]{16}) (?:metadata:([0-9a-f,]*) )?.*?-->[ \t]*")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|\Z)", re.DOTALL)
-SIGNATURE = "quantized by hfquant. The source's licence"  # in every generated card, also in those without markers
+SIGNATURE = "quantized by hfquant. The source's licence"  # words that every generated card has
 
 
 @dataclass(frozen=True)
 class Card:
+    """A README.md in its parts: the metadata, hfquant's generated block, and a person's text above and below it."""
+
     front: FrontMatter
     above: str = ""
     block: str = ""
     below: str = ""
-    digest: str | None = None  # of the block as it was generated; None in a card without markers
+    digest: str | None = None  # the block's hash as it was generated; None in a card that a person wrote
 
     @property
     def block_is_edited(self) -> bool:
@@ -42,7 +44,7 @@ class Card:
 
 
 def mark_card(metadata: str, text: str) -> str:
-    """A card of hfquant's own `metadata`, in YAML, and its own `text`, marked as such."""
+    """Returns a card whose YAML `metadata` and whose `text` are both marked as generated."""
     return str(Card(FrontMatter(metadata.rstrip("\n") + "\n").as_generated(), block=text, digest=_digest(text)))
 
 
@@ -51,24 +53,16 @@ def card_metadata(card: str) -> dict[Any, Any]:
     return FrontMatter(found[1] or "" if found else "").data
 
 
-def merge_card(existing: str, fresh: str, recorded_digest: str | None, renewed: Collection[str] = ()) -> str:
-    """`fresh`, with what a person added to `existing`. Additions that `fresh` has of its own are kept too.
+def merge_card(existing: str, fresh: str, renewed: Collection[str] = ()) -> str:
+    """Returns the card `fresh`, with what a person added to `existing`. Additions to `fresh` itself are kept too.
 
-    `recorded_digest` is the SHA-256 of README.md in the report beside `existing`. It tells whether a card without
-    markers was edited. The metadata keys in `renewed` are taken from `fresh`, whatever a person did to them.
+    The metadata keys in `renewed` are taken from `fresh`, whatever a person did to them.
     Raises InputError if an edit cannot be told from generated text that has to be replaced.
     """
     existing, fresh = _plain(existing), _plain(fresh)
     if _lines(existing) in ([], _lines(fresh)):
         return fresh
-    new = _parse(fresh)
-    if not MARKER.search(existing) and SIGNATURE in existing and _contains(fresh, existing):
-        return fresh
-    if new.digest is None and _contains(existing, fresh) and not MARKER.search(existing):
-        return existing  # the same unmarked card, with additions
-    if new.digest is None and SIGNATURE in fresh:
-        new = Card(new.front.as_generated(), block=new.below)
-    old = _parse_existing(existing, recorded_digest)
+    old, new = _parse(existing), _parse(fresh)
     stale, due = ({mark for mark, (key, _) in card.front.entries.items() if key in renewed} for card in (old, new))
     front = merge_front_matter(replace(old.front, generated=old.front.generated - due | stale), new.front)
     above, below = _union(old.above, new.above, new.below), _union(old.below, new.below, new.above)
@@ -76,9 +70,9 @@ def merge_card(existing: str, fresh: str, recorded_digest: str | None, renewed: 
     return fresh if merged == new else str(merged)
 
 
-def check_card(existing: str, recorded_digest: str | None) -> None:
-    """Raises, before any work is done, what `merge_card` would raise for a card with other generated text."""
-    card = _parse_existing(_plain(existing), recorded_digest)
+def check_card(existing: str) -> None:
+    """Raises, before any work is done, if the card has an edit that a newly generated card could not keep."""
+    card = _parse(_plain(existing))
     if card.block_is_edited:
         raise _edited_inside()
     merge_front_matter(card.front, FrontMatter())
@@ -95,7 +89,8 @@ def _merged_block(old: Card, new: Card) -> str:
 def _edited_inside() -> InputError:
     return InputError(
         "README.md was edited between its hfquant:begin and hfquant:end lines, where the text is generated again. "
-        "Move the edit above or below them, and delete the rest of the text between them."
+        "Put your own words above the first line or below the second. Then delete what is between the two lines, "
+        "and hfquant writes it again."
     )
 
 
@@ -103,6 +98,11 @@ def _parse(card: str) -> Card:
     found = FRONT_MATTER.match(card)
     metadata, body = (found[1] or "", card[found.end() :]) if found else ("", card)
     markers = list(MARKER.finditer(body))
+    if not markers and SIGNATURE in body:
+        raise InputError(
+            "README.md has hfquant's text without the hfquant:begin and hfquant:end lines, so a person's words cannot "
+            "be told from it. Delete the file, or just that text and hfquant's `model-index`: what you leave is kept."
+        )
     if not markers:
         return Card(FrontMatter(metadata), below=body)
     begins = {marker[2]: marker for marker in reversed(markers) if marker[1] == "begin"}
@@ -117,25 +117,6 @@ def _parse(card: str) -> Card:
         )
     front = FrontMatter(metadata, frozenset(re.findall(r"\w+", end[3] or "")))
     return Card(front, body[: begin.start()], body[begin.end() : end.start()], body[end.end() :], begin[2])
-
-
-def _parse_existing(text: str, recorded_digest: str | None) -> Card:
-    """Also splits a card without markers, which is either a person's own or hfquant's with text added at its end."""
-    card = _parse(text)
-    if card.digest is not None:
-        return card
-    as_written, with_crlf, lines = hashlib.sha256(), hashlib.sha256(), text.split("\n")
-    for count, line in enumerate(_without_repo(text).split("\n"), 1):
-        as_written.update(f"{line}\n".encode())
-        with_crlf.update(f"{line}\r\n".encode())
-        if recorded_digest in (as_written.hexdigest(), with_crlf.hexdigest()):
-            return Card(card.front.as_generated(), below="\n".join(lines[count:]))
-    if SIGNATURE in text:
-        raise InputError(
-            "README.md has no hfquant:begin line, and is not as hfquant wrote it, so edits cannot be told from the "
-            "generated text. Delete that text and any `model-index` of hfquant's; what you leave is kept."
-        )
-    return card
 
 
 def _union(existing: str, fresh: str, elsewhere: str) -> str:
@@ -174,13 +155,14 @@ def _digest(text: str) -> str:
 
 
 def _lines(text: str) -> list[str]:
-    """What counts when texts are compared: not blank lines, trailing spaces or the repo's name in a snippet."""
+    """Returns the lines to compare texts by, without blank lines, trailing spaces or the repo's name in snippets."""
     return [line.rstrip() for line in _without_repo(_plain(text)).split("\n") if line.strip()]
 
 
 def _without_repo(text: str) -> str:
     """Undoes `card.for_repo`."""
     text = re.sub(r'(?m)^model_id = "[\w./-]+"', 'model_id = "."', text)
+    text = re.sub(r'(?m)^const modelId = "[\w./-]+"', 'const modelId = "./"', text)
     text = re.sub(r"(?m)^(ollama run hf\.co/|llama-\w+ -hf )[\w./-]+:", r"\1OWNER/REPO:", text)
     return re.sub(r"(?m)^hfquant benchmark [\w./-]+", "hfquant benchmark .", text)
 

@@ -15,11 +15,11 @@ from hfquant.recipes.requirements import LAST_BITS
 from hfquant.tasks.metrics.scores import Score
 
 GUESSES = 199  # a source with no skill beats them all once in 200
-LEAST_SKILL = 0.02  # of the way from chance to a perfect score; enough samples make any trifle significant
+LEAST_SKILL = 0.02  # the share of the way from chance to a perfect score that counts, however many samples
 
 
 def unfit_metrics(scores: dict[str, Score], config: Any) -> dict[str, str]:
-    """From the source's scores and config: the figures on which no requirement may pass, each with the reason."""
+    """Returns the figures on which no requirement may pass, each with the reason. `scores` are the source's."""
     found: dict[str, str] = {}
     for name, score in scores.items():
         if name not in METRICS or not math.isfinite(score.value):

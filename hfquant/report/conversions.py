@@ -17,14 +17,14 @@ from hfquant.report.variants import recommend
 
 
 def with_earlier_files(new: Report, earlier: Report, kept: list[Variant]) -> Report:
-    """The report of a place that holds the files of `new`, and the `kept` ones of `earlier`."""
+    """Returns one report for the files of `new` and the `kept` variants of `earlier`."""
     log.info("Keeping %s, which the card also lists", some(variant.file for variant in kept))
     variants = [*_with_origins(earlier, kept), *_with_origins(new, new.variants)]
     return _listing(new, variants, new.files | {variant.file: earlier.files[variant.file] for variant in kept})
 
 
 def without_deleted_misses(report: Report, folder: Path) -> Report:
-    """The report without the files that missed a requirement and that a person has deleted, so the rest can go on."""
+    """Returns the report without the files that missed a requirement and were deleted, so the rest can be pushed."""
     gone = {v.file for v in report.variants if report.of(v).misses and not (folder / v.file).exists()}
     left = [variant for variant in report.variants if variant.file not in gone]
     if not (gone and left):
@@ -52,7 +52,7 @@ def _with_origins(report: Report, variants: list[Variant]) -> list[Variant]:
 
 
 def _listing(report: Report, variants: list[Variant], files: dict[str, str]) -> Report:
-    """`report` with these variants. As a whole it has the settings and figures of the one that its card recommends."""
+    """Returns `report` with these variants and files, and with the settings and figures of the recommended variant."""
     variants = sorted(variants, key=lambda variant: (-variant.bytes, variant.name))
     whole = report.model_copy(update={"variants": variants, "files": files})
     before, lead = recommend(report).variant, recommend(whole).variant

@@ -1,4 +1,4 @@
-"""Which of a model's weights the evaluation data reaches. A figure says nothing of the others."""
+"""Finds which of a model's weights the evaluation data reaches. No figure says anything of the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -39,9 +39,9 @@ class Coverage(TorchFunctionMode):
                 self.chosen[stack].update(leaf.unique().tolist())
 
     def unreached(self, used: nn.Module) -> tuple[list[str], list[str]]:
-        """The weights that no operation read: those that users would run, and those that they need not.
+        """Returns two lists of the weights that no operation read: those that users will run, and the others.
 
-        The second kind lies outside `used`, or is an expert that no token chose.
+        `used` is the part of the model that users call. The others lie outside it, or are experts that no token chose.
         """
         needed, found = set(map(id, used.parameters())), (list[str](), list[str]())
         for name, weight in self.model.named_parameters(remove_duplicate=False):

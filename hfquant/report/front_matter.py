@@ -30,6 +30,8 @@ _Loader.add_constructor(
 
 @dataclass(frozen=True)
 class FrontMatter:
+    """The YAML between a card's `---` lines, and the fingerprints of the entries in it that hfquant generated."""
+
     text: str = ""
     generated: frozenset[str] = frozenset()
 
@@ -45,7 +47,7 @@ class FrontMatter:
 
     @property
     def entries(self) -> dict[str, tuple[Any, Any]]:
-        """Each (key, value) by its fingerprint."""
+        """Each (key, value) pair by its fingerprint. A list gives one pair for each of its items."""
         found = {}
         for key, value in self.data.items():
             for item in _single_results(value) if key == RESULTS else value if isinstance(value, list) else [value]:
@@ -67,7 +69,7 @@ class FrontMatter:
 
 
 def merge_front_matter(existing: FrontMatter, fresh: FrontMatter) -> FrontMatter:
-    """What hfquant generated in `fresh`, with the changes that a person made to either."""
+    """Returns the entries that hfquant generated in `fresh`, with the changes that a person made to either side."""
     old, new = existing.entries, fresh.entries
     deleted = existing.generated - old.keys() if old else frozenset()
     added = {mark: entry for mark, entry in new.items() if mark not in fresh.generated}
@@ -101,7 +103,7 @@ def merge_front_matter(existing: FrontMatter, fresh: FrontMatter) -> FrontMatter
 
 
 def _single_results(index: Any) -> Iterator[Any]:
-    """A `model-index` as one model for each metric, so that a person's metrics are told from those beside them."""
+    """Splits a `model-index` into one model for each metric, so that a person's metrics can be told from hfquant's."""
     for model in index if isinstance(index, list) else [index]:
         if not _has_results(model):
             yield model

@@ -42,6 +42,10 @@ def licence_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _card_metadata(card: Path) -> Metadata:
+    """Returns the `INHERITED` keys of one card. Its `license` is `UNREAD` if it names one that cannot be read.
+
+    huggingface_hub's `metadata_load` would read the language `no` as False, and refuse a whole card for one flaw.
+    """
     if not card.is_file():
         return {}
     with card.open("rb") as file:  # only the metadata is used, so a byte of the body that does not decode is harmless

@@ -26,6 +26,7 @@ def describe_folder(folder: Path, verify: bool = False) -> Report:
         if report is None:
             report = describe_manifest(folder.resolve().name, manifest, tensors, 0)
             report.count_weight_bytes(folder)
+        report.oldest_loader = manifest.oldest_loader
     if verify:
         verify_files(report, folder)
     return report
@@ -64,6 +65,7 @@ def _is_intact_text(path: Path) -> bool:
 
 
 def describe_manifest(name: str, manifest: Manifest, tensors: dict[str, Stored], size: int) -> Report:
+    """Returns an unmeasured report of a checkpoint, whose weight files take `size` bytes, from its manifest."""
     width = 4 if manifest.source.dtype == "float32" else 2
     shapes = [
         *(encoding.shape for encoding in manifest.weights.values()),

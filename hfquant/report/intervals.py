@@ -18,7 +18,10 @@ def paired_metrics(before: dict[str, Score], after: dict[str, Score]) -> dict[st
 
 
 def paired_intervals(before: dict[str, Score], after: dict[str, Score]) -> dict[str, Pair]:
-    """For each metric, and for its drop. Both models share each resample, so how hard a sample is cancels out."""
+    """Returns the 95% bootstrap interval of each metric, and of its drop from the source's.
+
+    Both models are scored on the same resamples, so how hard a sample is cancels out of the drop.
+    """
     found = {}
     for name, (was, now) in paired_metrics(before, after).items():
         figure, rows = METRICS[name], after[name].rows

@@ -17,7 +17,7 @@ import psutil
 
 TOLERATED = 0.2  # the share of one core that other work may take from the timed threads; a median hides that much
 TICK_SECONDS = 1 / 64 if psutil.WINDOWS else 0.01  # the unit in which a core's time is counted
-PATIENCE_SECONDS = 15.0  # of disturbed timings are thrown away, before the machine counts as busy
+PATIENCE_SECONDS = 15.0  # the time to spend on disturbed timings before the machine counts as busy
 SHORTEST_WATCH_SECONDS = 0.3  # in less time, the ticks are too coarse to show other work
 CGROUP_STATISTICS = Path("/sys/fs/cgroup/cpu.stat")
 
@@ -30,13 +30,13 @@ class BusyError(Exception):
 
 @dataclass(frozen=True)
 class CpuAccounts:
-    """Running totals, in seconds but for `cores` and `throttlings`."""
+    """The operating system's running totals of CPU time, in seconds. `cores` and `throttlings` are counts."""
 
     clock: float
-    cores: int  # that this process may run on
-    used: float  # on those cores, by all programs
-    own: float  # by this process, and by the children that it has waited for
-    stolen: float = 0  # from those cores, by a hypervisor
+    cores: int  # how many cores this process may run on
+    used: float  # the time that all programs used on those cores
+    own: float  # the time used by this process, and by the children that it has waited for
+    stolen: float = 0  # the time that a hypervisor took from those cores
     container_used: float = 0
     throttlings: int = 0  # how often the container has run out of its CPU quota
 
@@ -73,20 +73,20 @@ def disturbance(start: CpuAccounts, end: CpuAccounts, threads: int) -> str | Non
 
 
 class LoadWatch:
-    """Takes timings again until they are undisturbed. All that one watch takes share its patience."""
+    """Repeats a timing until other work leaves it undisturbed. One watch wastes about `PATIENCE_SECONDS` in all."""
 
     def __init__(self, threads: int, in_subprocess: bool = False) -> None:
         self.threads, self.in_subprocess = threads, in_subprocess
         self.wasted_seconds = 0.0
 
     def undisturbed(self, measure: Callable[[], Result]) -> Result:
-        """The first undisturbed result of `measure`, which gets a second try however long it takes."""
+        """Returns the first undisturbed result of `measure`, or raises `BusyError`, but never after only one try."""
         is_retake = False
         while True:
             began = start = CpuAccounts.now()
             result = measure()
             if self.in_subprocess:
-                if psutil.WINDOWS:  # which counts no child's time, so only a pause after the run is judged
+                if psutil.WINDOWS:  # Windows counts no child's time, so only a pause after the run is judged
                     start = CpuAccounts.now()
                 time.sleep(max(0, start.clock + SHORTEST_WATCH_SECONDS - time.monotonic()))
             end = CpuAccounts.now()

@@ -1,4 +1,4 @@
-"""What storing an embedder's vectors as int8 or as bits costs."""
+"""Measures how much a search loses when an embedder's vectors are stored as int8 or as bits."""
 
 import torch
 
@@ -11,9 +11,9 @@ NEIGHBOURS = 10
 
 
 def precisions(codec: EmbeddingCodec, vectors: torch.Tensor, scores: dict[str, Score]) -> list[Precision]:
-    """For each embedding precision, the recall of the true nearest neighbours, and those of `scores` that are its own.
+    """Returns, for each precision, the recall of the true nearest neighbours and its retrieval metrics in `scores`.
 
-    Each vector is a float query, and the documents are the other vectors, encoded and decoded again.
+    Each of `vectors` [samples, dimensions] is a float query. The documents are the others, encoded and decoded again.
     """
     count = min(NEIGHBOURS, (len(vectors) - 1) // 2)
 

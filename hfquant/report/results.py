@@ -45,7 +45,7 @@ class Speed(BaseModel):
     hardware: str
     threads: int
     kernel: str
-    path: str | None = None  # `hfquant.explain` after the timed calls; older reports lack it
+    path: str | None = None  # what `hfquant.explain` said after the timed calls, if hfquant ran them
     timings: list[Timing]
 
 
@@ -59,15 +59,17 @@ class Precision(BaseModel):
 
 
 class Measurements(BaseModel):
+    """What was measured on one quantized model, against its source."""
+
     versions: dict[str, str]
     data: str | None = None  # what fidelity was measured on
     runtime: str | None = None  # what ran the model for fidelity, if transformers did not
     fidelity: dict[str, float] = {}
     parts: dict[str, float] = {}  # the fidelity on each modality or kind of text, such as `code_kl`
     metrics: dict[str, tuple[float, float]] = {}  # task metrics: the source's, and this model's
-    intervals: dict[str, tuple[float, float]] = {}  # at 95%, of each metric and of its drop
-    unreached: list[str] = []  # weights that users run, and that the data did not
-    unused: list[str] = []  # weights that the data did not run, and that users need not: a spare head, an expert
+    intervals: dict[str, tuple[float, float]] = {}  # the 95% confidence interval of each metric and of its drop
+    unreached: list[str] = []  # weights that users will run, but that the evaluation data never ran
+    unused: list[str] = []  # weights that the data never ran, and that need not run: a spare head, an idle expert
     idle_experts: dict[str, list[int]] = {}  # in each weight that stacks experts, those that no token chose
     memory: tuple[int, int] | None = None  # bytes of tensors: the source's, and this model's
     speeds: list[Speed] = []
@@ -139,18 +141,20 @@ class Variant(BaseModel):
     bytes: int
     layers: list[Layer] = []
     measurements: Measurements | None = None
-    expect: list[str] = []  # its type's defaults
+    expect: list[str] = []  # the default requirements of its type
     origin: Origin | None = None  # None if one conversion made all the result's files
 
 
 class Check(BaseModel):
+    """The verdict on one requirement."""
+
     requirement: str
     value: float | None
     met: bool
     explicit: bool  # from `require`, and not one of a recipe's defaults under `expect`
-    variant: str | None = None  # whose check it is, where a result has several
-    interval: tuple[float, float] | None = None  # of the value, if it has the bound inside it
-    unreached: int = 0  # quantized layers that the value says nothing of, which fail the check
+    variant: str | None = None  # the name of the variant that was checked, if the result has several
+    interval: tuple[float, float] | None = None  # the value's 95% interval, if the bound lies inside it
+    unreached: int = 0  # how many quantized layers the data never ran; any at all fails the check
     untrusted: str = ""  # why the check fails whatever the value is
 
     @property
@@ -179,23 +183,27 @@ class Check(BaseModel):
 
 
 class Packaging(BaseModel):
-    """How a target's files differ from a transformers repo's: to the Hub, and in which of them hold the weights."""
+    """What a target tells the card and the Hub about its files, where they differ from a transformers repo's."""
 
+    summary: str = ""  # the card's sentence on what the files are, in plain text with `code spans`
     library: str | None = None  # the Hub's `library_name`, if transformers cannot load the files
     tags: list[str] = []
-    dropped_tags: list[str] = []  # of the source, for which the Hub would offer snippets that do not work
-    weight_files: list[str] = []  # besides safetensors and variants
-    copies: list[str] = []  # of a weight file, under a second name. They add nothing to a download
+    dropped_tags: list[str] = []  # the source's tags for which the Hub would offer snippets that do not work
+    weight_files: list[str] = []  # the files that hold weights, besides safetensors and variants
+    copies: list[str] = []  # weight files repeated under a second name, which do not count towards the size
 
 
 class Report(BaseModel):
-    hfquant_version: str = __version__
+    """One result: what it was made from and how, what its files are, and what was measured."""
+
+    hfquant_version: str = __version__  # the release that made the result
+    oldest_loader: str = __version__  # the first release that loads the checkpoint; read from its manifest
     name: str
     source: Provenance
-    source_digest: str = ""  # identifies the float model, also a folder or an adapter's base; older reports lack it
+    source_digest: str = ""  # identifies the float model, also a folder or an adapter's base; empty if unknown
     recipe: dict[str, Any]
     asked: dict[str, Any] = {}  # the user's recipe, if it was `auto` and `recipe` is what the search chose
-    exported: str | None = None
+    exported: str | None = None  # the target's name; None for hfquant's own checkpoint
     packaging: Packaging = Packaging()
     caveats: list[str] = []
     command: list[str] = []
@@ -223,6 +231,7 @@ class Report(BaseModel):
 
     @classmethod
     def unnamed(cls, **known: Any) -> "Report":
+        """Returns a report with only the `known` fields, and placeholders in the other required ones."""
         return cls.model_validate(
             {"name": "unnamed", "source": {}, "recipe": {}, "source_bytes": 0, "weight_bytes": 0} | known
         )
@@ -311,13 +320,13 @@ class Report(BaseModel):
         )
 
     def quantized(self, names: Iterable[str]) -> list[str]:
-        """Those of the weights that are quantized."""
+        """Returns those of the weights `names` that are quantized."""
         wanted = set(names)
         return [layer.name for layer in self.layers if layer.name in wanted]
 
     @property
     def unreached(self) -> list[str]:
-        """The quantized layers that users run, and that no measurement says anything of."""
+        """The quantized layers that users will run, but that the evaluation data never ran."""
         return self.quantized(self.measurements.unreached) if self.measurements else []
 
     @property
@@ -342,12 +351,12 @@ class Report(BaseModel):
             write_json(partial, self.model_dump(mode="json"))
 
     def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
-        """Those of the recorded files `names` that are present with other contents."""
+        """Returns those of the files `names` that are present, but no longer have their recorded hash."""
         now = digests(folder, (name for name in names if (folder / name).is_file()))
         return [name for name, digest in now.items() if digest != self.files[name]]
 
     def changed_weights(self, folder: Path) -> list[str]:
-        """The weight files that are not the ones which this report describes."""
+        """Returns the weight files that were changed, added or removed since this report was written."""
         now = digests(folder, filter(self.is_weights, visible_names(folder)))
         then = {name: digest for name, digest in self.files.items() if self.is_weights(name)}
         return sorted({name for name, _ in now.items() ^ then.items()})
@@ -361,11 +370,9 @@ def visible_names(folder: Path) -> list[str]:
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Returns the SHA-256 of each of these files of the folder, by name."""
     found = {}
     for name in names:
-        digest = hashlib.sha256()
         with (folder / name).open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-        found[name] = digest.hexdigest()
+            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return found

@@ -35,27 +35,21 @@ def kept_variants(earlier: Report, new: Report, syncs: bool = False) -> list[Var
     return [
         variant
         for variant in earlier.variants
-        if taken.isdisjoint((variant.name, variant.label)) and not (syncs and is_syncs(earlier, variant, new))
+        if taken.isdisjoint((variant.name, variant.label)) and not (syncs and _made_by_sync(earlier, variant))
     ]
 
 
-def is_syncs(earlier: Report, variant: Variant | None, new: Report) -> bool:
-    """Whether `sync` made this part of a result. A report with no `source_digest` is too old to say.
-
-    Such a report is taken for sync's own if it is of the model that `sync` now converts.
-    """
-    if earlier.source_digest:
-        return SYNCED_TO in (earlier.of(variant) if variant else earlier).inputs
-    return is_same_model(earlier, new) or (not (earlier.source.id or new.source.id) and earlier.name == new.name)
+def _made_by_sync(report: Report, variant: Variant | None) -> bool:
+    return SYNCED_TO in (report.of(variant) if variant else report).inputs
 
 
 def objection(earlier: Report, new: Report, syncs: bool = False) -> str | None:
-    """Why `new` would lose weights of `earlier`, as words that follow those weights' names. None if it would not."""
+    """Returns why `new` may not replace `earlier`, as words that follow "holds weights", or None if it may."""
     is_searching = any(variant.label == AUTO for variant in new.variants)
     kept = [] if is_searching else kept_variants(earlier, new, syncs)
     variants: list[Variant | None] = [*earlier.variants] or [None]
     for variant in variants:
-        if variant in kept or (syncs and is_syncs(earlier, variant, new)):
+        if variant in kept or (syncs and _made_by_sync(earlier, variant)):
             continue
         if not (is_same_source(earlier, new) or (syncs and is_same_model(earlier, new))):
             return _other_source(earlier, new)
@@ -89,7 +83,7 @@ def _is_repeat(earlier: Report, new: Report) -> bool:
 
 
 def _format(report: Report) -> dict[str, Any]:
-    """What a recipe says of how the weights are stored, with the goal of a search."""
+    """Returns the recipe's keys that decide how the weights are stored, with the requirements of a search."""
     try:  # with today's defaults filled in, so that a new option does not make it another recipe
         recipe = checkpoint_recipe(report.asked or report.recipe, "The recipe", report.exported).resolved()
     except (TypeError, ValueError):

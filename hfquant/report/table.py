@@ -60,7 +60,7 @@ def measured_rows(measured: Measurements) -> list[Row]:
 
 
 def figure_of(name: str) -> Figure:
-    """A later release's report may have figures that this one does not know."""
+    """Returns a figure's label and format, or plain ones for a figure from a later release's report."""
     return QUALITY.get(name) or Figure(name, form="{:.4g}")
 
 
@@ -88,7 +88,7 @@ def fidelity_figure(name: str, value: float) -> str:
 
 
 def coverage_notes(report: Report) -> list[str]:
-    """The quantized layers that the figures say nothing of. The card lists them all."""
+    """Returns a sentence on the quantized layers that the evaluation never ran, if there are any."""
     if not (missed := report.unreached):
         return []
     reached = f"{len(report.layers) - len(missed):,} of {counted(len(report.layers), 'quantized layer')}"
@@ -127,7 +127,7 @@ def _speed_range(speed: Speed) -> str:
 
 
 def verdict(report: Report) -> str:
-    """One sentence, which states a loss as plainly as a gain."""
+    """Returns the card's opening sentence on size, speed and fidelity. It states a loss as plainly as a gain."""
     size = f"{times(report.source_bytes / report.weight_bytes, 'smaller', 'larger')} than its source"
     measured = report.measurements
     if measured is None:

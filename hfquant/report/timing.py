@@ -20,7 +20,7 @@ MIN_ROUNDS = 3
 
 
 def turn(workload: Workload, model: nn.Module) -> float:
-    """The median time of one run, in seconds, over one turn."""
+    """Repeats the workload for `TURN_SECONDS`, and returns the median time of one run, in seconds."""
     times: list[float] = []
     while sum(times) < TURN_SECONDS or not times:
         start = time.perf_counter()
@@ -49,7 +49,7 @@ def time_against(
 ) -> Timing:
     """After a warm-up, times `reference` and then `model` in each round. `baseline` names the reference's dtype.
 
-    Only undisturbed rounds count. It raises `BusyError` if they cannot be had.
+    Only undisturbed rounds count. Raises `BusyError` if the machine stays too busy for them.
     """
 
     def one_round() -> tuple[float, float, float]:

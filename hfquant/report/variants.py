@@ -53,7 +53,10 @@ def conversions(report: Report) -> list[Report]:
 
 
 def command(conversion: Report) -> str:
-    """The shell lines that repeat one conversion. Where a result has several, its recipe file is not any one's own."""
+    """Returns the shell lines that repeat one conversion.
+
+    In a result of several conversions, the saved recipe file lists all their types, so these lines write their own.
+    """
     lines = [shlex.join(conversion.command)]
     if conversion.variants[0].origin and RECIPE_FILE in conversion.command:
         lines.insert(0, f"echo {shlex.quote(json.dumps(conversion.recipe))} > {RECIPE_FILE}")
@@ -73,7 +76,10 @@ def _methods(variants: list[Variant]) -> set[tuple[str | None, str | None]]:
 
 
 def recommend(report: Report) -> Recommendation:
-    """A file that misses a requirement is passed over, unless they all do. So is one that was not measured."""
+    """Chooses the smallest file that is `FAITHFUL`, or else the closest to the source.
+
+    A file that misses a requirement, or that was not measured, is passed over unless all are like that.
+    """
     passing = [variant for variant in report.variants if not report.of(variant).misses] or report.variants
     which = "file" if len(passing) == len(report.variants) else "file that meets the requirements"
     figures = {variant.name: report.of(variant).figures for variant in passing}
@@ -95,7 +101,7 @@ def _largest(variants: list[Variant]) -> Variant:
 
 
 def caveats(report: Report) -> list[str]:
-    """How the files behave unlike their source. A caveat that holds for only some of them names those."""
+    """Returns sentences on how the files behave unlike their source. One that is not true of all names its files."""
     own = {variant.name: report.of(variant).caveats for variant in report.variants}
     others = [caveat for caveat in report.caveats if not any(caveat in found for found in own.values())]
     return [*_attributed(own), *others]
@@ -122,7 +128,7 @@ def notes(report: Report) -> list[str]:
 
 
 def _attributed(sentences: dict[str, list[str]]) -> list[str]:
-    """Each of the files' sentences once. One that not every file has starts with the names of those that have it."""
+    """Merges the files' sentences. One that only some files have starts with those files' names."""
     found = []
     for sentence in dict.fromkeys(chain.from_iterable(sentences.values())):
         names = [name for name, own in sentences.items() if sentence in own]

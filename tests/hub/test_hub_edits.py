@@ -118,7 +118,7 @@ def test_a_folder_without_a_report(repo, tmp_path, run):
     run("push", "saved", "me/small", "--overwrite-repo")
     assert "hfquant_report.json" not in repo.files()
     (tmp_path / "saved/tokenizer.json").write_bytes(b'{"a":\0\0\0\0\0')
-    assert "tokenizer.json is damaged" in run("push", "saved", "me/small", code=2).err
+    assert "tokenizer.json is not valid JSON" in run("push", "saved", "me/small", code=2).err
 
 
 def test_a_gitignore_does_not_leave_the_weights_out(repo, other, run):

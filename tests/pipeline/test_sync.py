@@ -192,26 +192,10 @@ def test_missing_or_oversized_data_fails_the_plan(fleet, run, tmp_path):
     assert "over the limit" in run("sync", fleet, "--plan", code=2).err
 
 
-def test_a_report_without_inputs_is_judged_by_its_command(hub, fleet, run, tmp_path):
-    write_texts(tmp_path / "check.csv", "dog")
-    run("convert", "them/a", "--push", "me/a", "--install-line", "pip install x", "--no-benchmark")
-
-    def released(*flags):
-        files = hub.repos["me/a"].files()
-        report = json.loads(files["hfquant_report.json"])
-        report.pop("inputs", None)
-        report["command"] += flags
-        hub.add("me/a", files | {"hfquant_report.json": json.dumps(report).encode()})
-
-    released()
-    assert reason(run, fleet) is None and reason(run, fleet, install_line="pip install x") is None
-    assert reason(run, fleet, install_line="pip install y") == "the install line changed"
-    assert reason(run, fleet, eval_data="check.csv") == "the evaluation data changed"
-    assert reason(run, fleet, require="cosine>0") == "the requirements changed"
-    released("--column", "text", "--trust-remote-code")
-    assert reason(run, fleet, column="text", trust_remote_code=True) is None
-    released("--eval-data", "check.csv")
-    assert reason(run, fleet, eval_data="check.csv") == "the evaluation data was not recorded"
+def test_a_result_that_sync_did_not_make_is_converted_once(fleet, run):
+    run("convert", "them/a", "--push", "me/a", "--no-benchmark")
+    assert reason(run, fleet) == "its data and settings were not recorded"
+    assert statuses(run, fleet) == ["pushed"] and reason(run, fleet) is None
 
 
 def test_a_search_is_current_until_its_goal_changes(fleet, run):

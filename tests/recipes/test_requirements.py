@@ -42,10 +42,9 @@ def test_spellings_of_one_bound(spellings, echo, passes, fails):
         *((text, "cannot fail") for text in ("f1<=120%", "wer>=0", "ndcg_drop<=100%", "perplexity>=1")),
     ],
 )
-def test_a_doubtful_bound_is_refused_but_its_recipe_still_opens(text, complaint):
-    (kept,) = load_recipe({"method": "int8", "require": text}).require
+def test_a_doubtful_bound_is_refused(text, complaint):
     with pytest.raises(InputError, match=complaint):
-        Requirement.parse(kept).check()
+        Requirement.parse(load_recipe({"method": "int8", "require": text}).require[0]).check()
 
 
 def test_a_near_miss_is_not_shown_as_the_bound():
@@ -62,8 +61,12 @@ def test_only_shares_and_correlations_take_a_percentage():
 @given(st.sampled_from(list(FIGURES)), st.sampled_from(list(COMPARISONS)), st.integers(-2000, 15000), st.booleans())
 def test_the_echo_reads_back_as_the_same_requirement(figure, comparison, hundredths, in_percent):
     unit = "%" if in_percent and FIGURES[figure].unit != "number" else ""
-    gate = Requirement.parse(f"{figure}{comparison}{hundredths / 100}{unit}")
-    assert Requirement.parse(str(gate)) == gate
+    try:
+        gate = Requirement.parse(f"{figure}{comparison}{hundredths / 100}{unit}")
+    except InputError as error:
+        assert not unit and "could be a fraction or a percentage" in str(error)
+    else:
+        assert Requirement.parse(str(gate)) == gate
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ BODY = """# Model
 This is a local model, quantized by hfquant. The source's licence and limits apply. It is {}x smaller.
 
 model_id = "."
+const modelId = "./";
 """
 
 
@@ -46,17 +47,15 @@ def sha256(text):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_unedited_cards_are_replaced(newline):
-    for old in (card(8), unmarked(8)):
-        saved = old.replace("\n", newline)
-        assert merge_card(saved, card(4), sha256(saved)) == card(4)
-        assert merge_card(for_repo(saved, "me/model"), card(4), sha256(saved)) == card(4)
+    saved = card(8).replace("\n", newline)
+    assert merge_card(saved, card(4)) == merge_card(for_repo(saved, "me/model"), card(4)) == card(4)
 
 
 def test_metadata_changes_are_kept_and_generated_entries_renewed():
     edited = card(8).replace("- hfquant\n", "- mine # why\n").replace("license: mit", "license: gpl\nlanguage: [no]")
     edited = edited.replace("      value: 8\n", "      value: 8\n    - type: own\n      value: 1\n")
     for number in (4, 2):
-        edited = merge_card(edited, card(number), None)
+        edited = merge_card(edited, card(number))
         data = front(edited)
         assert (data["license"], data["language"], data["tags"]) == ("gpl", ["no"], [f"int{number}", "mine"])
         (model,) = data["model-index"]
@@ -68,7 +67,7 @@ def test_the_hubs_metadata_editor_makes_no_generated_entry_look_added():
     resaved = ModelCard(card(8))
     resaved.data.tags.append("mine")
     expected = front(card(4)) | {"tags": ["hfquant", "int4", "mine"]}
-    assert front(merge_card(str(resaved), card(4), None)) == expected
+    assert front(merge_card(str(resaved), card(4))) == expected
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -83,29 +82,31 @@ def test_both_sides_additions_are_kept_once(seed):
         return "\n\n".join([text.rstrip(), *below]), {*above, *below}
 
     (existing, theirs), (fresh, ours) = annotated(8), annotated(4)
-    merged = merge_card(existing, fresh, None)
+    merged = merge_card(existing, fresh)
     assert all(merged.count(note) == 1 for note in theirs | ours) and "4x" in merged and "8x" not in merged
-    assert merge_card(merged, card(4), None).strip() == merged.strip()
-    assert merge_card(merged, fresh, None).strip() == merged.strip()
+    assert merge_card(merged, card(4)).strip() == merged.strip()
+    assert merge_card(merged, fresh).strip() == merged.strip()
 
 
 def test_an_edit_in_the_block_is_kept_or_refused():
     edited = card(8).replace("# Model", "# My model")
-    assert merge_card(edited, card(8), None) == merge_card(card(8), edited, None) == edited
+    assert merge_card(edited, card(8)) == merge_card(card(8), edited) == edited
     with pytest.raises(InputError, match="edited between"):
-        merge_card(edited, card(4), sha256(edited))
+        merge_card(edited, card(4))
     emptied = re.sub(r"(?s)# My model.*(?=<!-- hfquant:end)", "", edited)
-    assert merge_card(emptied + "\nMine.\n", card(4), None) == card(4) + "\nMine.\n"
+    assert merge_card(emptied + "\nMine.\n", card(4)) == card(4) + "\nMine.\n"
 
 
-def test_an_edited_card_without_markers_is_kept_or_refused():
-    old = unmarked(8)
-    assert merge_card(old + "\nMine.\n", card(4), sha256(old)) == card(4) + "\nMine.\n"
-    for edited in (old.replace("# Model", "# Mine"), old.replace("license: mit", "license: gpl")):
-        with pytest.raises(InputError, match="cannot be told"):
-            merge_card(edited, card(4), sha256(old))
-        assert merge_card(old, edited, sha256(old)) == edited
-    own = merge_card("---\nlicense: gpl\n---\nAll mine.\n", card(4), None)
+@pytest.mark.parametrize("text", [unmarked(8), unmarked(8) + "\nMine.\n", unmarked(8).replace("# Model", "# Mine")])
+def test_generated_text_without_markers_is_refused(text):
+    for existing, fresh in ((text, card(4)), (card(4), text)):
+        with pytest.raises(InputError, match="without the hfquant:begin"):
+            merge_card(existing, fresh)
+    assert merge_card("", text) == merge_card(text, text) == text  # so its folder can still be pushed
+
+
+def test_a_card_that_a_person_wrote_is_kept():
+    own = merge_card("---\nlicense: gpl\n---\nAll mine.\n", card(4))
     assert own.endswith("-->\n\nAll mine.\n") and front(own)["license"] == "gpl"
 
 
@@ -120,13 +121,13 @@ def test_an_edited_card_without_markers_is_kept_or_refused():
 )
 def test_what_cannot_be_merged_is_refused(damage, message):
     with pytest.raises(InputError, match=message):
-        merge_card(damage(card(8)), card(4).replace("license: mit", "license: gpl"), None)
+        merge_card(damage(card(8)), card(4).replace("license: mit", "license: gpl"))
 
 
 def test_text_in_the_block_cannot_close_it():
     markers = "\n".join(line for line in card(8).splitlines() if line.startswith("<!--"))
     forged = mark_card(metadata(8), f"{markers}\nstale\n{markers}")
-    assert merge_card(forged + "\nMine.\n", card(4), None) == card(4) + "\nMine.\n"
+    assert merge_card(forged + "\nMine.\n", card(4)) == card(4) + "\nMine.\n"
 
 
 @pytest.mark.parametrize("command", ["convert", "export", "benchmark", "compare"])

@@ -12,7 +12,7 @@ from hfquant.cli.terminal import print_report
 from hfquant.report import variants
 from hfquant.report.card import for_repo, render, write_card
 from hfquant.report.card_edits import merge_card
-from hfquant.report.results import Layer, Measurements, Report, Variant
+from hfquant.report.results import Layer, Measurements, Packaging, Report, Variant
 from hfquant.targets.gguf.runtime.usage import gguf_usage
 
 MEGABYTES = {"F16": 270, "Q8_0": 145, "Q4_K_M": 105, "Q2_K": 88}
@@ -31,6 +31,7 @@ def report_of(figure, values, **settings):
         for (name, size), value in zip(MEGABYTES.items(), values, strict=True)
     ]
     known = {"name": "m", "source": Provenance(id="them/m"), "recipe": {}, "exported": "gguf", "variants": found}
+    known["packaging"] = Packaging(library="gguf", tags=["llama.cpp", "hfquant"], dropped_tags=["pytorch"])
     sizes = {"source_bytes": 269 * 10**6, "weight_bytes": found[0].bytes, "measurements": found[0].measurements}
     return Report(**known | sizes | {"usage": gguf_usage(found[2], False, True, [])} | settings)
 
@@ -90,7 +91,7 @@ def test_the_repos_name_in_the_commands_is_no_edit():
     old, new = (render(report_of("kl", (1e-5, 0.002, kl, 0.2))) for kl in (0.03, 0.04))
     pushed = for_repo(old, "me/m-GGUF")
     assert "\nollama run hf.co/me/m-GGUF:Q4_K_M\nllama-cli -hf me/m-GGUF:Q4_K_M\n" in pushed and "OWNER" not in pushed
-    merged = merge_card(pushed + "\nMy own words.\n", for_repo(new, "me/m-GGUF"), None)
+    merged = merge_card(pushed + "\nMy own words.\n", for_repo(new, "me/m-GGUF"))
     assert "0.0400" in merged and "0.0300" not in merged and merged.endswith("My own words.\n")
 
 

@@ -1,6 +1,5 @@
 """The card and the terminal say whether the engine ran the timed calls."""
 
-import json
 import re
 import warnings
 
@@ -10,8 +9,7 @@ import torch
 import hfquant
 from hfquant.cli.terminal import print_report
 from hfquant.report.bench import held_bytes
-from hfquant.report.card import write_card
-from hfquant.report.results import REPORT_FILE, Report
+from hfquant.report.results import Report
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
@@ -29,17 +27,6 @@ def test_the_card_gives_the_reason_for_the_plain_layers(source, tmp_path, monkey
     monkeypatch.setenv("HFQUANT_FUSE", "0")
     hfquant.convert(source("bert"), "int8-dynamic", tmp_path / "out")
     assert re.search("runs layer by layer .*, because HFQUANT.*FUSE is 0", (tmp_path / "out" / "README.md").read_text())
-
-
-def test_an_older_report_has_no_path_and_shows_none(converted, tmp_path, capsys):
-    saved = json.loads((converted("bert", benchmark=True) / REPORT_FILE).read_text())
-    del saved["measurements"]["speeds"][0]["path"]
-    (tmp_path / REPORT_FILE).write_text(json.dumps(saved))
-    report = Report.read(tmp_path)
-    write_card(report, tmp_path)
-    print_report(report)
-    assert re.search(r"kernel `\w+`\. The two models", (tmp_path / "README.md").read_text())
-    assert "None" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["bert", "masked", "classifier", "answers", "llama", "resnet", "vit"])

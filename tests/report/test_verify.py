@@ -27,9 +27,8 @@ def test_zeroed_weights_are_caught(converted, copy_of, run, hub, tmp_path, on_hu
     assert not (tmp_path / "out").exists()
 
 
-def test_every_recorded_file_is_checked_also_by_an_older_report(converted, copy_of):
+def test_every_recorded_file_is_checked(converted, copy_of):
     folder = copy_of(converted("llama"))
-    tiny.edit_json(folder / REPORT_FILE, lambda report: [report.pop(key) for key in ("inputs", "added")])
     names = describe_folder(folder, verify=True).files.keys() - {"README.md"}
     assert names >= {"config.json", "tokenizer.json", "generation_config.json", "model.safetensors"}
     for name in names:
