@@ -1,4 +1,8 @@
-"""The ops of a convolutional network. Images are NHWC: each is a sequence of pixels, and a pixel is a token."""
+"""The ops of a convolutional network. Images are NHWC: each is a sequence of pixels, and a pixel is a token.
+
+Between int8-static convolutions the activations stay bytes: one convolution's epilogue writes the next one's int8
+input, and writes floats only for the residual stream.
+"""
 
 from collections.abc import Sequence
 from ctypes import pointer

@@ -121,8 +121,7 @@ class ProductQuantize(GptqMethod):
         return {"codes": pack_bits(indices, self.format().bits)}
 
     def _unit_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the rows, scaled until their RMS and their peaks suit the codebook, and the
-        scales.
+        """Returns the rows, scaled until their RMS and their peaks suit the codebook, and the scales.
 
         A peak beyond the codebook is clipped. That is a larger share of a fine codebook's error, so its reach is less.
         """

@@ -14,7 +14,7 @@ UNDESCRIBED = ("distilbert", "mpnet", "modernbert", "vit", "whisper", "t5", "res
 
 
 def runner_class_for(model: PreTrainedModel) -> Callable[[Any], Runner] | Any:
-    """None for a class that the engine does not know, such as a subclass of the user's or remote code."""
+    """Returns the model's runner class, or None for an unknown class, such as a user's subclass or remote code."""
     package, _, rest = type(model).__module__.partition(".models.")
     architecture, family = architecture_of(model), rest.partition(".")[0]
     if package != "transformers" or not (architecture or family in UNDESCRIBED):

@@ -39,8 +39,7 @@ class Rotary:
     def inputs(self, position_ids: Tensor) -> dict[str, Tensor]:
         """Returns the angles that the model's own module computes for these positions, if the graph takes any.
 
-        The call can still fall back to the plain layers, since repeating the positions does not change the module
-        again.
+        Falling back to the plain layers afterwards is safe: the same positions do not change the module twice.
         """
         if not self.is_delegated:
             return {}

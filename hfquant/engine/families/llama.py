@@ -51,7 +51,7 @@ class Llama(Decoder):
         return graph.elementwise(logits, gain=1 / getattr(self.config, option)) if option else logits
 
     def norm(self, graph: DecoderGraph, block: Any, role: Role, x: Value) -> Value:
-        """`x` through the block's norm of that role, or as it is if the family has none."""
+        """Returns `x` after the block's norm of that role, or unchanged if the family has no such norm."""
         norms = self.architecture.modules(block, role)
         return self.rms_norm(graph, norms[0], x) if norms else x
 
@@ -60,7 +60,7 @@ class Llama(Decoder):
         return graph.rms_norm(x, norm.weight, epsilon, residual, weight_offset=self.architecture.norm_offset)
 
     def add_branch(self, graph: DecoderGraph, block: Any, x: Value, hidden: Value, matrix: Role, norm: Role) -> Value:
-        """`x` plus a branch that ends in that matrix, and perhaps a norm and a multiplier. The last op does the sum."""
+        """Returns `x` plus `hidden` after that matrix, any norm and any multiplier. The last op does the sum."""
         [linear], norms = self.architecture.modules(block, matrix), self.architecture.modules(block, norm)
         option = self.architecture.multipliers.residual
         y = graph.linear(hidden, linear, residual=None if norms or option else x)
@@ -91,7 +91,7 @@ class Llama(Decoder):
         return 0.0
 
     def mlp(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
-        """The gated hidden state, which `down` has yet to read."""
+        """Returns the MLP's gated hidden state, which is the input of its `down` projection."""
         activation = activation_of(block.mlp.act_fn if hasattr(block.mlp, "act_fn") else block.mlp.activation_fn)
         if fused := self.architecture.modules(block, "gate_up"):
             half = fused[0].out_features // 2

@@ -32,8 +32,7 @@ EXPORT void hfquant_use_openmp(Parallel *parallel, int (*index)(void), int (*cou
     openmp.index = index, openmp.count = count, openmp.parallel = parallel;
 }
 
-/* Spins, since most waits are shorter than a system call, and then yields, in case the awaited thread needs the
- * core. */
+/* Spins, since most waits are shorter than a system call, then yields in case the awaited thread needs the core. */
 static void wait_while_equal(atomic_int *word, int value) {
     for (int spins = 0; atomic_load_explicit(word, memory_order_acquire) == value;) {
         if (spins == SPINS) yield_core();
