@@ -9,6 +9,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from hfquant.checkpoint.reader import read_json
 from hfquant.errors import InputError
 from hfquant.hub.companions import companion_names, copy_companions, module_folders
 from hfquant.hub.licences import BASE, cards_of
@@ -28,7 +29,8 @@ def copy_adapter_files(base: ModelFiles, adapter: ModelFiles, folder: Path, trus
     """`folder` holds the merged weights and their config.json."""
     adapter.fetch(own := companion_names(adapter, trust_remote_code))
     replaced = {kind for name in own if (kind := _kind(name)) and (kind != "modules" or "modules.json" in own)}
-    replaced |= {"template"} if "tokenizer settings" in replaced else set()  # which can hold the template inline
+    if "tokenizer_config.json" in own and read_json(adapter.folder / "tokenizer_config.json").get("chat_template"):
+        replaced.add("template")  # older repos hold it there, and a base's template file would override that
     folders = tuple(f"{name}/" for name in module_folders(base)) if "modules" in replaced else ()
     kept = [name for name in base.listing if _kind(name) not in replaced and not name.startswith(folders)]
     copy_companions(replace(base, listing={name: base.listing[name] for name in kept}), folder, trust_remote_code)
@@ -36,7 +38,7 @@ def copy_adapter_files(base: ModelFiles, adapter: ModelFiles, folder: Path, trus
     for files, name in ((base, f"{BASE}README.md"), (adapter, "README.md")):
         for card in cards_of(files):
             shutil.copyfile(card, folder / name)
-    if "template" in replaced or "vocabulary" in replaced:
+    if replaced & {"tokenizer settings", "vocabulary"}:
         _follow_tokenizer(Client(folder, trust_remote_code), Client(base.folder, trust_remote_code), adapter.name)
 
 

@@ -157,6 +157,14 @@ def test_an_adapter_with_a_tokenizer_and_no_template_takes_its_base_s(fine_tune)
     assert tf.AutoTokenizer.from_pretrained(convert(adapter)).chat_template == gguf_models.CHAT_TEMPLATE
 
 
+def test_a_processor_s_template_stays_unless_the_adapter_has_one(fine_tune):
+    base, adapter, _ = fine_tune
+    (base / "chat_template.json").write_text('{"chat_template": "the base"}')
+    assert not (convert(adapter, "compressed-tensors") / "chat_template.json").exists()
+    (adapter / "chat_template.jinja").unlink()
+    assert (convert(adapter) / "chat_template.json").exists()
+
+
 def test_a_base_file_takes_the_source_s_settings_and_must_have_its_tokens(fine_tune, tmp_path):
     base, _, words = fine_tune
     stale = gguf_models.float_gguf(base).rename(tmp_path / "stale.gguf")

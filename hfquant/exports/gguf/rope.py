@@ -4,12 +4,13 @@ from math import log
 from typing import Any
 
 import torch
-from gguf import GGUFWriter, RopeScalingType
+from gguf import RopeScalingType
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hfquant.exports.gguf.families import Family
+from hfquant.exports.gguf.header import Header
 from hfquant.exports.gguf.hyperparameters import head_width
 from hfquant.exports.gguf.layout import FileTensor
 from hfquant.exports.gguf.refusal import NotInLlamaCppError
@@ -17,7 +18,7 @@ from hfquant.exports.gguf.refusal import NotInLlamaCppError
 FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def add_rope(header: GGUFWriter, config: PreTrainedConfig, family: Family) -> list[FileTensor]:
+def add_rope(header: Header, config: PreTrainedConfig, family: Family) -> list[FileTensor]:
     """Returns the tensors that the scaling needs: each holds a divisor for every frequency.
 
     Dynamic scaling needs nothing, since it only starts beyond the context length that the file declares.
@@ -50,13 +51,17 @@ def add_rope(header: GGUFWriter, config: PreTrainedConfig, family: Family) -> li
     elif kind == "longrope":
         if family.architecture == "llama":  # phi3 looks for the tensors without being told
             header.add_rope_scaling_type(RopeScalingType.LONGROPE)
-        header.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        header.add_rope_scaling_orig_ctx_len(original := rope["original_max_position_embeddings"])
+        header.caveats.append(
+            f"The source changes its RoPE factors once a text passes {original:,} tokens, and llama.cpp if it is "
+            f"started with a longer context than that. For short texts, start it with -c {original}."
+        )
         header.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
         return [_divisors(f"rope_factors_{span}", torch.tensor(rope[f"{span}_factor"])) for span in ("long", "short")]
     return []
 
 
-def _add_yarn(header: GGUFWriter, config: PreTrainedConfig, rope: dict[str, Any]) -> None:
+def _add_yarn(header: Header, config: PreTrainedConfig, rope: dict[str, Any]) -> None:
     for option, fixed in FIXED_YARN_OPTIONS.items():
         if rope.get(option) not in (None, fixed):
             raise NotInLlamaCppError(f"its YaRN sets {option} to {rope[option]}, and llama.cpp would use {fixed}")

@@ -86,7 +86,8 @@ def _byte_level(header: Header, definition: Step, vocabulary: Vocabulary) -> Non
     for step in steps(definition["normalizer"]):
         if step["type"] != "NFC":
             raise _unsupported(step, "byte-level BPE")
-        header.add_bool("tokenizer.ggml.normalizer.nfc", True)  # releases without this key differ on text not in NFC
+        header.add_bool("tokenizer.ggml.normalizer.nfc", True)
+        header.caveats.append("Older builds of llama.cpp do not normalize text to NFC, as the source's tokenizer does.")
     if not (merges := merge_pairs(definition["model"])):
         raise NotInLlamaCppError("its BPE tokenizer has no merges")
     header.add_token_merges([f"{left} {right}" for left, right in merges])

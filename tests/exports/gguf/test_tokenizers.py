@@ -79,7 +79,9 @@ def test_phi3_in_the_name_does_not_change_another_tokenizer(style, tmp_path):
     assert llama_cpp_tools.tokens(path, CHAT) == gguf_models.tokenizer(style)(CHAT).input_ids
 
 
-@pytest.mark.parametrize(("style", "words"), [("metaspace", "after each special token"), ("wordpiece", "Korean")])
+@pytest.mark.parametrize(
+    ("style", "words"), [("metaspace", "after each special token"), ("wordpiece", "Korean"), ("qwen2", "NFC")]
+)
 def test_differences_that_no_file_can_avoid_are_reported(style, words, tmp_path):
     assert words in " ".join(layout_of(save(tmp_path, style)).caveats)
 
