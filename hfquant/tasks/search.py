@@ -22,7 +22,6 @@ class SearchSettings:
     query_prompt: str = ""
     document_prompt: str = ""
     default_prompt: str = ""  # of `encode`, for a text that is neither
-    pools_prompt: bool = True
     similarity: str = "cosine"
 
     @classmethod
@@ -31,8 +30,7 @@ class SearchSettings:
         if sentence is None:
             return cls()
         query, document = (sentence.prompts.get(name, "") for name in ("query", "document"))
-        pools_prompt = sentence.pooling is None or sentence.pooling.include_prompt
-        return cls(query, document, sentence.default_prompt, pools_prompt, sentence.client.similarity_fn_name)
+        return cls(query, document, sentence.default_prompt, sentence.client.similarity_fn_name)
 
     def query(self, text: str) -> Sample:
         return Sample(self.query_prompt + text, prompt=self.query_prompt)

@@ -114,6 +114,18 @@ def test_a_masked_language_model_becomes_its_encoder(graph, monkeypatch):
     assert Report.read(folder).source_bytes == sum(weight.nbytes for weight in encoder.parameters())
 
 
+def test_the_graph_is_calibrated_on_the_data_that_the_card_names(graph, sentence_source, run):
+    Path("mine.txt").write_text("\n".join(f"The boat {number} sails at noon." for number in range(40)))
+    assert (
+        "no use for"
+        not in run("convert", sentence_source, *TO, "--calibration", "mine.txt", "-o", "out", "--no-benchmark").err
+    )
+    default, mine = tiny.contents(graph("sentences")), tiny.contents(Path("out"))
+    assert default["onnx/model.onnx"] != mine["onnx/model.onnx"]
+    assert re.search(rb"Calibrated on hfquant.*s calibration text\.", default["README.md"])
+    assert re.search(rb"Calibrated on mine.*txt and hfquant.*s calibration text\.", mine["README.md"])
+
+
 def test_int4_is_the_same_from_a_recipe_and_from_its_checkpoint(graph, source, converted, run, monkeypatch):
     checkpoint = converted("reranker", "int4-uniform")
     done = run("export", checkpoint, *TO, "-o", "out", "--source", source("reranker"), "--json").json
@@ -144,6 +156,7 @@ def test_an_export_says_that_it_rounded_again(converted, run, monkeypatch):
     names, card = run_snippet(Path("out"), monkeypatch), Path("out/README.md").read_text()
     assert "rounded a second time" in card and "encoder alone" in card and "hfquant export CHECKPOINT --to onnx" in card
     assert tiny.error(torch.tensor(names["last_hidden_state"]), float_output(tiny.build("masked").bert, names)) < 0.04
+    assert re.search(r"Calibrated on hfquant.*s calibration text\.", card)
     assert "embeddings.word_embeddings.weight" in {layer.name for layer in Report.read(Path("out")).layers}
 
 

@@ -1,10 +1,11 @@
 """Products with int8 weights, whose inputs are rounded as the graph runs, in operators that ONNX Runtime fuses.
 
-x = rotate(x)                       a Hadamard rotation of each group of columns, which spreads outliers
+x = rotate(x * gain)                a Hadamard rotation of each group of columns, which spreads outliers
 peak = max |x|                      for each token, so that no token depends on its batch
 y = MatMulInteger(round(127 * x / peak), codes) * scale * peak
 
-After a layer norm, `peak` may be a constant: see observe.py.
+observe.py says which inputs have a `gain`, and when `peak` is a constant. The layers that fragile.py picks are
+multiplied in float.
 """
 
 import random
@@ -16,6 +17,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from hfquant.exports.onnx import int10
 from hfquant.exports.onnx.attention import ORT_DOMAIN
 from hfquant.exports.onnx.edit import Editor, Product, added_bias, is_normalised
 from hfquant.formats import Matrix
@@ -44,6 +46,19 @@ def rotate(x: Tensor) -> Tensor:
     return (x.unflatten(-1, (-1, len(turn))) @ turn).flatten(-2)
 
 
+def unrotate(x: Tensor) -> Tensor:
+    turn = rotation(x.shape[-1])
+    return (x.unflatten(-1, (-1, len(turn))) @ turn.T).flatten(-2)
+
+
+def unrotated(editor: Editor, x: ir.Value, columns: int) -> ir.Value:
+    """Adds the nodes that do what `unrotate` does, to an x of [..., columns]."""
+    turn = rotation(columns)
+    groups = editor.op("Reshape", x, editor.integers(-1, len(turn)))
+    groups = editor.op("MatMul", groups, editor.constant(f"unrotation_{len(turn)}", turn.T))
+    return editor.op("Reshape", groups, editor.op("Shape", x))
+
+
 class Rounded(NamedTuple):
     """An input as bytes. Its values are (codes - ZERO) * step, times each token's peak if it has those."""
 
@@ -53,21 +68,24 @@ class Rounded(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """What is known of the rotated inputs of some weights, by the weights' names."""
+    """What is known of some weights' inputs, by the weights' names. Ranges and Hessians are of rotate(x * gain)."""
 
+    gains: dict[str, Tensor]
     ranges: dict[str, float]
     hessians: dict[str, Tensor]
+    fragile: set[str]
 
 
 @dataclass
 class Products:
     editor: Editor
     observed: Observed
-    rounded: dict[ir.Value, Rounded] = field(default_factory=dict)  # Q, K and V share one rounding
+    rounded: dict[tuple[ir.Value, bytes], Rounded] = field(default_factory=dict)  # Q, K and V share one rounding
 
     def in_int8(self, name: str, matrix: Tensor, products: list[Product]) -> tuple[Tensor, int]:
         """Rewrites the products by a float matrix of [rows, columns]. Returns its rounded values, and their bytes."""
-        editor, rotated, turn = self.editor, rotate(matrix), rotation(matrix.shape[1])
+        editor, gain = self.editor, self._gain(name)
+        rotated = rotate(matrix / gain)
         # Without VNNI, a CPU adds neighbouring products in a saturating int16. Rounding can add 1 to a pair's sum.
         scale = torch.maximum(rotated.abs().amax(1) / 127, StaticInt8().pair_sums(rotated) / (PAIR_LIMIT - 1))
         scale = scale.clamp(min=1e-30)
@@ -77,8 +95,8 @@ class Products:
             codes = round_pairs_with_gptq(Gptq.prepare(hessian, 1, DAMPING), rotated / scale[:, None], len(hessian))
         stored = editor.constant(f"{name}_codes", codes.T.to(torch.int8)), editor.constant(f"{name}_scale", scale)
         for product in products:
-            if (x := self.rounded.get(product.x)) is None:
-                x = self.rounded[product.x] = self._round(product.x, name, matrix.shape[1])
+            if (x := self.rounded.get(key := (product.x, gain.numpy().tobytes()))) is None:
+                x = self.rounded[key] = self._round(product.x, name, matrix.shape[1])
             operands = (x.codes, stored[0], x.step, stored[1], self._zero)
             if x.peaks is not None:
                 y = editor.op("MatMulIntegerToFloat", *operands, domain=ORT_DOMAIN)
@@ -89,8 +107,28 @@ class Products:
                 editor.graph.remove(product.node, safe=True)
             else:
                 self._finish(product, editor.op("MatMulIntegerToFloat", *operands, domain=ORT_DOMAIN))
-        decoded = ((codes * scale[:, None]).unflatten(1, (-1, len(turn))) @ turn.T).flatten(1)
-        return decoded, codes.numel() + scale.nbytes
+        return unrotate(codes * scale[:, None]) * gain, codes.numel() + scale.nbytes
+
+    def in_int10(self, name: str, matrix: Tensor, products: list[Product]) -> tuple[Tensor, int]:
+        """Keeps the products in float. ONNX Runtime folds the nodes that decode the matrix, once, as it loads them."""
+        editor, gain, columns = self.editor, self._gain(name), matrix.shape[1]
+        rotated = rotate(matrix / gain)
+        scale = (rotated.abs().amax(1, keepdim=True) / int10.LIMIT).clamp(min=1e-30)
+        codes = (rotated / scale).round_()
+
+        def round_column(column: int, values: Tensor) -> Tensor:
+            codes[:, column] = rounded = values.round().clamp_(-int10.LIMIT, int10.LIMIT)
+            return rounded
+
+        if (hessian := self.observed.hessians.get(name)) is not None:
+            Gptq.prepare(hessian, 1, DAMPING).round_columns(rotated / scale, round_column)
+        packed = int10.pack(codes)
+        high, low = editor.constant(f"{name}_high", packed.high), editor.constant(f"{name}_low", packed.low)
+        weight = editor.op("Mul", int10.unpack(editor, high, low, columns), editor.constant(f"{name}_scale", scale))
+        weight = editor.op("Transpose", self._times_gain(unrotated(editor, weight, columns), name), perm=[1, 0])
+        for product in products:
+            self._finish(product, editor.op("MatMul", product.x, weight))
+        return unrotate(codes * scale) * gain, packed.high.nbytes + packed.low.nbytes + scale.nbytes
 
     def in_int4(self, name: str, matrix: Matrix, products: list[Product]) -> tuple[Tensor, int]:
         """MatMulNBits holds int4-uniform's own codes and scales. It rounds its inputs to 8 bits in the same groups."""
@@ -107,7 +145,9 @@ class Products:
         """A token of zeros divides 0 by 0, and its peak then makes the result 0."""
         assert x.shape is not None
         editor, turn, kept = self.editor, rotation(columns), [0] * (len(x.shape) - 1)  # Reshape keeps an axis of 0
-        groups = editor.op("Reshape", x, editor.integers(*kept, columns // len(turn), len(turn)))
+        groups = editor.op(
+            "Reshape", self._times_gain(x, name), editor.integers(*kept, columns // len(turn), len(turn))
+        )
         groups = editor.op("MatMul", groups, editor.constant(f"rotation_{len(turn)}", turn))
         rotated = editor.op("Reshape", groups, editor.integers(*kept, columns))
         if (peak := self.observed.ranges.get(name)) and is_normalised(x):
@@ -118,6 +158,13 @@ class Products:
         peaks = editor.op("Max", high, editor.op("Neg", low))
         step = editor.constant("input_step", np.array(1 / LEVELS, np.float32))
         return Rounded(editor.op("QuantizeLinear", editor.op("Div", rotated, peaks), step, self._zero), step, peaks)
+
+    def _gain(self, name: str) -> Tensor:
+        return self.observed.gains.get(name, torch.ones(1))
+
+    def _times_gain(self, x: ir.Value, name: str) -> ir.Value:
+        gain = self.observed.gains.get(name)
+        return x if gain is None else self.editor.op("Mul", x, self.editor.constant(f"{name}_gain", gain))
 
     def _finish(self, product: Product, y: ir.Value) -> None:
         self.editor.replace(product.node, y if product.bias is None else self.editor.op("Add", y, product.bias))

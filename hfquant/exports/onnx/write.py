@@ -12,7 +12,7 @@ from torch import nn
 from hfquant.common.progress import log, track
 from hfquant.exports.onnx.attention import ORT_DOMAIN
 from hfquant.exports.onnx.edit import Editor, Product, uses_of
-from hfquant.exports.onnx.lookups import look_up_in_int8
+from hfquant.exports.onnx.lookups import look_up
 from hfquant.exports.onnx.observe import observe_inputs
 from hfquant.exports.onnx.products import Observed, Products
 from hfquant.exports.onnx.trace import PREFIX, trace
@@ -35,11 +35,12 @@ def write_onnx(
     exported.opset_imports[ORT_DOMAIN] = 1
     passes.RemoveUnusedNodesPass()(exported)
     rewritten: dict[str, Choice] = {name: choice for name, choice in weights.items() if choice != "static"}
-    observed = observe_inputs(model, task) if "dynamic" in rewritten.values() else Observed({}, {})
-    layers = _rewrite(exported.graph, model, rewritten, observed)
+    static = weights.keys() - rewritten.keys()
+    dynamic = set() if static else {name for name, choice in weights.items() if choice == "dynamic"}
+    layers = _rewrite(exported.graph, model, rewritten, observe_inputs(model, task, dynamic, calibration))
     optimizer.optimize_ir(exported)
     _keep_norms_apart(exported.graph)
-    if static := {name for name, choice in weights.items() if choice == "static"}:
+    if static:
         from hfquant.exports.onnx.qdq import to_qdq
 
         names = [str(value.name) for value in exported.graph.inputs]
@@ -59,11 +60,15 @@ def _rewrite(graph: ir.Graph, model: nn.Module, weights: dict[str, Choice], obse
             continue
         require_finite(name, weight)
         if not isinstance(uses[0], Product):
-            format, (rounded, size) = "int8", look_up_in_int8(editor, name, weight, cast(list[ir.Node], uses))
+            in_int10 = bool(observed.fragile)  # a table's error reaches every layer
+            format = "int10" if in_int10 else "int8"
+            rounded, size = look_up(editor, name, weight, cast(list[ir.Node], uses), in_int10)
         else:
             uses, weight = cast(list[Product], uses), weight.T if uses[0].is_transposed else weight
             if isinstance(choice, Matrix):
                 format, (rounded, size) = choice.format.label, products.in_int4(name, choice, uses)
+            elif name in observed.fragile:
+                format, (rounded, size) = "int10", products.in_int10(name, weight, uses)
             else:
                 format, (rounded, size) = "int8", products.in_int8(name, weight, uses)
         error = float(torch.dist(rounded, weight) / weight.norm().clamp(min=1e-20))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
+import torch
 import yaml
 
 from hfquant.common.progress import log, track
@@ -13,6 +14,7 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.pipeline.build import Build
 from hfquant.pipeline.lineage import inherited_metadata
+from hfquant.pipeline.onnx.calibration import graph_calibration
 from hfquant.pipeline.onnx.plan import GraphPlan, exported_part, head_caveats, is_unused, plan_graph, source_bytes
 from hfquant.pipeline.onnx.repo import float_layers, require_memory, write_repo
 from hfquant.pipeline.onnx.session import Session
@@ -39,7 +41,7 @@ class OnnxBuild:
         plan = plan_graph(source.outline(), source.task, recipe)
         if plan.needs_data:
             source.require_calibration(recipe.name)
-        elif source.data.calibration is not None:
+        elif source.data.calibration is not None and not plan.calibrates_products:
             log.warning("With --to onnx, recipe %s has no use for calibration data on this model.", recipe.name)
         self.build.check_requirements((*SIZES, "speedup", *source.task.figures))
         require_memory(source, source.outline())
@@ -63,6 +65,7 @@ class OnnxBuild:
         report.weight_bytes = in_float32 - saved + source.module_bytes
         return report
 
+    @torch.inference_mode(False)  # calibration may take gradients
     def run(self, folder: Path) -> Report:
         source, recipe = self.build.source, self.build.recipe
         weights = source.float_weights
@@ -70,14 +73,14 @@ class OnnxBuild:
         require_finite_source(weights, weights.tensors)
         choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
         choices |= self._encode_int4(plan)
-        batches: list[Batch] = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
+        batches, calibrated_on = self._calibration(plan)
 
         report = self._describe(plan, weights)
+        report.command, report.metadata = self.build.command(), inherited_metadata(source)
+        report.calibration = calibrated_on
+        write_repo(source, choices, batches, report, folder)
         for caveat in report.caveats:
             log.warning("%s", caveat)
-        report.command, report.metadata = self.build.command(), inherited_metadata(source)
-        report.calibration = source.calibrated_on if plan.needs_data else None
-        write_repo(source, choices, batches, report, folder)
         (folder / RECIPE_FILE).write_text(yaml.safe_dump(recipe.resolved(), sort_keys=False), encoding="utf-8")
 
         figures = recipe.required_figures
@@ -88,6 +91,14 @@ class OnnxBuild:
             report.unmeasured = "the conversion ran with --no-benchmark"
         write_card(report, folder)
         return report
+
+    def _calibration(self, plan: GraphPlan) -> tuple[list[Batch], str | None]:
+        """The batches that the graph is calibrated on, and for the card, all the data that shaped it."""
+        source, tokens = self.build.source, self.build.recipe.calibration_tokens
+        if plan.calibrates_products and (found := graph_calibration(source, source.calibration_samples, tokens)):
+            return found
+        batches = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
+        return batches, source.calibrated_on if plan.needs_data else None
 
     def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
         if not plan.int4:

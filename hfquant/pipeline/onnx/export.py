@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from hfquant.checkpoint.reader import open_tensors
 from hfquant.checkpoint.verify import stored_matrix
 from hfquant.common.progress import log
@@ -13,12 +15,13 @@ from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles
 from hfquant.layers.find import find_weights
 from hfquant.loader.skeleton import build_skeleton, read_config
+from hfquant.pipeline.onnx.calibration import graph_calibration
 from hfquant.pipeline.onnx.plan import FLOAT_CONVOLUTION, exported_part, head_caveats, is_convolutional, is_unused
 from hfquant.pipeline.onnx.repo import float_layers, require_memory, write_repo
 from hfquant.pipeline.source_model import SourceModel
 from hfquant.report.inspection import read_manifest
 from hfquant.report.results import Report
-from hfquant.tasks import task_for
+from hfquant.tasks import Batch, task_for
 
 
 def require_encoder(checkpoint: ModelFiles, trust_remote_code: bool) -> None:
@@ -30,6 +33,7 @@ def require_encoder(checkpoint: ModelFiles, trust_remote_code: bool) -> None:
     require_exportable(skeleton, task_for(skeleton, checkpoint.folder, trust_remote_code))
 
 
+@torch.inference_mode(False)  # calibration may take gradients
 def export_onnx(checkpoint: ModelFiles, decoded: SourceModel, report: Report, folder: Path) -> Report:
     """`decoded` is the checkpoint's float export, and `report` that export's, which is made into the graph's."""
     manifest, source = read_manifest(checkpoint.folder), exported_part(decoded)
@@ -58,14 +62,24 @@ def export_onnx(checkpoint: ModelFiles, decoded: SourceModel, report: Report, fo
 
     report.exported, report.command = "onnx", ["hfquant", "export", "CHECKPOINT", "--to", "onnx", "-o", "OUT"]
     report.float_layers, report.dropped = float_layers(source.float_weights, kept_float), []
-    report.calibration = None if report.only_ranges else report.calibration  # a graph has no ranges for the codec
-    write_repo(source, choices, [], report, folder)
+    if report.only_ranges:  # a graph has no ranges for the codec
+        report.calibration, report.only_ranges = None, False
+    batches: list[Batch] = []
+    if source.task.inputs.reads_text and any(
+        choices.get(w.name) == "dynamic" for w in weights if w.kinds == {"linear"}
+    ):
+        calibration = graph_calibration(source, source.task.built_in_calibration())
+        assert calibration is not None
+        batches, name = calibration
+        is_new = report.calibration not in (None, name)
+        report.calibration = f"{report.calibration} as a checkpoint, and on {name} as a graph" if is_new else name
+    write_repo(source, choices, batches, report, folder)
     for layer in report.layers:
         layer.error = None  # it is of the checkpoint's decoded weights, and not of the source's
     caveats = head_caveats(decoded)
     if count := sum(choices[layer.name] == "dynamic" for layer in report.layers):
         caveats.append(
-            f"{count} layers were rounded a second time, to the graph's int8. `hfquant convert --to onnx` rounds once."
+            f"{count} layers were rounded a second time, for the graph. `hfquant convert --to onnx` rounds once."
         )
     for caveat in caveats:
         log.warning("%s", caveat)

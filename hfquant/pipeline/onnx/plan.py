@@ -40,8 +40,6 @@ def exported_part(source: SourceModel) -> SourceModel:
 def head_caveats(source: SourceModel) -> list[str]:
     if isinstance(source.task, MaskedLanguage):
         return ["It is the source's encoder alone, without the head that fills masks, and is compared with that part."]
-    if isinstance(source.task, Embedding) and not source.task.search.pools_prompt:
-        return ["The source does not pool a prompt's tokens, and `sentence_embedding` does. The figures include that."]
     return []
 
 
@@ -72,6 +70,11 @@ class GraphPlan:
     @property
     def has_static(self) -> bool:
         return any(kind == "static" for _, kind in self.int8)
+
+    @property
+    def calibrates_products(self) -> bool:
+        """Whether data improves its int8 products. A convolutional network's data goes to its convolutions alone."""
+        return not self.has_static and any(job.weight.kinds == {"linear"} for job, _ in self.int8)
 
     @property
     def needs_data(self) -> bool:

@@ -4,12 +4,16 @@ from functools import cache
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import tiny
 import torch
 
-from hfquant.exports.onnx import write
+from hfquant.data import built_in_text
+from hfquant.exports.onnx import fragile, int10, write
+from hfquant.exports.onnx.edit import Editor
+from hfquant.exports.onnx.observe import observe_inputs
 from hfquant.formats import Matrix
 from hfquant.formats.static import PAIR_LIMIT
 from hfquant.formats.uniform_int4 import UniformInt4
@@ -31,7 +35,9 @@ def lively(kind):
 
 def export(model, folder, weights):
     path = folder / "onnx" / "model.onnx"
-    return path, write.write_onnx(model, task_for(model, tiny.save(model, folder)), weights, [], path)
+    task = task_for(model, tiny.save(model, folder))
+    batches = task.calibration_batches(built_in_text("calibration"), model, 4096) if task.inputs.reads_text else []
+    return path, write.write_onnx(model, task, weights, batches, path)
 
 
 def run(path, **inputs):
@@ -51,8 +57,7 @@ def in_int8(tmp_path_factory):
     @cache
     def convert(kind):
         model = lively(kind)
-        names = [name for name, weight in model.named_parameters() if weight.ndim > 1]
-        return model, *export(model, tmp_path_factory.mktemp(kind), dict.fromkeys(names, "dynamic"))
+        return model, *export(model, tmp_path_factory.mktemp(kind), all_dynamic(model))
 
     return convert
 
@@ -84,7 +89,8 @@ def test_only_the_inputs_from_a_norm_have_fixed_steps(in_int8):
     assert is_fixed == 2 * [True, True, True, False, True, False]  # Q, K, V, their output, and the MLP's two
 
 
-def test_a_norm_whose_tokens_differ_widely_keeps_a_step_for_each(tmp_path):
+def test_a_norm_whose_tokens_differ_widely_keeps_a_step_for_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(fragile, "LEAST_COSINE", -1)  # or the layer would be spared, and have no step at all
     model = lively("bert")
     model.embeddings.LayerNorm.weight[3] = 100
     model.embeddings.word_embeddings.weight[:, 3] = model.embeddings.token_type_embeddings.weight[:, 3] = 0
@@ -92,6 +98,57 @@ def test_a_norm_whose_tokens_differ_widely_keeps_a_step_for_each(tmp_path):
     model.embeddings.position_embeddings.weight[0, 3] = 1  # a massive activation, at the first token alone
     path, _ = export(model, tmp_path, {"encoder.layer.0.attention.self.query.weight": "dynamic"})
     assert steps_of_products(path) == ["input_step"]
+
+
+def all_dynamic(model):
+    return {name: "dynamic" for name, weight in model.named_parameters() if weight.ndim > 1}
+
+
+def test_an_outsized_channel_does_not_set_the_step_of_the_others(tmp_path):
+    model, inputs = lively("bert"), texts(4, 20)
+    layer = model.encoder.layer[1]
+    norm, dense = layer.attention.output.LayerNorm, layer.intermediate.dense
+    norm.bias[3], dense.weight[:, 3], layer.output.LayerNorm.weight[3] = 400, 0, 0  # the channel has no other effect
+    layer.output.dense.bias[3] = -400
+    path, _ = export(model, tmp_path, {"encoder.layer.1.intermediate.dense.weight": "dynamic"})
+    # Unscaled, it would rotate into values of 400 / sqrt(32), whose step gives the other channels an error of 16%.
+    assert tiny.error(run(path, **inputs), model(**inputs)[0]) < 0.16 / 4
+
+
+def test_only_the_layer_whose_noise_ruins_tokens_is_spared(tmp_path):
+    model = lively("bert")
+    task = task_for(model, tiny.save(model, tmp_path))
+    batches = task.calibration_batches(built_in_text("calibration"), model, 1024)
+    assert not observe_inputs(model, task, set(all_dynamic(model)), batches).fragile
+    # Two equal channels, read with large weights that cancel: only their noise gets through.
+    up, down = model.encoder.layer[0].intermediate.dense, model.encoder.layer[0].output.dense
+    up.weight[1], up.bias[1] = up.weight[0], up.bias[0]
+    large = 1000 * torch.randn(len(down.weight))
+    down.weight[:, 0], down.weight[:, 1] = large, -large
+    observed = observe_inputs(model, task, set(all_dynamic(model)), batches)
+    assert observed.fragile == {"encoder.layer.0.output.dense.weight"} and not observed.ranges
+
+
+def test_spared_layers_and_their_tables_have_ten_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(fragile.NoisyEncoder, "keeps_tokens", lambda self, ranges: False)
+    monkeypatch.setattr(fragile.NoisyEncoder, "fragile_layers", lambda self: set(self.layers))
+    model, inputs = lively("bert"), texts(3, 9)
+    model.encoder.layer[0].attention.output.LayerNorm.bias[3] = 20  # so that one layer has gains
+    path, layers = export(model, tmp_path, all_dynamic(model))
+    assert {layer.format for layer in layers} == {"int10"} and not steps_of_products(path)
+    assert 0 < tiny.error(run(path, **inputs), model(**inputs)[0]) < 15**0.5 * 4 / 511 / 12**0.5  # of 15 matrices
+
+
+@pytest.mark.parametrize("columns", [1, 6, 8])
+def test_every_ten_bit_code_is_unpacked(columns):
+    codes = (torch.arange(1023.0 * columns) % 1023 - 511).view(3, 341, columns)
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": 20}, name="unpack")
+    editor, (high, low) = Editor(graph), int10.pack(codes.flatten(0, 1))
+    parts = editor.constant("high", high.unflatten(0, (3, -1))), editor.constant("low", low.unflatten(0, (3, -1)))
+    graph.outputs.append(int10.unpack(editor, *parts, columns))
+    graph.extend(editor.pending)
+    session = onnxruntime.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+    assert np.array_equal(session.run(None, {})[0], codes.numpy())
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
