@@ -13,7 +13,6 @@ import transformers
 
 import hfquant
 from hfquant.methods.ggml import round_matrix
-from hfquant.recipes.gguf import GgufRecipe
 
 TEXT = " ".join(gguf_models.CORPUS)
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -102,6 +101,7 @@ def test_q8_0_spends_its_precision_on_the_large_inputs(tmp_path):
 def test_what_is_not_rounded_is_the_source_s(family, tmp_path):
     gguf_models.save(source := tmp_path / "source", family, pooling="mean" if family == "bert" else None)
     written, floats = tensors_in(ours(source, "Q8_0")), tensors_in(gguf_models.float_gguf(source, kind="F32"))
+    assert "LoRA" not in (tmp_path / "out" / "README.md").read_text()
     for name, tensor in written.items():
         values, expected = (
             torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)),
@@ -136,4 +136,4 @@ def test_rescaling_is_asked_for_and_recorded(tmp_path):
     path, norm = ours(source, "Q8_0", rescale_weights=True), "blk.0.attn_norm.weight"
     assert (tensors_in(path)[norm].data != tensors_in(gguf_models.float_gguf(source))[norm].data).all()
     assert "rescale_weights: true" in (path.parent / "hfquant_recipe.yaml").read_text()
-    assert "LoRA" in GgufRecipe(rescale_weights=True).caveats[0] and not GgufRecipe().caveats
+    assert "LoRA" in (path.parent / "README.md").read_text()
