@@ -6,6 +6,8 @@ Both go through `repo`, which keeps a graph only if it passes `check`.
 from math import prod
 from pathlib import Path
 
+import torch
+
 from hfquant.common.progress import track
 from hfquant.formats import Matrix
 from hfquant.hub.model_files import ModelFiles, locate
@@ -16,10 +18,12 @@ from hfquant.report.results import Layer, Report
 from hfquant.targets.base import Target
 from hfquant.targets.decoded.target import write_model
 from hfquant.targets.native.writer import require_finite_source
+from hfquant.targets.onnx.calibration import graph_calibration
 from hfquant.targets.onnx.export import export_onnx, require_encoder
 from hfquant.targets.onnx.graph.write import Choice
 from hfquant.targets.onnx.plan import GraphPlan, exported_part, head_caveats, is_unused, plan_graph, source_bytes
 from hfquant.targets.onnx.repo import float_layers, require_memory, write_repo
+from hfquant.tasks import Batch
 from hfquant.workbench.lineage import convert_command
 from hfquant.workbench.source_model import SourceModel
 
@@ -44,7 +48,8 @@ class OnnxRepo(Target[Recipe]):
 
     @property
     def uses_calibration(self) -> bool:
-        return self.plan(self.source.outline()).needs_data
+        plan = self.plan(self.source.outline())
+        return plan.needs_data or plan.calibrates_products
 
     def preview(self, report: Report) -> None:
         """The size is an estimate: it leaves out the graph's nodes, and does not know which constants get folded."""
@@ -63,17 +68,25 @@ class OnnxRepo(Target[Recipe]):
         saved = sum(4 * layer.weights - layer.bytes for layer in report.layers)
         report.weight_bytes, report.is_estimate = in_float32 - saved + source.module_bytes, True
 
+    @torch.inference_mode(False)  # calibration may take gradients
     def write(self, report: Report, folder: Path) -> None:
         source, weights = self.source, self.source.float_weights
         plan = self.plan(weights)
         require_finite_source(weights, weights.tensors)
         choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
         choices |= self._encode_int4(plan)
-        batches = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
-        report.calibration = source.calibrated_on if plan.needs_data else None
+        batches, report.calibration = self._calibration(plan)
         self._describe(report, plan, weights)
         report.command = convert_command(source, self.options(self.recipe.effort))
         write_repo(source, choices, batches, report, folder)
+
+    def _calibration(self, plan: GraphPlan) -> tuple[list[Batch], str | None]:
+        """The batches that the graph is calibrated on, and the name that the card gives all the data that shaped it."""
+        source, tokens = self.source, self.recipe.calibration_tokens
+        if plan.calibrates_products and (found := graph_calibration(source, source.calibration_samples, tokens)):
+            return found
+        batches = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
+        return batches, source.calibrated_on if plan.needs_data else None
 
     def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
         if not plan.int4:

@@ -130,8 +130,8 @@ def _namesakes(float_weights: FloatWeights, architecture: str) -> dict[str, list
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     if known.get(architecture) not in gguf.MODEL_TENSORS:
         return {}
-    depth = 1 + max(_layer(names[0]) or 0 for names in float_weights.groups)
-    names_in_file = gguf.get_tensor_name_map(known[architecture], depth)
+    layer_count = 1 + max(_layer(names[0]) or 0 for names in float_weights.groups)
+    names_in_file = gguf.get_tensor_name_map(known[architecture], layer_count)
     prefix = f"{getattr(float_weights.model, 'base_model_prefix', '')}."
     namesakes: dict[str, list[str]] = defaultdict(list)
     for names in float_weights.groups:

@@ -4,20 +4,21 @@ from math import log
 from typing import Any
 
 import torch
-from gguf import GGUFWriter, RopeScalingType
+from gguf import RopeScalingType
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hfquant.architectures.base import LlamaCpp
 from hfquant.targets.gguf.file.contents import FileTensor
+from hfquant.targets.gguf.file.header import Header
 from hfquant.targets.gguf.file.hyperparameters import head_dim
 from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
 
 FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def add_rope(header: GGUFWriter, config: PreTrainedConfig, runtime: LlamaCpp) -> list[FileTensor]:
+def add_rope(header: Header, config: PreTrainedConfig, runtime: LlamaCpp) -> list[FileTensor]:
     """Adds RoPE's keys, and returns the tensors that its scaling needs: each holds a divisor for every frequency.
 
     Dynamic scaling needs nothing, since it only starts beyond the context length that the file declares.
@@ -50,13 +51,17 @@ def add_rope(header: GGUFWriter, config: PreTrainedConfig, runtime: LlamaCpp) ->
     elif kind == "longrope":
         if runtime.name == "llama":  # phi3 looks for the tensors without being told
             header.add_rope_scaling_type(RopeScalingType.LONGROPE)
-        header.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        header.add_rope_scaling_orig_ctx_len(original := rope["original_max_position_embeddings"])
+        header.caveats.append(
+            f"The source changes its RoPE factors once a text passes {original:,} tokens, and llama.cpp if it is "
+            f"started with a longer context than that. For short texts, start it with -c {original}."
+        )
         header.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
         return [_divisors(f"rope_factors_{span}", torch.tensor(rope[f"{span}_factor"])) for span in ("long", "short")]
     return []
 
 
-def _add_yarn(header: GGUFWriter, config: PreTrainedConfig, rope: dict[str, Any]) -> None:
+def _add_yarn(header: Header, config: PreTrainedConfig, rope: dict[str, Any]) -> None:
     for option, fixed in FIXED_YARN_OPTIONS.items():
         if rope.get(option) not in (None, fixed):
             raise NotInLlamaCppError(f"its YaRN sets {option} to {rope[option]}, and llama.cpp would use {fixed}")

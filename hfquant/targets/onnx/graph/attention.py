@@ -36,15 +36,15 @@ def translate_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The exporter's translation of `scaled_dot_product_attention`. Its operands are [batch, heads, tokens, depth]."""
-    heads, depth = query.shape[1], query.shape[-1]
-    has_heads = len(query.shape) == 4 and isinstance(heads, int) and isinstance(depth, int)
+    """The exporter's translation of `scaled_dot_product_attention`. Its operands are [batch, heads, tokens, head_dim]."""
+    heads, head_dim = query.shape[1], query.shape[-1]
+    has_heads = len(query.shape) == 4 and isinstance(heads, int) and isinstance(head_dim, int)
     is_usual = has_heads and query.shape == key.shape == value.shape
     has_usual_mask = attn_mask is None or (len(attn_mask.shape) == 4 and attn_mask.shape[2:] == (query.shape[2],) * 2)
     if not (is_usual and has_usual_mask) or is_causal or dropout_p:
         return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     # These undo the model's own split into heads, and the optimizer then removes both.
-    merged = [op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * depth]) for x in (query, key, value)]
+    merged = [op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * head_dim]) for x in (query, key, value)]
     if attn_mask is not None and attn_mask.dtype == ir.DataType.BOOL:
         hidden = op.Constant(value_float=MASKED)
         if attn_mask.shape[0] == key.shape[0]:
@@ -53,8 +53,8 @@ def translate_attention(
         attn_mask = op.Where(attn_mask, op.Constant(value_float=0.0), hidden)
     attend: Any = _attend if attn_mask is None else _attend_with_bias
     operands = merged if attn_mask is None else [*merged, attn_mask]
-    mixed = attend(*operands, heads=heads, scale=depth**-0.5 if scale is None else scale)
-    return op.Transpose(op.Reshape(mixed, [0, 0, heads, depth]), perm=[0, 2, 1, 3])
+    mixed = attend(*operands, heads=heads, scale=head_dim**-0.5 if scale is None else scale)
+    return op.Transpose(op.Reshape(mixed, [0, 0, heads, head_dim]), perm=[0, 2, 1, 3])
 
 
 def _copy_a_key_over_padding(keys: Any, mask: Any) -> tuple[Any, Any]:
