@@ -36,7 +36,7 @@ def translate_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The exporter's translation of `scaled_dot_product_attention`. Its operands are [batch, heads, tokens, head_dim]."""
+    """Translates `scaled_dot_product_attention` for the exporter. Operands are [batch, heads, tokens, head_dim]."""
     heads, head_dim = query.shape[1], query.shape[-1]
     has_heads = len(query.shape) == 4 and isinstance(heads, int) and isinstance(head_dim, int)
     is_usual = has_heads and query.shape == key.shape == value.shape
