@@ -189,6 +189,11 @@ def searched(encoder, folder, require=(), max_size=None):
 
 
 def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):
+    """Attention's output is scaled by 0.01, so its errors cost 10^-4 as much as the MLP's, which is worth 6.6 bits.
+
+    Attention's step up from 2.6 bits then gains less than any step of an MLP matrix up to 8.5 bits. So attention gets
+    only what is left when no such step fits. Which of its matrices takes that is a near tie, and is not asserted.
+    """
     model = gguf_models.save(tmp_path, "llama", **WIDE)
     model.model.layers[0].self_attn.o_proj.weight *= 0.01
     model.save_pretrained(tmp_path)
@@ -196,8 +201,13 @@ def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):
     encoder.write(usual := plan_mix(encoder.layout, "Q4_K_M"), tmp_path / "usual.gguf")
     path, variant, smallest = searched(encoder, tmp_path, max_size=usual.nbytes)
     assert smallest < path.stat().st_size <= usual.nbytes and variant.label == "Q4_K_M"
-    assert {types_in(path)[f"blk.0.attn_{role}.weight"] for role in ("q", "k", "v", "output")} <= {"Q2_K", "Q3_K"}
-    assert types_in(path)["blk.0.ffn_up.weight"] in ("Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
+
+    def attention_bytes_above_q2_k(file):
+        matrices = [one for one in gguf.GGUFReader(file).tensors if ".attn_" in one.name and len(one.shape) == 2]
+        return sum(one.n_bytes - one.n_elements * 2.625 / 8 for one in matrices)
+
+    widest_step = 256 * 288 * (8.5 - 6) / 8  # Q5_1 to Q8_0, since ffn_down's rows do not fit Q6_K
+    assert attention_bytes_above_q2_k(path) < widest_step < attention_bytes_above_q2_k(tmp_path / "usual.gguf") / 2
     assert kl_of(encoder)(path)["kl"] < kl_of(encoder)(tmp_path / "usual.gguf")["kl"]
 
 
