@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 PYTHON ?= python3
 WORKFLOWS := $(wildcard .github/workflows/*.yml examples/workflows/*.yml)
 
-.PHONY: demo test test-slow gpu lint lint-workflows
+.PHONY: demo test test-slow test-clients gpu lint lint-workflows
 
 demo: $(VENV)/installed
 	$(BIN)/hfquant convert sentence-transformers/all-MiniLM-L6-v2 -o out --overwrite
@@ -14,6 +14,10 @@ test: $(VENV)/developing
 
 test-slow: $(VENV)/developing
 	$(BIN)/pytest -m slow
+
+# It needs Node.js, and installs transformers.js, sentence-transformers and fastembed.
+test-clients: $(VENV)/developing
+	HFQUANT_TEST_NO_SKIPS=1 $(BIN)/pytest -m slow tests/pipeline/test_onnx_clients.py
 
 gpu: $(VENV)/developing
 	$(BIN)/pytest -m cuda

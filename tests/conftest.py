@@ -22,6 +22,27 @@ from hfquant.report import machine_load, timing
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
+# Where CI has installed every tool, only a test for another kind of machine may be skipped.
+OTHER_MACHINES = ("needs a GPU", "needs the tools of x86 Linux")
+
+
+def fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("HFQUANT_TEST_NO_SKIPS"):
+        _, _, reason = report.longrepr
+        if not reason.endswith(OTHER_MACHINES):
+            report.outcome, report.longrepr = "failed", f"{reason}. HFQUANT_TEST_NO_SKIPS makes that a failure."
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
+
 
 @pytest.fixture(autouse=True, scope="session")
 def brief_timings(tmp_path_factory):

@@ -21,6 +21,19 @@ jobs:
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
 
+  onnx-clients:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.12"}
+      - run: make test-clients
+        env:
+          TORCH_INDEX: https://download.pytorch.org/whl/cpu
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # for sentence-transformers' own environment
+
   other-machines:
     strategy:
       fail-fast: false

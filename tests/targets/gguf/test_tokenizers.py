@@ -57,7 +57,6 @@ def test_the_text_tells_similar_pre_tokenizers_apart(style, wrong, tmp_path):
 
 
 def test_a_tokenizer_model_alone_gives_sentencepiece_s_tokens(tmp_path):
-    pytest.importorskip("google.protobuf")  # transformers reads the file with it
     as_llama = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     proto = gguf_models.sentencepiece_model(model_type="bpe", vocab_size=500, **as_llama)
     gguf_models.build("llama", "llama2", vocab_size=500).save_pretrained(tmp_path)
