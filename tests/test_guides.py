@@ -20,6 +20,8 @@ from markdown_it import MarkdownIt
 from safetensors.numpy import load_file
 
 import hfquant
+from hfquant.architectures import architectures
+from hfquant.report.results import Report
 
 # The loopback Hub serves a tiny model under each real name.
 STAND_INS = {
@@ -93,6 +95,23 @@ def check_add_a_format(names, steps, hub, source):
         levels = bits.reshape(rows, columns, 5) @ 2 ** np.arange(5) - 15
         step = saved[f"{name}_scale"].repeat(32, axis=1)[:, :columns]
         assert np.abs(levels - original[name] / step).max() <= 0.5 and np.abs(levels).max() == 15
+
+
+def check_add_an_architecture(names, steps, hub, source):
+    assert "ministral" not in architectures(), "hfquant now describes the guide's family. Show another one."
+    assert steps[-1].printed.startswith("MinistralForCausalLM runs in the engine")
+    assert 0 < float(steps[-1].printed.split()[-1]) < 0.05  # the bound that docs/models.md gives for int8
+
+
+def check_add_a_target(names, steps, hub, source):
+    """The files hold the source's tensors in float, with the error of 4 bits in each linear layer."""
+    saved, original = load_file("simulated/model.safetensors"), load_file(source("bert") / "model.safetensors")
+    assert "quantization_config" not in json.loads(Path("simulated/config.json").read_text())
+    assert {name: t.shape for name, t in saved.items()} == {name: t.shape for name, t in original.items()}
+    rounded = [name for name in original if name.startswith("encoder.") and name.endswith("dense.weight")]
+    errors = [np.linalg.norm(saved[name] - original[name]) / np.linalg.norm(original[name]) for name in rounded]
+    assert min(errors) > 0 and max(errors) < 0.19  # 16 levels leave 0.10 of a normal weight, and 8 leave 0.19
+    assert Report.read(Path("simulated")).figures["cosine"] < 1
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)

@@ -3,7 +3,7 @@
     a first line of `# PATH.EXT`   is saved as that file
     sh                             runs, a command to a line; one that should fail ends in `# exits with N`
     python                         runs, and its names stay for the next
-    diff                           edits a copy of hfquant's source, which later commands then run
+    diff                           edits a copy of the checkout, which later commands then run
     text                           is what the block before it printed; record_guides.py writes it
 
 Any other kind of block is an error, so a guide cannot show something that was never run.
@@ -82,7 +82,8 @@ class Reader:
             done = self.in_process(*words[1:], code=status)
             out, err = done.out, done.err
         else:  # with -m, a copy of the package in this folder comes before the installed one
-            script = f'hfquant() {{ {shlex.quote(sys.executable)} -m hfquant "$@"; }}\n{line}'
+            python = shlex.quote(sys.executable)
+            script = f'python() {{ command {python} "$@"; }}\nhfquant() {{ python -m hfquant "$@"; }}\n{line}'
             environment = os.environ | self.environment
             done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
             assert done.returncode == status, f"{line}\n{done.stderr}"
@@ -105,7 +106,7 @@ class Reader:
 
     def editable(self, name):
         if name.startswith("hfquant/") and not Path("hfquant").exists():
-            for folder in ("hfquant", "recipes", "model_cards"):
+            for folder in ("hfquant", "recipes", "model_cards", "tests/helpers"):
                 shutil.copytree(ROOT / folder, folder)
             self.in_process = None
         return Path(name)
