@@ -60,6 +60,7 @@ class FrontMatter:
     def comments(self) -> list[str]:
         gaps, position = [], 0
         for token in yaml.scan(self.text):
+            assert token.start_mark and token.end_mark
             gaps.append(self.text[position : token.start_mark.index])
             position = max(position, token.end_mark.index)
         return re.findall("#.*", "\n".join(gaps))
