@@ -120,6 +120,8 @@ static void check_rotated_formats(int set) {
         REPEAT(60, check_rotated(set, format, between(1, 75), between(1, 270), between(1, rand() % 2 ? 4 : 75)));
         /* Rows of whole groups and whole strips are read in place, up to the tensor's last byte. */
         REPEAT(format >= PQ ? 30 : 10, check_rotated(set, format, 32 * between(1, 3), 64 * between(1, 10), between(1, rand() % 2 ? 2 : 14)));
+        /* A few tokens read a strip straight through, so rows of any number of groups end anywhere in a vector. */
+        REPEAT(8, check_rotated(set, format, between(32, 70), 64 * between(11, 35), between(1, 2)));
         /* Many strips for each thread, many tasks, and more tokens than one block in L2. */
         REPEAT(1, check_rotated(set, format, between(3900, 4000), between(1, 140), between(1, 20)));
         REPEAT(1, check_rotated(set, format, between(385, 420), between(1, 140), between(257, 300)));

@@ -1,5 +1,5 @@
 /* The ops for Arm NEON with the dot product, which multiplies signed bytes and so needs no bias on the weights.
- * ops/rotated_tiles.h describes the integer primitives. */
+ * ops/rotated_*.h describe the integer primitives. */
 #if defined(__aarch64__)
 #include "neon.h"
 
@@ -11,20 +11,25 @@ INLINE Words add_dots(Words sums, Words weights, Words codes) {
 
 INLINE Words add_sums(Words a, Words b) { return a + b; }
 INLINE Words widen_sums(Words sums) { return sums; }
-INLINE void order_for_tiles(Words group[4]) {}
-INLINE Words sum_each(const Words v[4]) { return vpaddq_u32(vpaddq_u32(v[0], v[1]), vpaddq_u32(v[2], v[3])); }
+INLINE void order_for_tiles(Words *group) {}
 
-INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const uint8_t *high_grid, Words group[4]) {
-    UNROLL for (int i = 0; i < 2; i++) {
-        const uint8x16_t bytes = vld1q_u8(codes + 16 * i);
-        group[i] = (Words)vqtbl1q_u8(vld1q_u8(low_grid), vandq_u8(bytes, vdupq_n_u8(15)));
-        group[i + 2] = (Words)vqtbl1q_u8(vld1q_u8(high_grid), vshrq_n_u8(bytes, 4));
-    }
+INLINE Words sum_runs(const Words v[8]) {
+    return vpaddq_u32(vpaddq_u32(v[0] + v[1], v[2] + v[3]), vpaddq_u32(v[4] + v[5], v[6] + v[7]));
+}
+
+INLINE void transpose_runs(Words v[8]) {
+    Floats halves[2][4];
+    UNROLL for (int i = 0; i < 8; i++) halves[i % 2][i / 2] = (Floats)v[i];
+    transpose(halves[0]), transpose(halves[1]);
+    UNROLL for (int i = 0; i < 8; i++) v[i] = (Words)halves[i / 4][i % 4];
 }
 
 INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
     return (Words)vqtbl1q_u8(vld1q_u8(grid), (uint8x16_t)(nibbles & 0x0F0F0F0F));
 }
+
+INLINE Words load_run(const uint8_t *run, size_t apart) { return (Words)vld1q_u8(run); }
+INLINE Words look_up_run(const uint8_t *a, const uint8_t *b, Words nibbles) { return look_up_bytes(a, nibbles); }
 
 INLINE Words choose_bytes(Words selectors, Words if_set, Words if_clear) {
     return (Words)vbslq_u8(vcltzq_s8((int8x16_t)selectors), (uint8x16_t)if_set, (uint8x16_t)if_clear);

@@ -60,7 +60,7 @@ INLINE Floats rotate_group(const Matrix *w, const float *x, int64_t k, Floats *s
     return peaks;
 }
 
-typedef enum { LARGEST, SUM, CODE_SUM } Reduction;
+typedef enum { LARGEST, SUM, CODE_SUM, WIDE_SUM } Reduction; /* the last two add as add_sums does, and in 32 bits */
 
 /* Lane i of the result reduces the lanes of v[i]. Each step folds two vectors into the halves of one, so this takes a
  * quarter of the shuffles of reducing them one by one. */
@@ -71,7 +71,8 @@ INLINE Floats reduce_each(const Floats vectors[WIDTH], Reduction kind) {
         const Integers low = (lane_numbers() & span) == 0;
         UNROLL for (int i = 0; i < span; i++) {
             const Floats a = choose(low, v[i], v[i + span]), b = swap_lanes(choose(low, v[i + span], v[i]), span);
-            v[i] = kind == LARGEST ? maximum(a, b) : kind == SUM ? a + b : (Floats)add_sums((Words)a, (Words)b);
+            v[i] = kind == LARGEST ? maximum(a, b) : kind == SUM ? a + b
+                   : (Floats)(kind == CODE_SUM ? add_sums((Words)a, (Words)b) : (Words)a + (Words)b);
         }
     }
     return v[0];
@@ -107,7 +108,7 @@ INLINE void order_for_trellis(Words codes[PARTS]) {
     memcpy(codes, pairs, GROUP);
 }
 
-/* Stores a group's codes, and returns the lanes of its `start`. */
+/* Stores a group's codes, and returns the lanes of its `start`, widened if it will be added to widened sums. */
 INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, Order order, TokenGroup *group) {
     Words codes[PARTS];
     UNROLL for (int i = 0; i < PARTS; i++)
@@ -115,7 +116,7 @@ INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, Order order,
     if (order == FOR_TILES) order_for_tiles(codes);
     if (order == FOR_TRELLIS) order_for_trellis(codes);
     memcpy(group->codes, codes, GROUP);
-    return bias_correction(codes);
+    return order == BY_COLUMN ? widen_sums(bias_correction(codes)) : bias_correction(codes);
 }
 
 /* Rounds one token, WIDTH groups at a time, so that one vector holds all their gains. A NaN or an infinity reaches the
@@ -135,7 +136,8 @@ INLINE void round_token(const Matrix *w, const float *x, Order order, TokenGroup
         const Floats gains = gains_within_limits(values, peaks, count), steps = 1 / gains;
         for (int g = 0; g < count; g++)
             corrections[g] = (Floats)store_codes(values[g], gains[g], order, group + g * PANEL);
-        const Words starts = (Words)reduce_each(corrections, CODE_SUM);
+        const Words starts = (Words)(order == BY_COLUMN ? reduce_each(corrections, WIDE_SUM)
+                                                        : reduce_each(corrections, CODE_SUM));
         for (int g = 0; g < count; g++) group[g * PANEL].step = steps[g], group[g * PANEL].start = starts[g];
     }
     groups->shift = sum_lanes(shift);

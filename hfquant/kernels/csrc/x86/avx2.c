@@ -1,5 +1,5 @@
 /* The ops for AVX2, which has no dot product of bytes. Its sums are pairs of 16 bits, which may wrap on the way and end
- * exact: ops/rounding.h says why. ops/rotated_tiles.h describes the integer primitives. */
+ * exact: ops/rounding.h says why. ops/rotated_*.h describe the integer primitives. */
 #if defined(__x86_64__)
 #include "avx2.h"
 

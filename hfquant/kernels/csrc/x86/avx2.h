@@ -70,16 +70,17 @@ INLINE void transpose(Floats v[WIDTH]) {
     }
 }
 
-INLINE Words sum_each(const Words vectors[8]) {
-    __m256i fours[2];
-    UNROLL for (int i = 0; i < 2; i++) {
-        const Words *v = vectors + 4 * i;
-        fours[i] = _mm256_hadd_epi32(_mm256_hadd_epi32((__m256i)v[0], (__m256i)v[1]),
-                                     _mm256_hadd_epi32((__m256i)v[2], (__m256i)v[3]));
-    }
-    return (Words)_mm256_blend_epi32(fours[0], fours[1], 0xF0) +
-           (Words)_mm256_permute2x128_si256(fours[0], fours[1], 0x21);
+INLINE Words add_neighbours(Words a, Words b) {
+    return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88) + (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xDD);
 }
+
+INLINE Words sum_runs(const Words v[8]) {
+    const __m256i low = (__m256i)add_neighbours(add_neighbours(v[0], v[1]), add_neighbours(v[2], v[3]));
+    const __m256i high = (__m256i)add_neighbours(add_neighbours(v[4], v[5]), add_neighbours(v[6], v[7]));
+    return (Words)_mm256_blend_epi32(low, high, 0xF0) + (Words)_mm256_permute2x128_si256(low, high, 0x21);
+}
+
+INLINE void transpose_runs(Words v[8]) { transpose((Floats *)v); }
 
 /* A grid of 16 levels fits a register, so one byte shuffle decodes a run. */
 INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
@@ -87,10 +88,8 @@ INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
     return (Words)_mm256_shuffle_epi8(levels, (__m256i)(nibbles & 0x0F0F0F0F));
 }
 
-INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const uint8_t *high_grid, Words group[2]) {
-    const Words bytes = (Words)_mm256_loadu_si256((const __m256i *)codes);
-    group[0] = look_up_bytes(low_grid, bytes), group[1] = look_up_bytes(high_grid, bytes >> 4);
-}
+INLINE Words load_run(const uint8_t *run, size_t apart) { return (Words)_mm256_loadu_si256((const __m256i *)run); }
+INLINE Words look_up_run(const uint8_t *a, const uint8_t *b, Words nibbles) { return look_up_bytes(a, nibbles); }
 
 INLINE Words gather_bytes(const uint8_t *const addresses[2], Words places) {
     const __m256i bytes = _mm256_loadu2_m128i((const __m128i *)addresses[1], (const __m128i *)addresses[0]);

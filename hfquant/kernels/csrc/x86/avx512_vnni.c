@@ -1,4 +1,4 @@
-/* The ops for AVX-512 VNNI. ops/rotated_tiles.h describes the integer primitives. */
+/* The ops for AVX-512 VNNI. ops/rotated_*.h describe the integer primitives. */
 #if defined(__x86_64__)
 #include "avx512.h"
 
@@ -12,34 +12,49 @@ INLINE Words add_dots(Words sums, Words unsigned_bytes, Words signed_bytes) {
 
 INLINE Words add_sums(Words a, Words b) { return a + b; }
 INLINE Words widen_sums(Words sums) { return sums; }
-INLINE void order_for_tiles(Words group[1]) {}
+INLINE void order_for_tiles(Words *group) {}
 
-/* Adds neighbouring lanes of two vectors. Any part of a run's dot product fits 16 bits, so packing loses nothing. */
-INLINE __m512i add_neighbours(__m512i a, __m512i b) {
-    return _mm512_madd_epi16(_mm512_packs_epi32(a, b), _mm512_set1_epi16(1));
+INLINE Words add_neighbours(Words a, Words b) {
+    return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0x88) + (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0xDD);
 }
 
-INLINE __m512i add_quarters(__m512i a, __m512i b) {
-    return _mm512_add_epi32(_mm512_shuffle_i32x4(a, b, 0x88), _mm512_shuffle_i32x4(a, b, 0xDD));
+/* Each of a and b has a word from both halves of eight runs. Its quarters are the even runs' first halves, their second
+ * halves, and the same for the odd runs. Returns the words of one half of all 16 runs, in order. */
+INLINE Words halves_of_runs(Words a, Words b, uint32_t half) {
+    const Words places = {0, 8, 1, 9, 2, 10, 3, 11, 16, 24, 17, 25, 18, 26, 19, 27};
+    return (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(places + 4 * half), (__m512i)b);
 }
 
-INLINE Words sum_each(const Words vectors[16]) {
-    __m512i fours[4];
-    UNROLL for (int i = 0; i < 4; i++) {
-        const Words *v = vectors + 4 * i;
-        fours[i] = add_neighbours(add_neighbours((__m512i)v[0], (__m512i)v[1]),
-                                  add_neighbours((__m512i)v[2], (__m512i)v[3]));
+INLINE Words sum_runs(const Words v[8]) {
+    const Words low = add_neighbours(add_neighbours(v[0], v[1]), add_neighbours(v[2], v[3]));
+    const Words high = add_neighbours(add_neighbours(v[4], v[5]), add_neighbours(v[6], v[7]));
+    return halves_of_runs(low, high, 0) + halves_of_runs(low, high, 1);
+}
+
+INLINE void transpose_runs(Words v[8]) {
+    Floats pairs[8], fours[8];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm512_unpacklo_ps((Floats)v[i], (Floats)v[i + 1]);
+        pairs[i + 1] = _mm512_unpackhi_ps((Floats)v[i], (Floats)v[i + 1]);
     }
-    return (Words)add_quarters(add_quarters(fours[0], fours[1]), add_quarters(fours[2], fours[3]));
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        const int from = (i & 4) + (i & 2) / 2;
+        fours[i] = _mm512_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        fours[i + 1] = _mm512_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
+    }
+    UNROLL for (int i = 0; i < 8; i++) v[i] = halves_of_runs((Words)fours[i % 4], (Words)fours[i % 4 + 4], i / 4);
 }
 
-/* The 32 bytes go to both halves of a vector, which then look up their low and their high nibbles. */
-INLINE void look_up_int4(const uint8_t *codes, const uint8_t *low_grid, const uint8_t *high_grid, Words group[1]) {
-    const Words bytes = (Words)_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)codes));
-    const Words nibbles = bytes >> (Words){0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4} & 0x0F0F0F0F;
-    __m512i grids = _mm512_broadcast_i32x4(_mm_load_si128((const __m128i *)low_grid));
-    grids = _mm512_mask_broadcast_i32x4(grids, 0xFF00, _mm_load_si128((const __m128i *)high_grid));
-    group[0] = (Words)_mm512_shuffle_epi8(grids, (__m512i)nibbles);
+INLINE Words load_run(const uint8_t *run, size_t apart) {
+    if (__builtin_constant_p(apart) && apart == 32) return (Words)_mm512_loadu_si512(run);
+    const __m512i first = _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)run));
+    return (Words)_mm512_inserti64x4(first, _mm256_loadu_si256((const __m256i *)(run + apart)), 1);
+}
+
+INLINE Words look_up_run(const uint8_t *a, const uint8_t *b, Words nibbles) {
+    __m512i grids = _mm512_broadcast_i32x4(_mm_load_si128((const __m128i *)a));
+    grids = _mm512_mask_broadcast_i32x4(grids, 0xFF00, _mm_load_si128((const __m128i *)b));
+    return (Words)_mm512_shuffle_epi8(grids, (__m512i)(nibbles & 0x0F0F0F0F));
 }
 
 INLINE Words look_up_bytes(const uint8_t *grid, Words nibbles) {
