@@ -40,6 +40,7 @@ from hfquant.errors import CheckpointError, HfquantError, InputError, Requiremen
 if TYPE_CHECKING:
     from hfquant.checkpoint.single_file import restore, save
     from hfquant.codec import EmbeddingCodec
+    from hfquant.engine.attach import set_kv_cache_bits
     from hfquant.engine.explanation import explain
     from hfquant.loader.config import HfquantConfig
     from hfquant.loader.pretrained import from_pretrained
@@ -68,6 +69,7 @@ __all__ = [
     "quantize",
     "restore",
     "save",
+    "set_kv_cache_bits",
 ]
 
 _HOMES = {
@@ -83,6 +85,7 @@ _HOMES = {
     "quantize": "pipeline.in_memory",
     "restore": "checkpoint.single_file",
     "save": "checkpoint.single_file",
+    "set_kv_cache_bits": "engine.attach",
 }
 
 

@@ -8,10 +8,14 @@ A block computes the following, where each name is a role, and a role that the f
 
 `qkv` stands for query, key and value as one matrix, with their rows in that order, and `gate_up` for gate and up. So
 the roles alone tell what is fused, and what feeds what.
+
+In a mixture, the MLP is the sum of the `experts` that the `router` chooses for h, each times its weight, plus any
+shared expert: sigmoid(shared_weight(h)) * shared_down(activation(shared_gate(h)) * shared_up(h)).
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal
 
 Role = Literal[
@@ -34,6 +38,13 @@ Role = Literal[
     "up",
     "gate_up",
     "down",
+    "router",
+    "experts",
+    "shared_gate",
+    "shared_up",
+    "shared_gate_up",
+    "shared_down",
+    "shared_weight",
     "mlp_output_norm",
     "mlp_sum_norm",
     "final_norm",
@@ -91,5 +102,7 @@ class Architecture:
     llama_cpp: LlamaCpp | None = None
 
     def modules(self, block: Any, *roles: Role) -> list[Any]:
-        """A block's modules for those of the roles that this family has."""
-        return [block.get_submodule(self.block[role]) for role in roles if role in self.block]
+        """Returns a block's modules for those of the roles that it has. One model's blocks may differ in that."""
+        paths = (self.block[role].split(".") for role in roles if role in self.block)
+        found = (reduce(lambda module, name: getattr(module, name, None), path, block) for path in paths)
+        return [module for module in found if module is not None]

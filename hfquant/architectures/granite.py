@@ -1,13 +1,24 @@
-"""Dense Granite, which is Llama with a multiplier on the embedding, attention's scores, each branch and the logits."""
+"""Granite, dense or a mixture: Llama with multipliers on the embedding, the scores, each branch and the logits."""
 
 from dataclasses import replace
 
 from hfquant.architectures.base import LlamaCpp, Multipliers
-from hfquant.architectures.llama import LLAMA
+from hfquant.architectures.llama import ATTENTION, LLAMA, NORMS
 
 GRANITE = replace(
     LLAMA,
     model_type="granite",
     multipliers=Multipliers("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
     llama_cpp=LlamaCpp("granite", biased="all", interleaved_rope=True),
+)
+GRANITE_MOE = replace(
+    GRANITE,
+    model_type="granitemoe",
+    block={**NORMS, **ATTENTION, "router": "block_sparse_moe.router", "experts": "block_sparse_moe.experts"},
+    llama_cpp=None,
+)
+GRANITE_MOE_SHARED = replace(
+    GRANITE_MOE,
+    model_type="granitemoeshared",
+    block={**GRANITE_MOE.block, "shared_gate_up": "shared_mlp.input_linear", "shared_down": "shared_mlp.output_linear"},
 )

@@ -12,6 +12,8 @@ ATTENTION: Paths = {
 }
 QUERY_KEY_NORMS: Paths = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 MLP: Paths = {"gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj"}
+EXPERTS: Paths = {"router": "mlp.gate", "experts": "mlp.experts"}
+NORMS: Paths = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
 LLAMA = Architecture(
     "llama",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp
-from hfquant.architectures.llama import LLAMA, QUERY_KEY_NORMS
+from hfquant.architectures.base import LlamaCpp, Paths
+from hfquant.architectures.llama import EXPERTS, LLAMA, QUERY_KEY_NORMS
 
 QWEN2 = replace(
     LLAMA,
@@ -12,3 +12,13 @@ QWEN2 = replace(
     llama_cpp=LlamaCpp("qwen2", biased=("query", "key", "value"), derives_head_dim=True),
 )
 QWEN3 = replace(QWEN2, model_type="qwen3", block={**LLAMA.block, **QUERY_KEY_NORMS}, llama_cpp=LlamaCpp("qwen3"))
+
+SHARED_EXPERT: Paths = {
+    "shared_gate": "mlp.shared_expert.gate_proj",
+    "shared_up": "mlp.shared_expert.up_proj",
+    "shared_down": "mlp.shared_expert.down_proj",
+    "shared_weight": "mlp.shared_expert_gate",
+}
+# In both mixtures, a block has either the dense MLP or the experts.
+QWEN2_MOE = replace(QWEN2, model_type="qwen2_moe", block={**QWEN2.block, **EXPERTS, **SHARED_EXPERT}, llama_cpp=None)
+QWEN3_MOE = replace(QWEN3, model_type="qwen3_moe", block={**QWEN3.block, **EXPERTS}, window="always", llama_cpp=None)

@@ -9,6 +9,6 @@ A call passes through these modules, in order:
     understanding  checks that the model is as transformers builds it, and that nothing in it is patched or hooked
     snapshot       notices, at every call, whether the model has changed since that check
     families/      for each kind of model, its layers as ops
-    cache          the KV cache, inside transformers' DynamicCache
+    cache          the KV cache, inside transformers' DynamicCache; `kv_store` is its memory
     graph          collects ops; `passes` orders them and plans their buffers; `program` runs them
 """

@@ -13,8 +13,11 @@ from transformers import GenerationMixin, PreTrainedModel
 from hfquant.engine.families import runner_class_for
 from hfquant.engine.forward import EngineForward, StandIn
 from hfquant.engine.generate import EngineGenerate
+from hfquant.engine.kv_store import NUMBER_TYPES
+from hfquant.engine.runner import KV_CACHE_BITS
 from hfquant.engine.snapshot import settings_of
 from hfquant.engine.suppression import EngineProcessors
+from hfquant.errors import InputError
 
 
 def attach_engine(model: nn.Module) -> None:
@@ -30,6 +33,20 @@ def attach_engine(model: nn.Module) -> None:
                 stand_in = EngineProcessors if module.config.is_encoder_decoder else EngineGenerate
                 vars(module).setdefault(stand_in.method, stand_in(module))
             vars(module).update({stand_in.method: stand_in(module) for stand_in in (Replicate, Reduce)})
+
+
+def set_kv_cache_bits(model: nn.Module, bits: int) -> None:
+    """Sets the precision in which the engine keeps a model's keys and values. A cache in use is converted.
+
+    Args:
+        model: A quantized model, or a module that holds one.
+        bits: 16, which is the default, 8 for half the memory, or 32 for floats.
+    """
+    if type(bits) is not int or bits not in NUMBER_TYPES:
+        raise InputError(f"The KV cache can have 8, 16 or 32 bits, and not {bits!r}.")
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            setattr(module, KV_CACHE_BITS, bits)
 
 
 def detach_engine(model: nn.Module) -> None:

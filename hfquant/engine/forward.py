@@ -95,6 +95,12 @@ class EngineForward(StandIn):
         for flag in understanding.OUTPUT_FLAGS:
             if arguments.pop(flag, None) or getattr(config, flag, False):
                 raise UnsupportedError(f"{flag} is set")
+        if config.output_hidden_states and kwargs.get("output_hidden_states", True) is None:  # families differ in this
+            raise UnsupportedError("output_hidden_states is None in the call, and set in the config")
+        if "output_hidden_states" not in verdict.arguments and arguments.pop(
+            "output_hidden_states", config.output_hidden_states
+        ):
+            raise UnsupportedError("output_hidden_states is set")
         return_dict = arguments.pop("return_dict", getattr(config, "return_dict", True))
         if unknown := arguments.keys() - verdict.arguments:
             raise UnsupportedError(f"it does not take the argument {min(unknown)}")

@@ -1,7 +1,7 @@
 """Collects a model's ops. A family calls these methods in the order of the model's own `forward`."""
 
 from ctypes import Structure, pointer
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,35 @@ from hfquant.kernels.cpu.matrix import ROTATED, STATIC, CMatrix
 UNLIMITED = 1 << 40  # an attention span, in positions, that no sequence reaches
 
 
-@dataclass(frozen=True)
-class KVCacheLayer:
+class KVShape(NamedTuple):
+    """How a layer's keys and values are kept. A causal `window` counts the query itself."""
+
+    kv_heads: int
+    head_dim: int
+    bits: int = 32  # floats, or integers of 16 or 8 bits
+    window: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def words(self) -> int:
+        """The 32-bit words that one head of a key or a value takes: its step, and its padded numbers."""
+        return 1 + ceil_div(self.head_dim, ops.KEY_BLOCK) * ops.KEY_BLOCK * self.bits // 32
+
+
+class KVCacheLayer(NamedTuple):
     """One layer of a KV cache, with the mask of its keys: all that attention reads besides the queries."""
 
     cache: Value
     mask: Value
     layer: int
-    kv_heads: int
-    head_dim: int
+    shape: KVShape
 
     def to_c(self) -> ops.KVCacheLayer:
-        return ops.KVCacheLayer(self.cache.slot, self.mask.slot, self.layer, self.kv_heads, self.head_dim)
+        shape = self.shape
+        return ops.KVCacheLayer(self.cache.slot, self.mask.slot, self.layer, shape.kv_heads, shape.head_dim, shape.bits)
 
 
 class Graph:
@@ -38,6 +55,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.aliases: dict[Value, Value] = {}  # a value that lives in an input's memory, and that input
         self.tensors: list[Tensor] = []  # kept alive, because the ops point into them
+        self.hidden_states: list[Value] = []  # what `output_hidden_states` returns, in order
         self._roundings: dict[tuple[Value | int, ...], Value] = {}
 
     # ---- Values ----
@@ -65,6 +83,11 @@ class Graph:
         operands = tuple(filter(None, reads))
         self.nodes.append(Node(kind, arguments, operands, y, may_overwrite if same_shape else None, also_writes))
         return y
+
+    def record(self, x: Value) -> Value:
+        """Makes x the next of the hidden states, and returns it."""
+        self.hidden_states.append(x)
+        return x
 
     def address(self, tensor: Tensor | None, count: int) -> int | None:
         """Returns the address of a float parameter of `count` values, and keeps the parameter alive."""
@@ -202,24 +225,21 @@ class Graph:
         y = self.new_value(x)
         return self.add("rope", ops.Rope(x.slot, angles.slot, y.slot, head_dim), y, x, angles, may_overwrite=x)
 
-    def store_kv(
-        self, keys: Value, values: Value, mask: Value, head_dim: int, cache: Value | None = None, layer: int = 0
-    ) -> KVCacheLayer:
-        """Appends keys and values to a layer of the input `cache`, or without one, keeps them for this call only.
+    def store_kv(self, keys: Value, values: Value, mask: Value, head_dim: int, bits: int = 32) -> KVCacheLayer:
+        """Keeps keys and values for this call only. `mask` is an input of [batch, keys]."""
+        shape = KVShape(keys.width // head_dim, head_dim, bits)
+        buffer = self.new_value(keys, 2 * shape.kv_heads * shape.words, block=ops.KEY_BLOCK)
+        return self._store_kv(keys, values, KVCacheLayer(buffer, mask, 0, shape))
 
-        `mask` is an input of [batch, all the keys so far].
-        """
-        _require_shape(keys, values)
-        if keys.width % head_dim:
-            raise UnsupportedError("its keys do not divide into heads")
-        kv_heads = keys.width // head_dim
-        if cache is None:
-            padded_dim = ceil_div(head_dim, ops.KEY_BLOCK) * ops.KEY_BLOCK
-            buffer = self.new_value(keys, 2 * kv_heads * padded_dim, block=ops.KEY_BLOCK)
-            kv = KVCacheLayer(buffer, mask, 0, kv_heads, head_dim)
-        else:
-            kv = KVCacheLayer(self.new_value(cache), mask, layer, kv_heads, head_dim)
-            self.aliases[kv.cache] = cache
+    def append_kv(self, keys: Value, values: Value, kv: KVCacheLayer) -> KVCacheLayer:
+        """Appends keys and values to a layer of a cache that is an input. Its mask counts all the keys so far."""
+        appended = kv._replace(cache=self.new_value(kv.cache))  # a value of its own, for attention to wait for
+        self.aliases[appended.cache] = kv.cache
+        return self._store_kv(keys, values, appended)
+
+    def _store_kv(self, keys: Value, values: Value, kv: KVCacheLayer) -> KVCacheLayer:
+        if not keys.width == values.width == kv.shape.width:
+            raise UnsupportedError("its keys do not fit its heads")
         self.add("store_kv", ops.StoreKV(kv.to_c(), keys.slot, values.slot), kv.cache, keys, values)
         return kv
 
@@ -233,17 +253,20 @@ class Graph:
         after: int = UNLIMITED,
         bias: Value | None = None,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
         eager: bool = False,
     ) -> Value:
         """Adds attention to the unmasked keys from `before` positions back to `after` ahead. `after=0` is causal.
 
         `bias` is a float input of [heads, 2 * keys - 1], by relative position. `eager` says which of transformers'
         implementations to follow for a query that sees no key: eager averages the values, and sdpa gives zeros.
+        `sinks` is each head's score for one more key, whose value is zero.
         """
-        if queries.width % (kv.kv_heads * kv.head_dim) or not scale > 0:
+        if queries.width % kv.shape.width or not scale > 0:
             raise UnsupportedError("its queries do not fit its keys")
         y = self.new_value(queries)
-        arguments = ops.Attention(kv.to_c(), queries.slot, y.slot, slot_of(bias), before, after, eager, scale, softcap)
+        operands = self.address(sinks, queries.width // kv.shape.head_dim), queries.slot, y.slot, slot_of(bias)
+        arguments = ops.Attention(kv.to_c(), *operands, before, after, eager, scale, softcap)
         return self.add("attention", arguments, y, queries, kv.cache, bias)
 
 

@@ -7,13 +7,14 @@ from hfquant.kernels.cpu.matrix import CMatrix
 
 KINDS = (
     *("lookup", "round_tokens", "rotated_product", "float_product", "elementwise", "norm", "take_tokens"),
-    *("angles", "rope", "store_kv", "attention"),
+    *("angles", "rope", "store_kv", "attention", "route", "routed_product", "mix_experts"),
     *("round_static", "static_product", "patches", "batch_norm", "max_pool", "average_pool"),
 )
 NONE = -1  # for an operand that is left out
 PANEL, KEY_BLOCK, GROUP = 12, 16, 64
 TOKEN_GROUP_WORDS = 19  # sizeof(TokenGroup) / 4
 TOKENS, PIXELS, PLANES = range(3)  # what `round_static` reads
+UNGATED, GATE_THEN_UP, CLAMPED_SWIGLU = range(3)  # how an expert's first product becomes its hidden state
 READERS = 2
 
 
@@ -63,7 +64,7 @@ class Rope(Structure):
 
 
 class KVCacheLayer(Structure):
-    _fields_ = _fields((c_int64, "cache mask layer kv_heads head_dim"))
+    _fields_ = _fields((c_int64, "cache mask layer kv_heads head_dim bits"))
 
 
 class StoreKV(Structure):
@@ -72,8 +73,25 @@ class StoreKV(Structure):
 
 class Attention(Structure):
     _fields_ = _fields(
-        (KVCacheLayer, "kv"), (c_int64, "queries y bias before after averages_unseen"), (c_float, "scale softcap")
+        (KVCacheLayer, "kv"),
+        (c_void_p, "sinks"),
+        (c_int64, "queries y bias before after averages_unseen"),
+        (c_float, "scale softcap"),
     )
+
+
+class Route(Structure):
+    _fields_ = _fields((c_int64, "logits chosen weights top_k renormalizes"))
+
+
+class RoutedProduct(Structure):
+    _fields_ = _fields(
+        (MatrixPointer, "w"), (c_int64, "x chosen y experts top_k gating activation"), (c_float, "alpha limit")
+    )
+
+
+class MixExperts(Structure):
+    _fields_ = _fields((c_int64, "outputs weights shared shared_gate y"))
 
 
 class Window(Structure):

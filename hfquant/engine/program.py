@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from ctypes import Structure, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,7 @@ class Program:
             raise UnsupportedError("the C kernels are not in use")
         self.graph, self.outputs, self.backend = graph, outputs, backend
         self.arenas: list[Tensor] = []  # idle arenas, kept because a fresh one is slow to fault in
+        self.recorders: dict[frozenset[int], Program] = {}  # the same program with some hidden states as outputs too
 
         external = {value: home for home, value in enumerate([*(i.value for i in graph.inputs), *outputs.values()])}
         assert len(external) == len(graph.inputs) + len(outputs), "an output is an input, or is listed twice"
@@ -80,6 +81,25 @@ class Program:
             addresses.append(y.data_ptr())
         self._run(_address(extents), _address(addresses))
         return results
+
+    def recording(self, wanted: Any, /, **given: Tensor | Sizes) -> dict[str, Any]:
+        """Runs the program, and adds the `hidden_states` that are `wanted`, a value of `output_hidden_states`.
+
+        As in transformers, that is a flag, an index or a list of indices, and the states left out are None.
+        """
+        if not wanted:
+            return self(**given)
+        states, count = self.graph.hidden_states, len(self.graph.hidden_states)
+        indices = range(count) if wanted is True else [wanted] if isinstance(wanted, int) else wanted
+        chosen = frozenset(index % count for index in indices if -count <= index < count)
+        names = {declared.value: declared.name for declared in self.graph.inputs}
+        names |= {value: name for name, value in self.outputs.items()}
+        added = {f"state {index}": states[index] for index in chosen if states[index] not in names}
+        if chosen not in self.recorders:
+            self.recorders[chosen] = Program(self.graph, self.outputs | added)
+        found = given | self.recorders[chosen](**given)
+        hidden_states = (found[names.get(x, f"state {i}")] if i in chosen else None for i, x in enumerate(states))
+        return {name: found[name] for name in self.outputs} | {"hidden_states": tuple(hidden_states)}
 
     def _run(self, extents: int, addresses: int) -> None:
         library, instruction_set = self.backend

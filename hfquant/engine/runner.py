@@ -14,6 +14,7 @@ from hfquant.engine.program import Sizes
 from hfquant.kernels.base import PLAIN_TENSORS
 
 PROBE_TOKENS = 9
+KV_CACHE_BITS = "kv_cache_bits"  # the attribute in which a model keeps that setting
 
 
 class Runner(ABC):
@@ -29,6 +30,7 @@ class Runner(ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.config = model.config
+        self.kv_bits: int = getattr(model, KV_CACHE_BITS, 16)
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> ModelOutput: ...
@@ -45,6 +47,13 @@ class Runner(ABC):
     def as_tuple(self, result: ModelOutput) -> tuple[Any, ...]:
         """Returns the output as the model gives it with `return_dict=False`."""
         return result.to_tuple()
+
+    def wanted_states(self, output_hidden_states: Any) -> Any:
+        """Returns the hidden states that a call asks for, by its argument or else by the config."""
+        wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        if wanted and getattr(self.config, "tie_last_hidden_states", None) is not None:
+            raise UnsupportedError("config.tie_last_hidden_states is set")
+        return wanted
 
     @property
     def is_eager(self) -> bool:

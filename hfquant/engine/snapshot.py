@@ -40,6 +40,7 @@ _code_of = attrgetter("__code__")
 # Config keys that no op depends on, or that a runner reads afresh at each call. Ordinary use changes them.
 FREE_SETTINGS = {
     *("use_cache", "return_dict", "output_attentions", "_output_attentions", "output_hidden_states"),
+    "output_router_logits",
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "vocab_size", "tie_word_embeddings"),
     *("id2label", "label2id", "problem_type", "task_specific_params", "forced_decoder_ids"),
     *("suppress_tokens", "begin_suppress_tokens", "_attn_implementation_internal"),

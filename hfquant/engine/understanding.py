@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfquant.engine.errors import HookedError, UnsupportedError
-from hfquant.engine.runner import Runner
+from hfquant.engine.runner import KV_CACHE_BITS, Runner
 from hfquant.engine.snapshot import (
     GLOBAL_HOOKS,
     HOOK_TABLES,
@@ -45,7 +45,7 @@ REGISTERED = {  # the names of transformers' own entries. Eager attention has no
     ("mask", "sdpa"): "sdpa_mask",
     ("mask", "eager"): "eager_mask",
 }
-OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
+OUTPUT_FLAGS = ("output_attentions", "output_router_logits")
 PROBES = 4
 TOLERANCE = 0.1  # the last bit of a norm can tip a later rounding, so the paths differ by the quantization's own noise
 
@@ -133,7 +133,7 @@ def require_stock_modules(model: PreTrainedModel) -> set[str]:
                 raise UnsupportedError(f"{name}.{key} has changed".lstrip("."))
         if vars(expected).get("config") is stock[""].config and not _has_settings(module, model.config):
             raise UnsupportedError(f"{name} has a config of its own")
-    return {key for module in stock.values() for key in vars(module)}
+    return {KV_CACHE_BITS, *(key for module in stock.values() for key in vars(module))}
 
 
 def _is_alike(found: Any, stock: Any) -> bool:

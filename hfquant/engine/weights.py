@@ -1,5 +1,7 @@
 """Describes a layer's weights to C without copying them, so that an edit to their values takes effect at once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -7,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from hfquant.engine.errors import UnsupportedError
 from hfquant.formats.rowwise import Rowwise
 from hfquant.kernels.base import Kernel
-from hfquant.kernels.cpu.matrix import FORMATS, CMatrix, describe, describe_float, format_name
+from hfquant.kernels.cpu.matrix import FORMATS, STATIC, CMatrix, describe, describe_float, format_name
 from hfquant.kernels.cpu.native import is_plain
 from hfquant.layers.base import QuantizedLayer
 
@@ -28,7 +30,7 @@ def matrix_of(layer: nn.Module, rows: slice = ALL_ROWS) -> CMatrix:
     bias = getattr(layer, "bias", None)
     bias = None if bias is None else in_place(bias)[rows]
     if isinstance(layer, QuantizedLayer):
-        return _quantized_matrix(layer, rows, bias)
+        return _quantized_matrix(layer, "weight", rows, bias)
     weight = in_place(layer.get_parameter("weight"))
     if weight.ndim != 2:
         raise UnsupportedError(f"it has no op for a float {type(layer).__name__}")
@@ -46,8 +48,24 @@ def convolution_matrix(layer: nn.Conv1d | nn.Conv2d) -> CMatrix:
     return describe_float(weight.flatten(1), None if layer.bias is None else in_place(layer.bias, len(weight)))
 
 
-def _quantized_matrix(layer: QuantizedLayer, rows: slice, bias: Tensor | None) -> CMatrix:
-    matrix = layer.matrix()
+def experts_matrix(experts: Any, name: str, parts: int) -> CMatrix:
+    """Describes one of the stacked weights of a mixture, which has `parts` projections fused in each expert."""
+    bias = in_place(getattr(experts, f"{name}_bias")).flatten() if experts.has_bias else None
+    if name in getattr(experts, "encodings", ()):
+        matrix, strip = _quantized_matrix(experts, name, ALL_ROWS, bias), experts.encodings[name].format.strip
+    else:
+        weight, strip = in_place(experts.get_parameter(name)), 1
+        matrix = describe_float(weight[0].T if experts.is_transposed else weight[0], bias)
+        matrix.rows *= len(weight)
+    if matrix.name == STATIC:
+        raise UnsupportedError(f"it has no op for experts in {STATIC}. Quantize them with int8-dynamic")
+    if matrix.rows % (experts.num_experts * parts * strip) or (bias is not None and len(bias) != matrix.rows):
+        raise UnsupportedError(f"its experts' projections do not begin at multiples of {strip} rows")
+    return matrix
+
+
+def _quantized_matrix(layer: QuantizedLayer, name: str, rows: slice, bias: Tensor | None) -> CMatrix:
+    matrix = layer.matrix(name)
     format = matrix.format
     rounds_as_a_gpu = isinstance(format, Rowwise) and not getattr(format, "weight_only", False)
     if format_name(format) not in FORMATS or (rounds_as_a_gpu and not isinstance(layer, nn.Embedding)):

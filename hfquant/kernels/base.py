@@ -51,6 +51,13 @@ class Kernel:
         y = torch.cat([inputs @ chunk.decode().T for chunk in self.matrix.chunks()], -1)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
+    def routed_linear(self, x: Tensor, chosen: Tensor, experts: int) -> Tensor | None:
+        """Multiplies each of [tokens, columns] by its `chosen` [tokens, top_k] of the stacked experts.
+
+        The result is [tokens * top_k, rows / experts]. None means that the caller must loop over the experts.
+        """
+        return None
+
     def convolve(self, x: Tensor, down: Window, across: Window) -> Tensor | None:
         """Convolves NCHW images directly. None means that the caller must gather patches (im2col) for `linear`."""
         return None

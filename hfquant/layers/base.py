@@ -44,11 +44,12 @@ class QuantizedLayer(nn.Module):
     its float class.
     """
 
+    replaces_forward = False  # whether this class's `forward` comes before even a model's own subclass's
     float_class: type[nn.Module]
     encodings: dict[str, Encoding]
     _operator_arguments: dict[str, tuple[str, int, int, tuple[str, ...]]]  # constants that torch.compile can read
-    # The cached kernel, under its parameters' addresses. It changes in place, since the engine watches attributes.
-    _bound: dict[tuple[int, ...], Kernel]
+    # Each weight's cached kernel, with the parameters' addresses. It changes in place: the engine watches attributes.
+    _bound: dict[str, tuple[tuple[int, ...], Kernel]]
 
     def hold(self, name: str, encoding: Encoding, parts: dict[str, nn.Parameter]) -> None:
         """Replaces the weight `name` with these quantized parts."""
@@ -123,20 +124,20 @@ class QuantizedLayer(nn.Module):
         format_json, rows, columns, names = self._operator_arguments[name]
         return format_json, rows, columns, [getattr(self, part) for part in names]
 
-    def kernel(self) -> Kernel:
-        """Returns the kernel for `weight`, which is cached until one of the parameters moves to another address.
+    def kernel(self, name: str = "weight") -> Kernel:
+        """Returns the kernel for a weight, which is cached until one of the parameters moves to another address.
 
         The cached kernel keeps its tensors alive, so a new tensor can never reuse an address and pass for the old one.
         """
         addresses = tuple([tensor.data_ptr() for tensor in self._parameters.values() if tensor is not None])
-        if kernel := self._bound.get(addresses):
-            return kernel
+        if (bound := self._bound.get(name)) and bound[0] == addresses:
+            return bound[1]
         bias = getattr(self, "bias", None)
-        kernel = kernels.bind(self.matrix(), bias)
+        kernel = kernels.bind(self.matrix(name), bias)
         keep = not (kernel.holds_copies or self.is_offloaded) and bias is self._parameters.get("bias")
-        self._bound.clear()
+        self._bound.pop(name, None)
         if keep and addresses:  # DataParallel's replicas share this cache, and hold their tensors as plain attributes
-            self._bound[addresses] = kernel
+            self._bound[name] = addresses, kernel
         return kernel
 
     def __getattr__(self, name: str) -> Any:
@@ -241,7 +242,7 @@ def quantized_class(float_class: type[nn.Module], behaviour: type[QuantizedLayer
     accelerate select modules by name.
     """
     bases: tuple[type, ...]
-    if behaviour is QuantizedLayer:
+    if behaviour is QuantizedLayer or behaviour.replaces_forward:
         bases = (behaviour, float_class)
     else:
         bases = (behaviour,) if issubclass(behaviour, float_class) else (float_class, behaviour)

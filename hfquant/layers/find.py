@@ -62,9 +62,10 @@ def classify(module: nn.Module, name: str, parameter: Tensor) -> tuple[Kind, Axe
     if name.startswith("weight_") and isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return "recurrent", "out_in"
     if parameter.ndim == 3 and len(parameter) == getattr(module, "num_experts", None):
-        # Without `is_transposed`, assume [in, out]. That is right for experts that are multiplied by bmm, and any
-        # other use decodes the whole tensor, which gives the right values under either layout.
-        return "experts", "in_out" if getattr(module, "is_transposed", True) else "out_in"
+        # Unless the module says otherwise, assume [in, out]. That is right for experts that are multiplied by bmm, and
+        # any other use decodes the whole tensor, which gives the right values under either layout.
+        sizes = getattr(module, "output_size", None), getattr(module, "input_size", None)
+        return "experts", "in_out" if getattr(module, "is_transposed", parameter.shape[1:] != sizes) else "out_in"
     return "no quantized form of this layer" if name == "weight" else "not the weight of a layer"
 
 

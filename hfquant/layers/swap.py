@@ -12,6 +12,7 @@ from hfquant.formats import Parts
 from hfquant.layers.base import QuantizedLayer, quantized_class
 from hfquant.layers.convolution import QuantizedConv1d, QuantizedConv2d
 from hfquant.layers.embedding import QuantizedEmbedding
+from hfquant.layers.experts import QuantizedExperts, has_standard_experts
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.layers.linear import QuantizedConv1D, QuantizedLinear
 from hfquant.layers.recurrent import QuantizedRecurrent
@@ -39,7 +40,8 @@ def install(model: nn.Module, names: list[str], encoding: Encoding, parts: Parts
         if not shared:
             shared = _parameters(encoding, parts, like=getattr(module, attribute))
         if not isinstance(module, QuantizedLayer):
-            behaviour: Any = next((new for old, new in BEHAVIOURS.items() if isinstance(module, old)), QuantizedLayer)
+            default = QuantizedExperts if has_standard_experts(module) else QuantizedLayer
+            behaviour: Any = next((new for old, new in BEHAVIOURS.items() if isinstance(module, old)), default)
             module.__class__ = quantized_class(module.__class__, behaviour)
             _run_experts_one_by_one(module)
         assert isinstance(module, QuantizedLayer)
@@ -57,7 +59,7 @@ def _parameters(encoding: Encoding, parts: Parts | None, like: torch.Tensor) -> 
 
 
 def _run_experts_one_by_one(module: nn.Module) -> None:
-    """Selects transformers' loop over the chosen experts. Its grouped matmuls would decode them all on every call."""
+    """Selects transformers' loop as the experts' fallback. Its grouped matmuls would decode them all on every call."""
     if hasattr(module, "num_experts") and hasattr(config := getattr(module, "config", None), "_experts_implementation"):
         config._experts_implementation = "eager"  # type: ignore[union-attr]
 

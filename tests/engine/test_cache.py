@@ -46,9 +46,9 @@ def test_a_cache_holds_the_tensors_of_transformers(family):
 def test_decoding_appends_in_place(family):
     twins = Twins(family)
     twins.feed(1, 9)
-    data = twins.caches[0].layers[0].kv_cache.data
+    before = [layer.store.data for layer in twins.caches[0].layers]
     twins.feed(1, 1)
-    assert all(type(layer) in HELD.values() and layer.kv_cache.data is data for layer in twins.caches[0].layers)
+    assert all(layer.store.data is data for layer, data in zip(twins.caches[0].layers, before, strict=True))
 
 
 def test_a_cache_that_has_grown_gives_the_bits_of_one_prefill(family):

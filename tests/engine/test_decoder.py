@@ -12,8 +12,12 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 @pytest.mark.parametrize(
-    ("family", "attention"),  # transformers runs Gemma 2 only with eager attention
-    [case for case in product(FAMILIES, ("sdpa", "eager")) if case != ("gemma2", "sdpa")],
+    ("family", "attention"),  # transformers runs some only with eager attention
+    [
+        case
+        for case in product(FAMILIES, ("sdpa", "eager"))
+        if FAMILIES[case[0]].get("attn_implementation", case[1]) == case[1]
+    ],
 )
 def test_a_language_model_equals_transformers(family, attention):
     native, plain = pair(family, attn_implementation=attention)
@@ -23,6 +27,8 @@ def test_a_language_model_equals_transformers(family, attention):
     agree(native, plain, ids(2, 9), position_ids=torch.randint(50, (2, 9)), token_type_ids=ids(2, 9))
     agree(native, plain, ids(2, 9).int(), position_ids=torch.arange(5, 14)[None], use_cache=False)
     agree(native, plain, inputs_embeds=torch.randn(3, 9, 72), attention_mask=masks(9)[2])
+    agree(native, plain, ids(2, 9), output_hidden_states=True, logits_to_keep=1)
+    agree(native, plain, inputs_embeds=torch.randn(1, 4, 72), output_hidden_states=[0, -1])
 
 
 @each_family
@@ -42,6 +48,7 @@ def test_a_reranker_scores_the_last_token_that_is_not_padding(family, labels):
     native, plain = pair(family, "ForSequenceClassification", num_labels=labels)
     for mask in masks(12):
         agree(native, plain, ids(3, 12) * (1 if mask is None else mask), attention_mask=mask)
+    agree(native, plain, ids(3, 12), output_hidden_states=True)
     native.config.pad_token_id = plain.config.pad_token_id = None
     agree(native, plain, ids(1, 12) * (torch.arange(12) < 7))
     with pytest.raises(ValueError, match="padding token"):

@@ -13,6 +13,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from architectures import tiny_model
 from engine_checks import assert_same, ran_natively, with_engine
 from torch import nn
 from torch.autograd import forward_ad
@@ -32,8 +33,8 @@ def folder(request, converted):
 
 @pytest.fixture
 def native(folder):
-    """It has already run in the engine."""
-    model = hfquant.from_pretrained(folder)
+    """It has already run in the engine, with keys and values in float32 as on the plain layers."""
+    hfquant.set_kv_cache_bits(model := hfquant.from_pretrained(folder), 32)
     assert call(model).isfinite().all() and ran_natively(model)
     return model
 
@@ -71,8 +72,8 @@ def test_it_can_be_switched_off(folder, plain, monkeypatch):
     assert declined(model, "layer by layer") and declined(model, "HFQUANT_FUSE is 0")
 
 
-def test_other_architectures_and_modules_run_layer_by_layer(converted):
-    assert declined(hfquant.from_pretrained(converted("mixtral")), "does not support this class")
+def test_other_architectures_and_modules_run_layer_by_layer():
+    assert declined(hfquant.quantize(tiny_model("opt")), "does not support this class")
     assert declined(hfquant.quantize(nn.Linear(64, 64)), "only transformers models")
 
 
@@ -263,12 +264,13 @@ def test_a_bad_call_raises_what_the_plain_layers_raise(native, plain):
 
 @pytest.mark.parametrize("in_config", [False, True])
 @torch.no_grad()
-def test_hidden_states_and_native_again_afterwards(native, plain, in_config):
+def test_hidden_states_come_from_the_engine_even_after_the_plain_layers_gave_some(native, plain, in_config):
     before = call(native)
     native.config.output_hidden_states = plain.config.output_hidden_states = in_config
+    type(native).forward(native, IDS, output_hidden_states=True)  # which leaves its hooks in place
     found, expected = (model(IDS, **{} if in_config else {"output_hidden_states": True}) for model in (native, plain))
-    assert len(found.hidden_states) == 3 and all(map(torch.equal, found.hidden_states, expected.hidden_states))
-    assert declined(native, "output_hidden_states is set")
+    assert ran_natively(native) and len(found.hidden_states) == len(expected.hidden_states) == 3
+    assert torch.equal(found[0], before)
     native.config.output_hidden_states = False
     assert torch.equal(call(native), before) and ran_natively(native)
 
@@ -314,8 +316,8 @@ def test_a_copy_remembers_that_its_config_was_changed(native):
     assert declined(copy.deepcopy(native), "config.hidden_act changed")
 
 
-def test_saving_keeps_the_engine_and_so_does_loading_again(native, tmp_path):
-    before = call(native)
+def test_saving_keeps_the_engine_and_so_does_loading_again(folder, tmp_path):
+    before = call(native := hfquant.from_pretrained(folder))
     native.save_pretrained(tmp_path)
     for model in (native, hfquant.from_pretrained(tmp_path)):
         assert torch.equal(call(model), before) and ran_natively(model)
@@ -336,9 +338,9 @@ def test_new_tokens(native, plain):
     assert agree(native(ids)[0], plain(ids)[0]) and ran_natively(native)
 
 
-def test_a_device_map_of_the_cpu(folder, native):
+def test_a_device_map_of_the_cpu(folder):
     model = hfquant.from_pretrained(folder, device_map="cpu")
-    assert torch.equal(call(model), call(native)) and ran_natively(model)
+    assert torch.equal(call(model), call(hfquant.from_pretrained(folder))) and ran_natively(model)
 
 
 def test_a_device_map_that_offloads(converted, tmp_path):

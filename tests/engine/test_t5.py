@@ -48,6 +48,7 @@ def test_float_weights_give_what_transformers_gives(variant):
         {"input_ids": ids(1, 1), "decoder_input_ids": ids(1, 1)},
         {"input_ids": ids(2, 300), "decoder_input_ids": ids(2, 150)},
         {"input_ids": ids(2, 5), "decoder_input_ids": ids(2, 32), "use_cache": False},
+        {"input_ids": ids(2, 5), "decoder_input_ids": ids(2, 3), "output_hidden_states": True},
     ]
     for kind in (torch.bool, torch.int64, torch.float32):
         shown = {"attention_mask": masks(19).to(kind), "decoder_attention_mask": masks(7).to(kind)}

@@ -74,11 +74,12 @@ def test_concurrent_generations_keep_their_own_caches(team):
 
 @torch.no_grad()
 def test_plain_and_native_calls_mix(team):
-    """The first call for hidden states installs hooks, while other threads are in the engine or examining the model."""
+    """The first plain call for hidden states installs hooks, while other threads are in the engine or examining it."""
     model, calls = quantized("bert"), [(ids, i % 2 == 1) for i, ids in enumerate(texts(12))]
 
     def call(arguments):
-        result = model(arguments[0], output_hidden_states=arguments[1])
+        ids, is_plain = arguments
+        result = type(model).forward(model, ids, output_hidden_states=True) if is_plain else model(ids)
         return torch.stack(result.hidden_states or [result[0]])
 
     found = at_once(call, calls)

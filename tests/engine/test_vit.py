@@ -28,6 +28,7 @@ def test_each_class_equals_transformers(head, settings):
         pixels = torch.randn(batch, plain.config.num_channels, *embeddings.image_size)
         for mask in masks(batch, embeddings.position_embeddings.shape[1]):
             assert_agree(native, plain, pixels, attention_mask=mask)
+        assert_agree(native, plain, pixels, output_hidden_states=True)
 
 
 def test_other_sizes_layouts_and_dtypes():

@@ -46,6 +46,7 @@ def test_float_weights_give_what_transformers_gives(variant):
         masked | {"decoder_attention_mask": shown, "attention_mask": torch.zeros(3, 2 * POSITIONS)},
         masked | {"decoder_attention_mask": shown.long(), "decoder_position_ids": shown.cumsum(1)},
         masked | {"decoder_position_ids": place[None] + 5},
+        masked | {"output_hidden_states": True},
     ]:
         assert_same(native(**call), plain(**call))
         assert ran_natively(native) and ran_natively(native.model.encoder)

@@ -51,6 +51,8 @@ def assert_equals_transformers(model, shapes=((1, 1), (1, 9), (3, 17), (2, 70)))
         for mask in masks(*shape):
             ids = texts(*shape)
             assert_agree(native, plain, ids if mask is None else ids.masked_fill(mask == 0, PAD), attention_mask=mask)
+    for wanted in (True, -1, [0, 7]):
+        assert_agree(native, plain, texts(2, 9), output_hidden_states=wanted)
 
 
 @torch.no_grad()

@@ -23,12 +23,17 @@ def lively(model, seed=0):
     return model.eval()
 
 
-def with_engine(model, recipe=None, **options):
-    """A copy that runs in the engine, and one with the same weights that runs layer by layer."""
+def with_engine(model, recipe=None, kv_bits=None, **options):
+    """A copy that runs in the engine, and one with the same weights that runs layer by layer.
+
+    Float weights get a float KV cache unless `kv_bits` is given, so that nothing at all is rounded.
+    """
     native = copy.deepcopy(model)
     if recipe:
         hfquant.quantize(native, recipe, **options)
     attach_engine(native)
+    if kv_bits or not recipe:
+        hfquant.set_kv_cache_bits(native, kv_bits or 32)
     detach_engine(plain := copy.deepcopy(native))
     return native, plain
 
@@ -44,5 +49,8 @@ def assert_same(found, expected, tolerance=2e-5):
     """Outputs of the same class, whose tensors agree at every position, masked ones too."""
     assert type(found) is type(expected) and found.keys() == expected.keys()
     for name, reference in expected.items():
-        if isinstance(reference, torch.Tensor):
-            torch.testing.assert_close(found[name], reference, rtol=0, atol=tolerance * float(reference.abs().max()))
+        pairs = zip(found[name], reference, strict=True) if "hidden_states" in name else [(found[name], reference)]
+        for x, y in pairs:
+            if isinstance(y, torch.Tensor):
+                torch.testing.assert_close(x, y, rtol=0, atol=tolerance * float(y.abs().max()))
+            assert (x is None) == (y is None)

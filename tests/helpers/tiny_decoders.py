@@ -21,6 +21,28 @@ LLAMA_LIKE = {
         "logits_scaling": 4.0,
     },
 }
+ROUTED = {**GATED, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": {**ROUTED, "num_local_experts": 3, "sliding_window": WINDOW},
+    "granitemoe": {**ROUTED, **LLAMA_LIKE["granite"], "num_local_experts": 5, "num_experts_per_tok": 3},
+    "granitemoeshared": {**ROUTED, "num_local_experts": 4, "shared_intermediate_size": 40, "residual_multiplier": 0.7},
+    "qwen2_moe": {**ROUTED, "num_experts": 4, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 40},
+    "qwen3_moe": {
+        **ROUTED,
+        "num_experts": 6,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+    },
+    "gpt_oss": {
+        **ROUTED,
+        **MIXED,
+        "num_local_experts": 4,
+        "head_dim": 16,
+        "swiglu_limit": 0.3,
+        "attn_implementation": "eager",
+    },
+}
 FAMILIES = {
     **{family: GATED | options for family, options in LLAMA_LIKE.items()},
     "gpt2": {},
@@ -32,6 +54,7 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "attn_implementation": "eager"},
     "gemma3_text": GEMMA,
     "phi3": GATED,
+    **MIXTURES,
 }
 
 
@@ -42,9 +65,9 @@ def decoder(family, head="ForCausalLM", **settings):
     return lively(getattr(transformers, f"AutoModel{head}").from_config(config, attn_implementation=attention))
 
 
-def pair(family, head="ForCausalLM", recipe=None, **settings):
+def pair(family, head="ForCausalLM", recipe=None, kv_bits=None, **settings):
     """A model in the engine and its plain twin, neither of which needs `no_grad`."""
-    return [model.requires_grad_(False) for model in with_engine(decoder(family, head, **settings), recipe)]
+    return [model.requires_grad_(False) for model in with_engine(decoder(family, head, **settings), recipe, kv_bits)]
 
 
 def ids(batch, length):

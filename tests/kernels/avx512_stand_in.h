@@ -22,6 +22,7 @@ LANE_BY_LANE(__m512, stand_in_shuffle, (__m512 a, __m512 b, int order), (i & 2 ?
 LANE_BY_LANE(__m512, stand_in_quarters, (__m512 a, __m512 b, int order), (i & 8 ? b : a)[(order >> i / 4 * 2 & 3) * 4 + i % 4])
 LANE_BY_LANE(__m512, stand_in_fused, (__m512 a, __m512 b, __m512 c), fmaf(a[i], b[i], c[i]))
 LANE_BY_LANE(StandInIntegers, stand_in_widen, (__v16qs bytes), bytes[i])
+LANE_BY_LANE(StandInIntegers, stand_in_widen_shorts, (__v16hi shorts), shorts[i])
 LANE_BY_LANE(StandInIntegers, stand_in_round, (__m512 v), _mm_cvtss_si32(_mm_set_ss(v[i])))
 
 static __attribute__((noinline, unused)) void stand_in_masked_store(float *to, unsigned mask, __m512 v) {
@@ -39,6 +40,7 @@ static __attribute__((noinline, unused)) void stand_in_masked_store(float *to, u
 #undef _mm512_shuffle_i32x4
 #undef _mm512_permute_ps
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepi16_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
@@ -51,6 +53,7 @@ static __attribute__((noinline, unused)) void stand_in_masked_store(float *to, u
 #define _mm512_shuffle_i32x4(a, b, order) (__m512i) stand_in_quarters((__m512)(a), (__m512)(b), order)
 #define _mm512_permute_ps(v, order) stand_in_shuffle(v, v, order)
 #define _mm512_cvtepi8_epi32(bytes) (__m512i) stand_in_widen((__v16qs)(bytes))
+#define _mm512_cvtepi16_epi32(shorts) (__m512i) stand_in_widen_shorts((__v16hi)(shorts))
 #define _mm512_cvtepi32_ps(v) __builtin_convertvector((StandInIntegers)(v), __m512)
 #define _mm512_cvtps_epi32(v) (__m512i) stand_in_round(v)
 

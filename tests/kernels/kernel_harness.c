@@ -5,6 +5,7 @@
 #include "harness/common.h"
 
 #include "harness/attention.h"
+#include "harness/experts.h"
 #include "harness/float_formats.h"
 #include "harness/rotated_formats.h"
 #include "harness/static.h"
@@ -25,6 +26,7 @@ int main(int count, char **arguments) {
         check_static_ops(set);
         check_tokenwise_ops(set);
         check_attention(set);
+        check_experts(set);
         printf("%d ", set);
     }
 }

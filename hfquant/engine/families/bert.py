@@ -37,7 +37,7 @@ class Bert(TextEncoder):
             )
             attended = graph.self_attention(queries, keys, values, attention.attention_head_size, attention.scaling)
             x = graph.layer_norm(graph.linear(attended, output.dense, residual=x), output.LayerNorm)
-            x = feed_forward(graph, layer, x)
+            x = graph.record(feed_forward(graph, layer, x))
         return x
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:

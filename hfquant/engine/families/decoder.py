@@ -13,9 +13,9 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils import ModelOutput
 
-from hfquant.engine.cache import commit, open_kv_cache
+from hfquant.engine.cache import CacheLayout, KVCache
 from hfquant.engine.errors import UnsupportedError
-from hfquant.engine.graph import UNLIMITED, Graph
+from hfquant.engine.graph import UNLIMITED, Graph, KVCacheLayer, KVShape
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program, Sizes
 from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token, require_unpacked
@@ -33,40 +33,34 @@ class Variant(NamedTuple):
 class DecoderGraph(Graph):
     """A graph whose inputs are a decoder's tokens, positions, attention mask and KV cache."""
 
-    def __init__(self, variant: Variant, eager: bool) -> None:
+    def __init__(self, variant: Variant, eager: bool, kv_bits: int) -> None:
         super().__init__()
-        self.variant, self.eager = variant, eager
+        self.variant, self.eager, self.kv_bits = variant, eager, kv_bits
         self.positions, self.mask = self.input("position_ids"), self.input("attention_mask")
-        self.cache = self.input("cache", dtype=torch.float32) if variant.keeps_cache else None
-        self.windows: list[int | None] = []  # each layer's sliding window
-        self.kv_shape = (0, 0)  # kv_heads and head_dim
+        self.cache = CacheLayout(self, "cache")
 
     def embed(self, embedding: nn.Embedding, gain: float = 1.0) -> Value:
         if self.variant.takes_embeddings:
             return self.input("tokens", embedding.embedding_dim, torch.float32)
         return self.lookup(embedding, self.input("tokens"), gain=gain)
 
-    def self_attention(
-        self,
-        queries: Value,
-        keys: Value,
-        values: Value,
-        head_dim: int,
-        scale: float,
-        window: int | None = None,
-        softcap: float = 0.0,
-    ) -> Value:
-        """Adds the next layer's attention. A causal `window` counts the query itself, and any other is a radius."""
-        kv = self.store_kv(keys, values, self.mask, head_dim, self.cache, layer=len(self.windows))
-        if self.windows and self.kv_shape != (kv.kv_heads, head_dim):
-            raise UnsupportedError("its layers differ in the shape of their keys")
+    def remember(self, layer: int, keys: Value, values: Value, head_dim: int, window: int | None) -> KVCacheLayer:
+        """Appends keys and values to a layer of the cache. Without a cache, they are rounded just the same."""
         if window is not None and window < 2:  # for which transformers' cache keeps every key, and its mask none
             raise UnsupportedError(f"its sliding window is {window}")
-        self.kv_shape = kv.kv_heads, head_dim
-        self.windows.append(window)
-        reach = window or UNLIMITED
+        shape = KVShape(keys.width // head_dim, head_dim, self.kv_bits, window)
+        if self.variant.keeps_cache:
+            return self.append_kv(keys, values, self.cache.add_layer(layer, shape))
+        return self.store_kv(keys, values, self.mask, head_dim, self.kv_bits)._replace(shape=shape)
+
+    def attend(
+        self, queries: Value, kv: KVCacheLayer, scale: float, softcap: float = 0.0, sinks: Tensor | None = None
+    ) -> Value:
+        """Adds self-attention. A causal window counts the query itself, and any other is a radius."""
+        reach = kv.shape.window or UNLIMITED
         before, after = (reach - 1, 0) if self.variant.is_causal else (reach, reach)
-        return self.attention(queries, kv, scale, before=before, after=after, softcap=softcap, eager=self.eager)
+        options: dict[str, Any] = {"softcap": softcap, "sinks": sinks, "eager": self.eager}
+        return self.attention(queries, kv, scale, before=before, after=after, **options)
 
 
 class Decoder(Runner):
@@ -86,7 +80,7 @@ class Decoder(Runner):
 
     @abstractmethod
     def body(self, graph: DecoderGraph) -> Value:
-        """Adds the ops from `graph.embed` on, and returns the last hidden state."""
+        """Adds the ops from `graph.embed` on, records each block's input, and returns the last hidden state."""
 
     def logits(self, graph: DecoderGraph, x: Value) -> Value:
         assert self.lm_head is not None
@@ -101,7 +95,8 @@ class Decoder(Runner):
         return {}
 
     def build(self, variant: Variant) -> tuple[Program, DecoderGraph]:
-        x = self.body(graph := DecoderGraph(variant, self.is_eager))
+        x = self.body(graph := DecoderGraph(variant, self.is_eager, self.kv_bits))
+        graph.record(x)
         if self.lm_head is not None:
             outputs = {"logits": self.logits(graph, graph.take_tokens(x, graph.input("kept"), from_end=True))}
         elif self.classifier is not None:
@@ -122,6 +117,7 @@ class Decoder(Runner):
         inputs_embeds: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         is_causal: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> ModelOutput:
         if type(logits_to_keep) is not int or logits_to_keep < 0:
             raise UnsupportedError("logits_to_keep is not a count")
@@ -130,11 +126,10 @@ class Decoder(Runner):
         elif cache is not None:  # some families then return it, and some do not
             raise UnsupportedError("it is given a cache while use_cache is off")
         scored = None if self.classifier is None else self.scored_tokens(input_ids)
-        outputs = self.step(
-            input_ids, attention_mask, position_ids, cache, logits_to_keep, inputs_embeds, token_type_ids, is_causal
-        )
+        rarer = inputs_embeds, token_type_ids, is_causal, self.wanted_states(output_hidden_states)
+        outputs = self.step(input_ids, attention_mask, position_ids, cache, logits_to_keep, *rarer)
         if scored is not None:
-            return SequenceClassifierOutputWithPast(logits=outputs["logits"][scored], cache=cache)
+            return SequenceClassifierOutputWithPast(**outputs | {"logits": outputs["logits"][scored]}, cache=cache)
         return (self.base_output if self.lm_head is None else self.language_output)(**outputs, cache=cache)
 
     def scored_tokens(self, input_ids: Any) -> tuple[Tensor, Tensor | int]:
@@ -158,7 +153,8 @@ class Decoder(Runner):
         inputs_embeds: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         is_causal: bool | None = None,
-    ) -> dict[str, Tensor]:
+        wanted_states: Any = False,
+    ) -> dict[str, Any]:
         """Runs the new tokens, and appends their keys and values to the cache. Only GPT-2 reads `token_type_ids`."""
         if inputs_embeds is None:
             batch, length = batch_and_length(input_ids)
@@ -170,7 +166,7 @@ class Decoder(Runner):
         variant = cache is not None, is_causal, inputs_embeds is not None, token_type_ids is not None
         program, graph = self.programs.get(variant) or self.build(Variant(*variant))
 
-        kv_cache = None if cache is None else open_kv_cache(cache, graph.windows, batch, *graph.kv_shape)
+        kv_cache = None if cache is None else KVCache(cache, graph.cache, batch)
         past = kv_cache.length if kv_cache else 0
         mask = key_mask(attention_mask, batch, past + length)
         if past and (graph.eager or not is_causal):
@@ -186,8 +182,9 @@ class Decoder(Runner):
         if token_type_ids is not None:
             inputs["token_type_ids"] = per_token(token_type_ids, "token_type_ids", batch, length)
         if kv_cache:
-            inputs["cache"] = kv_cache.reserve(past + length)
-        outputs = program(
+            inputs |= kv_cache.inputs(past + length, mask)
+        outputs = program.recording(
+            wanted_states,
             tokens=input_ids if inputs_embeds is None else inputs_embeds,
             position_ids=position_ids,
             attention_mask=mask,
@@ -195,17 +192,17 @@ class Decoder(Runner):
             **inputs,
         )
         if kv_cache:
-            commit(cache, kv_cache, past + length)
+            kv_cache.commit(past + length)
         return outputs
 
 
 def _require_no_forgotten_keys(graph: DecoderGraph, mask: Tensor | Sizes, past: int) -> None:
     """Declines a call whose result would depend on keys that have left the sliding window.
 
-    transformers' cache drops those keys, and the engine's keeps them. That changes the result if attention is
+    transformers' cache drops those keys at once, and the engine's in blocks. That changes the result if attention is
     bidirectional, or if a masked query sees no key, since eager attention then averages all the values.
     """
-    if past >= min(filter(None, graph.windows), default=UNLIMITED):
+    if past >= min((shape.window or UNLIMITED for shape in graph.cache.layers), default=UNLIMITED):
         if not graph.variant.is_causal:
             raise UnsupportedError("it attends both ways, to a cache that has passed its sliding window")
         if isinstance(mask, Tensor) and not mask[:, past:].all():

@@ -27,7 +27,7 @@ class DistilBert(TextEncoder):
             attended = graph.self_attention(queries, keys, values, attention.attention_head_size, attention.scaling)
             x = graph.layer_norm(graph.linear(attended, attention.out_lin, residual=x), layer.sa_layer_norm)
             hidden = graph.linear(x, ffn.lin1, activation=activation_of(ffn.activation))
-            x = graph.layer_norm(graph.linear(hidden, ffn.lin2, residual=x), layer.output_layer_norm)
+            x = graph.record(graph.layer_norm(graph.linear(hidden, ffn.lin2, residual=x), layer.output_layer_norm))
         return x
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:

@@ -76,18 +76,18 @@ class Encoder(Runner):
 
     @abstractmethod
     def body(self, graph: EncoderGraph) -> Value:
-        """Adds the ops from the inputs on, and returns the last hidden state."""
+        """Adds the ops from the inputs on, records the hidden states, and returns the last."""
 
-    def run(self, batch: int, **inputs: Tensor | Sizes) -> ModelOutput:
-        results = self.program(first=Sizes(batch, 1), **inputs)
+    def run(self, batch: int, output_hidden_states: Any, **inputs: Tensor | Sizes) -> ModelOutput:
+        results = self.program.recording(self.wanted_states(output_hidden_states), first=Sizes(batch, 1), **inputs)
         for name in self.per_sequence:
             results[name].squeeze_(1)
         if self.finds_spans:
-            start, end = results["logits"].unbind(2)
-            results = {"start_logits": start.contiguous(), "end_logits": end.contiguous()}
+            start, end = results.pop("logits").unbind(2)
+            results = {"start_logits": start.contiguous(), "end_logits": end.contiguous()} | results
         return self._output(results)
 
-    def _output(self, results: dict[str, Tensor]) -> ModelOutput:
+    def _output(self, results: dict[str, Any]) -> ModelOutput:
         """Builds `output_class(**results)` without its slow constructor, which sets every field twice."""
         output = OrderedDict.__new__(self.output_class)
         vars(output).update(self.no_fields, **results)

@@ -24,7 +24,7 @@ class GPT2(Decoder):
         if graph.variant.has_token_types:  # GPT-2 looks them up in the token embedding
             x = graph.lookup(self.base.wte, graph.input("token_type_ids"), addend=x)
         for block in self.base.h:
-            x = self.attention(graph, block.attn, graph.layer_norm(x, block.ln_1), residual=x)
+            x = self.attention(graph, block.attn, graph.layer_norm(graph.record(x), block.ln_1), residual=x)
             mlp = block.mlp
             hidden = graph.linear(graph.layer_norm(x, block.ln_2), mlp.c_fc, activation=activation_of(mlp.act))
             x = graph.linear(hidden, mlp.c_proj, residual=x)
@@ -35,8 +35,8 @@ class GPT2(Decoder):
         queries, keys, values = (
             graph.linear(x, attention.c_attn, rows=slice(part * width, (part + 1) * width)) for part in range(3)
         )
-        attended = graph.self_attention(queries, keys, values, attention.head_dim, attention.scaling)
-        return graph.linear(attended, attention.c_proj, residual=residual)
+        kv = graph.remember(attention.layer_idx, keys, values, attention.head_dim, None)
+        return graph.linear(graph.attend(queries, kv, attention.scaling), attention.c_proj, residual=residual)
 
 
 RUNNERS = dict.fromkeys(("GPT2Model", "GPT2LMHeadModel", "GPT2ForSequenceClassification"), GPT2)

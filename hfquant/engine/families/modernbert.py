@@ -26,11 +26,11 @@ class ModernBert(TextEncoder):
         angles = {kind: self.angles(graph, positions, kind) for kind in dict.fromkeys(self.config.layer_types)}
         radii = {"full_attention": UNLIMITED, "sliding_attention": self.config.sliding_window}
         for layer in self.base.layers:
-            kind = layer.attention_type
+            kind, x = layer.attention_type, graph.record(x)
             normed = x if isinstance(layer.attn_norm, nn.Identity) else graph.layer_norm(x, layer.attn_norm)
             x = self.attention(graph, layer.attn, normed, angles[kind], radii[kind], residual=x)
             x = self.mlp(graph, layer.mlp, graph.layer_norm(x, layer.mlp_norm), residual=x)
-        return graph.layer_norm(x, self.base.final_norm)
+        return graph.record(graph.layer_norm(x, self.base.final_norm))
 
     def angles(self, graph: EncoderGraph, positions: Value, kind: str) -> Value:
         rotary = self.base.rotary_emb

@@ -37,7 +37,7 @@ class MPNet(TextEncoder):
                 raise UnsupportedError("its position bias does not fit its heads")
             attended = graph.self_attention(queries, keys, values, head_dim, head_dim**-0.5, bias=bias)
             x = graph.layer_norm(graph.linear(attended, attention.o, residual=x), layer.attention.LayerNorm)
-            x = feed_forward(graph, layer, x)
+            x = graph.record(feed_forward(graph, layer, x))
         return x
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:
@@ -51,10 +51,15 @@ class MPNet(TextEncoder):
             self.buckets[length] = self.base.encoder.relative_position_bucket(torch.arange(1 - length, length))
         return {"bias": self.bias_table(self.buckets[length]).T}
 
+    def wanted_states(self, output_hidden_states: Any) -> bool:
+        """Returns whether hidden states are asked for. MPNet gives all of them, even for a list of indices."""
+        return bool(super().wanted_states(output_hidden_states))
+
     def as_tuple(self, result: Any) -> tuple[Any, ...]:
         """Returns the output as a tuple. MPNet's base model includes the pooler's output even when that is None."""
         is_base = isinstance(result, BaseModelOutputWithPooling)
-        return (result.last_hidden_state, result.pooler_output) if is_base else result.to_tuple()
+        rest = () if result.hidden_states is None else (result.hidden_states,)
+        return (result.last_hidden_state, result.pooler_output, *rest) if is_base else result.to_tuple()
 
 
 RUNNERS = runners("MPNet", MPNet, **ROBERTA_HEADS)

@@ -78,20 +78,25 @@ class T5Encoder(Runner):
         mask, bias = graph.input("attention_mask"), graph.input("bias", dtype=torch.float32)
         for block in model.block:
             attention = block.layer[0].SelfAttention
-            queries, keys, values = queries_keys_values(graph, block.layer[0], x)
+            queries, keys, values = queries_keys_values(graph, block.layer[0], graph.record(x))
             kv = graph.store_kv(keys, values, mask, attention.key_value_proj_dim)
             x = graph.linear(graph.attention(queries, kv, bias=bias, **ATTENTION), attention.o, residual=x)
             x = feed_forward(graph, block.layer[1], x)
-        self.program = Program(graph, {"last_hidden_state": normalized(graph, model.final_layer_norm, x)})
+        self.program = Program(graph, {"last_hidden_state": graph.record(normalized(graph, model.final_layer_norm, x))})
 
     def __call__(
-        self, input_ids: Any = None, attention_mask: Tensor | None = None, use_cache: bool | None = None
+        self,
+        input_ids: Any = None,
+        attention_mask: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> BaseModelOutputWithPastAndCrossAttentions:
         if self.config.use_cache if use_cache is None else use_cache:
             raise UnsupportedError("an encoder is asked for a cache")
         batch, length = batch_and_length(input_ids)
         mask = key_mask(attention_mask, batch, length)
-        outputs: Any = self.program(input_ids=input_ids, attention_mask=mask, bias=self.position_bias(length))
+        wanted, bias = self.wanted_states(output_hidden_states), self.position_bias(length)
+        outputs = self.program.recording(wanted, input_ids=input_ids, attention_mask=mask, bias=bias)
         return BaseModelOutputWithPastAndCrossAttentions(**outputs)
 
 
@@ -106,6 +111,7 @@ class T5Decoder(CrossDecoder):
         x, bias = graph.lookup(self.stack.embed_tokens, graph.ids), graph.input("bias", dtype=torch.float32)
         for index, block in enumerate(self.stack.block):
             own, cross, dense = block.layer
+            graph.record(x)
             attended = graph.self_attention(index, *queries_keys_values(graph, own, x), bias=bias, **ATTENTION)
             x = graph.linear(attended, own.SelfAttention.o, residual=x)
             queries = graph.linear(normalized(graph, cross.layer_norm, x), cross.EncDecAttention.q)
@@ -113,8 +119,8 @@ class T5Decoder(CrossDecoder):
             x = feed_forward(graph, dense, x)
         return normalized(graph, self.stack.final_layer_norm, x)
 
-    def run(self, step: Step, states: Any, encoder_mask: Tensor | None) -> Tensor:
-        return step.run(states, encoder_mask, bias=self.position_bias(step.end))
+    def run(self, step: Step, states: Any, output_hidden_states: Any, encoder_mask: Tensor | None) -> dict[str, Any]:
+        return step.run(states, output_hidden_states, encoder_mask, bias=self.position_bias(step.end))
 
     def __call__(
         self,
@@ -124,9 +130,10 @@ class T5Decoder(CrossDecoder):
         encoder_attention_mask: Tensor | None = None,
         cache: Any = None,
         use_cache: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> BaseModelOutputWithPastAndCrossAttentions:
         step = Step(self, input_ids, attention_mask, cache, use_cache)
-        return step.stack_output(self.run(step, encoder_hidden_states, encoder_attention_mask))
+        return step.stack_output(self.run(step, encoder_hidden_states, output_hidden_states, encoder_attention_mask))
 
 
 class T5(ConditionalGeneration):
@@ -134,8 +141,7 @@ class T5(ConditionalGeneration):
 
     def __init__(self, model: Any) -> None:
         own = model.decoder.config  # a copy of the model's
-        records = own.output_hidden_states or own.output_attentions
-        if records or not own.is_decoder or own._attn_implementation not in ("sdpa", "eager"):
+        if own.output_attentions or not own.is_decoder or own._attn_implementation not in ("sdpa", "eager"):
             raise UnsupportedError("its decoder has settings of its own")
         super().__init__(model, model.encoder, T5Decoder(model.decoder, partial(self.logits, model)))
 
@@ -154,12 +160,19 @@ class T5(ConditionalGeneration):
         encoder_outputs: Any = None,
         cache: Any = None,
         use_cache: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> Seq2SeqLMOutput:
         step = Step(self.decoder, decoder_input_ids, decoder_attention_mask, cache, use_cache)
         if encoder_outputs is None:  # a refusal after the encoder has run would run it twice
             key_mask(attention_mask, step.batch, batch_and_length(input_ids)[1])
-        encoded = self.encoded(encoder_outputs, input_ids=input_ids, attention_mask=attention_mask)
-        return step.language_output(self.decoder.run(step, encoded.last_hidden_state, attention_mask), encoded)
+        encoded = self.encoded(
+            encoder_outputs,
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            output_hidden_states=output_hidden_states,
+        )
+        outputs = self.decoder.run(step, encoded.last_hidden_state, output_hidden_states, attention_mask)
+        return step.language_output(outputs, encoded)
 
 
 def stack_runner(model: Any) -> Runner:

@@ -31,12 +31,14 @@ class TextEncoder(Encoder):
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
+        output_hidden_states: Any = None,
     ) -> ModelOutput:
         """Runs the model. A family without token types ignores `token_type_ids`, which tokenizers still pass."""
         batch, length = batch_and_length(input_ids)
         assert input_ids is not None
         return self.run(
             batch,
+            output_hidden_states,
             input_ids=input_ids,
             attention_mask=key_mask(attention_mask, batch, length),
             position_ids=(
@@ -68,7 +70,7 @@ def embedded(graph: EncoderGraph, embeddings: Any) -> Value:
     if hasattr(embeddings, "token_type_embeddings"):
         x = graph.lookup(embeddings.token_type_embeddings, graph.input("token_type_ids"), addend=x)
     x = graph.lookup(embeddings.position_embeddings, graph.input("position_ids"), addend=x)
-    return graph.layer_norm(x, embeddings.LayerNorm)
+    return graph.record(graph.layer_norm(x, embeddings.LayerNorm))
 
 
 def feed_forward(graph: EncoderGraph, layer: Any, x: Value) -> Value:

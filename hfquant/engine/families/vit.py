@@ -57,7 +57,7 @@ class ViT(Encoder):
         self.project = PatchProjection(self.embeddings.patch_embeddings.projection)
 
     def body(self, graph: EncoderGraph) -> Value:
-        x = graph.input("tokens", self.config.hidden_size, torch.float32)
+        x = graph.record(graph.input("tokens", self.config.hidden_size, torch.float32))
         for layer in self.base.layers:
             attention, mlp, normed = layer.attention, layer.mlp, graph.layer_norm(x, layer.layernorm_before)
             projections = attention.q_proj, attention.k_proj, attention.v_proj
@@ -66,7 +66,7 @@ class ViT(Encoder):
             x = graph.linear(attended, attention.o_proj, residual=x)
             normed = graph.layer_norm(x, layer.layernorm_after)
             hidden = graph.linear(normed, mlp.fc1, activation=activation_of(mlp.activation_fn))
-            x = graph.linear(hidden, mlp.fc2, residual=x)
+            x = graph.record(graph.linear(hidden, mlp.fc2, residual=x))
         return graph.layer_norm(x, self.base.layernorm)
 
     def __call__(
@@ -74,6 +74,7 @@ class ViT(Encoder):
         pixel_values: Tensor | None = None,
         interpolate_pos_encoding: bool = False,
         attention_mask: Tensor | None = None,
+        output_hidden_states: Any = None,
     ) -> ModelOutput:
         if pixel_values is None or type(pixel_values) not in PLAIN_TENSORS or pixel_values.ndim != 4:
             raise UnsupportedError("pixel_values is not a tensor of [batch, channels, height, width]")
@@ -85,7 +86,8 @@ class ViT(Encoder):
             tokens += embeddings.interpolate_pos_encoding(tokens, height, width)
         else:
             tokens += embeddings.position_embeddings
-        return self.run(batch, tokens=tokens, attention_mask=key_mask(attention_mask, batch, tokens.shape[1]))
+        mask = key_mask(attention_mask, batch, tokens.shape[1])
+        return self.run(batch, output_hidden_states, tokens=tokens, attention_mask=mask)
 
     def probe(self) -> dict[str, Any]:
         """Returns an image of 3 x 3 patches if the model can interpolate positions, since a whole image is slow."""

@@ -64,20 +64,25 @@ class WhisperEncoder(Runner):
         x = graph.lookup(model.embed_positions, graph.input("positions"), addend=x)
         for layer in model.layers:
             attention = layer.self_attn
-            queries, keys, values = queries_keys_values(graph, layer, x)
+            queries, keys, values = queries_keys_values(graph, layer, graph.record(x))
             kv = graph.store_kv(keys, values, mask, attention.head_dim)
             x = graph.linear(graph.attention(queries, kv, attention.scaling), attention.out_proj, residual=x)
             x = feed_forward(graph, layer, x)
-        self.program = Program(graph, {"last_hidden_state": graph.layer_norm(x, model.layer_norm)})
+        self.program = Program(graph, {"last_hidden_state": graph.record(graph.layer_norm(x, model.layer_norm))})
 
     def __call__(
-        self, input_features: Any = None, attention_mask: Any = None, use_cache: Any = None
+        self,
+        input_features: Any = None,
+        attention_mask: Any = None,
+        use_cache: Any = None,
+        output_hidden_states: Any = None,
     ) -> BaseModelOutput:
         """Encodes the features. As in transformers, `attention_mask` and `use_cache` are ignored."""
         shape = self.config.num_mel_bins, FRAMES_PER_POSITION * self.length
         if not (isinstance(input_features, Tensor) and is_plain(input_features) and input_features.shape[1:] == shape):
             raise UnsupportedError(f"input_features is not a float32 tensor of [batch, {shape[0]}, {shape[1]}]")
-        outputs: Any = self.program(
+        outputs = self.program.recording(
+            self.wanted_states(output_hidden_states),
             input_features=input_features.mT,
             grid=Sizes(1, shape[1]),
             positions=self.positions,
@@ -110,7 +115,7 @@ class WhisperDecoder(CrossDecoder):
         x = graph.lookup(self.stack.embed_positions, graph.input("position_ids"), addend=x)
         for index, layer in enumerate(self.stack.layers):
             own, cross = layer.self_attn, layer.encoder_attn
-            projected = queries_keys_values(graph, layer, x)
+            projected = queries_keys_values(graph, layer, graph.record(x))
             attended = graph.self_attention(index, *projected, scale=own.scaling, eager=self.is_eager)
             x = graph.linear(attended, own.out_proj, residual=x)
             queries = graph.linear(graph.layer_norm(x, layer.encoder_attn_layer_norm), cross.q_proj)
@@ -126,9 +131,11 @@ class WhisperDecoder(CrossDecoder):
         cache: Any = None,
         position_ids: Tensor | None = None,
         use_cache: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> BaseModelOutputWithPastAndCrossAttentions:
         step = Step(self, input_ids, attention_mask, cache, use_cache)
-        return step.stack_output(step.run(encoder_hidden_states, position_ids=positions_of(step, position_ids)))
+        positions = positions_of(step, position_ids)
+        return step.stack_output(step.run(encoder_hidden_states, output_hidden_states, position_ids=positions))
 
 
 def positions_of(step: Step, position_ids: Tensor | None) -> Tensor:
@@ -155,13 +162,17 @@ class Whisper(ConditionalGeneration):
         cache: Any = None,
         decoder_position_ids: Tensor | None = None,
         use_cache: bool | None = None,
+        output_hidden_states: Any = None,
     ) -> Seq2SeqLMOutput:
         step = Step(self.decoder, decoder_input_ids, decoder_attention_mask, cache, use_cache)
         positions = positions_of(step, decoder_position_ids)
         if encoder_outputs is None and getattr(input_features, "shape", ())[:1] != (step.batch,):
             raise UnsupportedError("it is not given a clip for each sequence")
-        encoded = self.encoded(encoder_outputs, input_features=input_features)
-        return step.language_output(step.run(encoded.last_hidden_state, position_ids=positions), encoded)
+        encoded = self.encoded(
+            encoder_outputs, input_features=input_features, output_hidden_states=output_hidden_states
+        )
+        outputs = step.run(encoded.last_hidden_state, output_hidden_states, position_ids=positions)
+        return step.language_output(outputs, encoded)
 
 
 RUNNERS = {

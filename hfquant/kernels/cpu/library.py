@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,14 +20,16 @@ from hfquant.errors import InputError, suggest
 INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512_vnni", "neon_dot")  # numbered as in common.h; later is faster
 FALLBACK = "torch"
 
-# Each function's argument types. The last is the thread count, after the instruction set if the function takes one.
+# Each function's argument types. The last two are the instruction set and the thread count. They are called with the
+# GIL held, and release it themselves: csrc/interpreter.h says why.
 ENTRY_POINTS = {
     "hfquant_run": (c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
     "hfquant_linear": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
+    "hfquant_routed_linear": (c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int, c_int),
     "hfquant_convolve": (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int, c_int, c_int),
     "hfquant_lookup": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
-    "hfquant_search_trellis": (c_void_p, c_int),
 }
+INTERPRETER = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyThread_get_thread_ident")
 BAD_INPUT, OUT_OF_MEMORY = -1, -2
 
 
@@ -47,8 +50,10 @@ def load_library() -> ctypes.CDLL | str:
     except OSError as error:
         return f"its C library does not load ({error})"
     for name, arguments in ENTRY_POINTS.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, c_int64
+        setattr(library, name, ctypes.PYFUNCTYPE(c_int64, *arguments)((name, library)))
+    library.hfquant_search_trellis.argtypes, library.hfquant_search_trellis.restype = (c_void_p, c_int), c_int64
+    interpreter = (getattr(ctypes.pythonapi, name) for name in INTERPRETER)
+    library.hfquant_use_interpreter(*interpreter, ctypes.c_ulong(threading.main_thread().ident or 0))
     library.hfquant_use_openmp(*_torchs_openmp())
     return library
 

@@ -38,6 +38,17 @@ class NativeKernel(Kernel):
             return self.linear(wide).to(x.dtype)
         return super().linear(x)  # torch raises its usual error, or handles the tensor subclass
 
+    def routed_linear(self, x: Tensor, chosen: Tensor, experts: int) -> Tensor | None:
+        format, (rows, rest) = self.matrix.format, divmod(self.rows, experts)
+        are_ids = type(chosen) in PLAIN_TENSORS and chosen.is_cpu and chosen.dtype is torch.int64 and chosen.ndim == 2
+        fits = are_ids and x.shape == (len(chosen), self.columns) and chosen.numel() and x.is_floating_point()
+        if not fits or not is_plain(wide := x.float()) or self.is_static or rest or rows % format.strip:
+            return None
+        inputs, chosen = format.round_inputs(wide, self.matrix.parts).contiguous(), chosen.contiguous()
+        y, routing = wide.new_empty(chosen.numel(), rows), (chosen.data_ptr(), chosen.shape[1], experts)
+        self.call(self.backend.library.hfquant_routed_linear, inputs, y, len(x), *routing)
+        return y.to(x.dtype)
+
     def convolve(self, x: Tensor, down: Window, across: Window) -> Tensor | None:
         count, channels, height, width = x.shape
         taps = down.kernel * across.kernel

@@ -23,16 +23,20 @@ typedef struct {
     char *scratch;
     int64_t scratch_bytes; /* for each thread */
     atomic_int failed;
+    Caller caller;
     Barrier barrier;
 } Run;
 
 static void run_steps(void *context, int index, int count) {
     Run *run = context;
     const Program *program = run->program;
-    Thread thread = {run->tensors, run->scratch + index * run->scratch_bytes, index, count, .failed = &run->failed};
+    Thread thread = {run->tensors, run->scratch + index * run->scratch_bytes, index, count,
+                     .failed = &run->failed, .caller = &run->caller, .is_caller = index == 0};
     for (int64_t i = 0; i < program->step_count; i++) {
         const Step step = program->steps[i];
         if (step.waits) wait_for_all(&run->barrier, count);
+        if (thread.is_caller && i % 8 == 0) check_signals(&run->caller);
+        if (run->caller.is_interrupted) continue; /* but not break, since the others may wait at a later barrier */
         thread.turn = i, thread.next_task = run->next_tasks + i;
         run->ops[step.kind](step.arguments, &thread);
     }
@@ -78,8 +82,10 @@ EXPORT int64_t hfquant_run(const Program *program, const int64_t *extents, void 
     }
     Run run = {program, OPS_BY_SET[instruction_set], tensors, (void *)(base + tasks_at),
                base + scratch_at, scratch_bytes};
+    release_gil(&run.caller);
     run_on_threads(run_steps, &run, threads);
-    return run.failed ? BAD_INPUT : 0;
+    acquire_gil(&run.caller);
+    return run.caller.is_interrupted ? INTERRUPTED : run.failed ? BAD_INPUT : 0;
 }
 
 int64_t run_in_fresh_arena(const Program *program, const int64_t *extents, void *const *externals, int instruction_set,

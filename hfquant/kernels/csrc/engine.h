@@ -14,6 +14,7 @@
 #include <stdatomic.h>
 
 #include "common.h"
+#include "interpreter.h"
 
 /* A tensor's number in its program, or NONE for an operand that is left out. */
 typedef int64_t Slot;
@@ -33,6 +34,8 @@ typedef struct {
     int turn;                  /* the op's place in the program */
     atomic_int_least64_t *next_task;
     atomic_int *failed;        /* set for a bad input, such as an id that is no row */
+    Caller *caller;
+    int is_caller;             /* whether this is the thread that called the engine */
 } Thread;
 
 typedef void Op(const void *arguments, const Thread *thread);
@@ -59,8 +62,9 @@ typedef struct {
 } Program;
 
 /* Runs the program. `extents` is [extents, 2], and `externals` are the addresses of its inputs and outputs.
- * Returns 0 when it has run, BAD_INPUT if an op refused a value, or the bytes that the arena needs if it has fewer. */
-enum { BAD_INPUT = -1, OUT_OF_MEMORY = -2 };
+ * Returns 0 when it has run, BAD_INPUT if an op refused a value, INTERRUPTED if a signal's handler raised an exception,
+ * or the bytes that the arena needs if it has fewer. */
+enum { BAD_INPUT = -1, OUT_OF_MEMORY = -2, INTERRUPTED = -3 };
 EXPORT int64_t hfquant_run(const Program *program, const int64_t *extents, void *const *externals, void *arena,
                            int64_t arena_bytes, int instruction_set, int threads);
 
@@ -84,8 +88,11 @@ static inline Range share_of(const Thread *thread, int64_t count) {
     return (Range){ceil_div(count * place, thread->count), ceil_div(count * (place + 1), thread->count)};
 }
 
-/* Claims the op's next free task, and returns its index. This suits large work, on cores of uneven speed. */
+/* Claims the op's next free task, and returns its index. This suits large work, on cores of uneven speed. Once the call
+ * is interrupted, the index is past every op's last. */
 static inline int64_t take_task(const Thread *thread) {
+    if (thread->is_caller) check_signals(thread->caller);
+    if (thread->caller->is_interrupted) return INT32_MAX;
     return atomic_fetch_add_explicit(thread->next_task, 1, memory_order_relaxed);
 }
 

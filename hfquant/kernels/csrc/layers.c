@@ -27,6 +27,18 @@ EXPORT int64_t hfquant_linear(const Matrix *w, const float *x, float *y, int64_t
     return run_in_fresh_arena(&program, (int64_t[]){1, tokens}, (void *[]){(void *)x, y}, instruction_set, threads);
 }
 
+EXPORT int64_t hfquant_routed_linear(const Matrix *w, const float *x, float *y, int64_t tokens, const int64_t *chosen,
+                                     int64_t top_k, int64_t experts, int instruction_set, int threads) {
+    enum { X, Y, CHOSEN };
+    const int64_t width = top_k * (w->rows / experts);
+    const Value values[] = {{0, w->columns, X, 1, 0}, {0, width, Y, 1, 0}, {0, 2 * top_k, CHOSEN, 1, 0}};
+    const RoutedProduct product = {w, X, CHOSEN, Y, experts, top_k, UNGATED, IDENTITY};
+    const Program program = {&(Step){routed_product_op, 0, &product}, values, 1, 3, 3, 3};
+    void *const externals[] = {(void *)x, y, (void *)chosen};
+    threads = threads_for(tokens * width * w->columns, threads);
+    return run_in_fresh_arena(&program, (int64_t[]){1, tokens}, externals, instruction_set, threads);
+}
+
 EXPORT int64_t hfquant_convolve(const Matrix *w, const float *x, float *y, int64_t count, int64_t height, int64_t width,
                                 const Window windows[2], int is_nchw, int instruction_set, int threads) {
     enum { X, Y, GRID, ROUNDED };

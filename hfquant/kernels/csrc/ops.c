@@ -17,10 +17,26 @@ StaticScratch static_scratch(const StaticProduct *op, int64_t tokens) {
     return at;
 }
 
+static int64_t product_scratch(int kind, const Matrix *w) {
+    return scratch_for(&(Step){.kind = kind, .arguments = &(Product){w}}, NULL);
+}
+
+RoutedScratch routed_scratch(const RoutedProduct *op, int64_t choices) {
+    const int64_t tokens = smaller(choices, EXPERT_TOKENS);
+    RoutedScratch at = {.starts = product_scratch(is_rotated(op->w) ? rotated_product_op : float_product_op, op->w)};
+    at.order = at.starts + (op->experts + 2) * sizeof(int64_t);
+    at.x = round_up(at.order + choices * sizeof(int64_t), 64);
+    at.rounded = round_up(at.x + tokens * op->w->columns * sizeof(float), 64);
+    at.y = round_up(at.rounded + round_up(tokens, PANEL) * groups_in(op->w) * sizeof(TokenGroup), 64);
+    at.bytes = at.y + 2 * tokens * EXPERT_ROWS * sizeof(float);
+    return at;
+}
+
 int64_t scratch_for(const Step *step, const Tensor *tensors) {
     const Lookup *lookup = step->arguments;
     const Product *product = step->arguments;
     const Attention *attention = step->arguments;
+    const RoutedProduct *routed = step->arguments;
     const StaticProduct *convolution = step->arguments;
     const BatchNorm *batch_norm = step->arguments;
     switch (step->kind) {
@@ -32,6 +48,7 @@ int64_t scratch_for(const Step *step, const Tensor *tensors) {
         return 2 * STRIP * groups_in(product->w) * GROUP * sizeof(float);
     case attention_op: /* the scores of a block of queries */
         return QUERY_BLOCK * round_up(tensors[attention->kv.mask].length, KEY_BLOCK) * sizeof(float);
+    case routed_product_op: return routed_scratch(routed, tokens_in(tensors + routed->y) * routed->top_k).bytes;
     case static_product_op: return static_scratch(convolution, tokens_in(tensors + convolution->outputs)).bytes;
     case batch_norm_op: /* a scale and a shift */
         return 2 * tensors[batch_norm->x].width * sizeof(float);

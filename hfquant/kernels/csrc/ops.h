@@ -11,7 +11,7 @@
 
 #define OPS(X) \
     X(lookup) X(round_tokens) X(rotated_product) X(float_product) X(elementwise) X(norm) X(take_tokens) \
-    X(angles) X(rope) X(store_kv) X(attention) \
+    X(angles) X(rope) X(store_kv) X(attention) X(route) X(routed_product) X(mix_experts) \
     X(round_static) X(static_product) X(patches) X(batch_norm) X(max_pool) X(average_pool)
 
 #define AS_KIND(name) name##_op,
@@ -90,14 +90,16 @@ typedef struct {
     int64_t head_dim;
 } Rope;
 
-/* One layer of the KV cache. The whole cache is [layers, 2, batch, kv_heads, capacity * padded_dim], where capacity is
- * the tensor's length and padded_dim is head_dim, each rounded up to KEY_BLOCK. Values are [capacity, padded_dim]. Keys
- * are transposed in blocks, [capacity / KEY_BLOCK, padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
+/* One layer of the KV cache. The whole cache is [layers, 2, batch, kv_heads, blocks], with as many blocks of KEY_BLOCK
+ * tokens as the tensor's length needs. A block is a float32 step for each token, and then numbers of `bits` bits that
+ * those steps multiply. Values are [KEY_BLOCK, padded_dim], which is head_dim rounded up to KEY_BLOCK. Keys are
+ * [padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
 enum { KEY_BLOCK = 16 };
 typedef struct {
     Slot cache;
     Slot mask; /* int64 [batch, keys], zero for padding. Its length counts the keys, and its data may be NULL */
     int64_t layer, kv_heads, head_dim;
+    int64_t bits; /* 32 for floats, or 16 or 8 for integers */
 } KVCacheLayer;
 
 /* Writes the newest keys and values, which end at the mask's length. */
@@ -110,12 +112,42 @@ typedef struct {
  * each sees the keys from `before` places before it to `after` places after it. Query heads share KV heads (GQA). */
 typedef struct {
     KVCacheLayer kv;
+    const float *sinks; /* [heads] or NULL: the score of one more key, whose value is zero */
     Slot queries, y;
     Slot bias; /* [heads, span], by relative position: the middle entry is for a query's own place */
     int64_t before, after;
     int64_t averages_unseen; /* a query that sees no key gets the mean value, as in eager attention, and not zeros */
     float scale, softcap;
 } Attention;
+
+/* Sends each token to the top_k experts with the largest logits. Their weights are a softmax over the chosen experts,
+ * or without `renormalizes`, over all. `chosen` is int64, and both are [top_k] for each token. */
+typedef struct {
+    Slot logits, chosen, weights;
+    int64_t top_k, renormalizes;
+} Route;
+
+/* How an expert's first product becomes its hidden state. */
+enum {
+    UNGATED,       /* activation(y) */
+    GATE_THEN_UP,  /* activation(gate) * up, for the two halves of y */
+    CLAMPED_SWIGLU /* gpt-oss: gate * sigmoid(alpha * gate) * (up + 1), for the even and odd values, up to `limit` */
+};
+
+/* y[t, j] = gating(x[t] @ expert.T + bias), for the expert chosen[t, j], or from x[t, j] if x has top_k rows a token.
+ * w has its experts one above another. A choice that is no expert gives zeros. */
+typedef struct {
+    const Matrix *w;
+    Slot x, chosen, y;
+    int64_t experts, top_k, gating, activation;
+    float alpha, limit;
+} RoutedProduct;
+
+/* y[t] = the sum over j of weights[t, j] * outputs[t, j] + sigmoid(shared_gate[t]) * shared[t]. The gate, or the shared
+ * expert too, may be left out. */
+typedef struct {
+    Slot outputs, weights, shared, shared_gate, y;
+} MixExperts;
 
 /* A window along one axis of an image, which is a sequence of pixels in NHWC order. */
 typedef struct {
@@ -222,5 +254,15 @@ typedef struct {
     int64_t bytes;
 } StaticScratch;
 StaticScratch static_scratch(const StaticProduct *op, int64_t tokens);
+
+enum { EXPERT_TOKENS = 16 * PANEL, EXPERT_ROWS = 16 * STRIP }; /* the most of each in one product with an expert */
+
+/* A RoutedProduct's scratch, as offsets. That of the products inside it comes first. */
+typedef struct {
+    int64_t starts, order; /* the choices, sorted by expert, and where each expert's begin */
+    int64_t x, rounded, y; /* one task's tokens, and the two parts of their results */
+    int64_t bytes;
+} RoutedScratch;
+RoutedScratch routed_scratch(const RoutedProduct *op, int64_t choices);
 
 #endif

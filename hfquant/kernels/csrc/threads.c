@@ -11,14 +11,23 @@ typedef HANDLE Handle;
     ((*(handle) = CreateThread(NULL, 0, function, argument, 0, NULL)) != NULL)
 #define join_thread(handle) (WaitForSingleObject(handle, INFINITE), CloseHandle(handle))
 #define yield_core() SwitchToThread()
+
+int64_t milliseconds(void) { return GetTickCount64(); }
 #else
 #include <pthread.h>
 #include <sched.h>
+#include <time.h>
 typedef pthread_t Handle;
 #define THREAD_FUNCTION void *
 #define start_thread(handle, function, argument) (pthread_create(handle, NULL, function, argument) == 0)
 #define join_thread(handle) pthread_join(handle, NULL)
 #define yield_core() sched_yield()
+
+int64_t milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
 #endif
 
 enum { MAX_THREADS = 256, SPINS = 2000 };

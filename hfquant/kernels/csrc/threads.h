@@ -18,6 +18,9 @@ typedef struct {
 
 void wait_for_all(Barrier *barrier, int count);
 
+/* Reads a monotonic clock. */
+int64_t milliseconds(void);
+
 /* Makes later teams use this OpenMP runtime's threads. Null pointers select the library's own threads again. */
 typedef void Parallel(void (*function)(void *), void *data, unsigned threads, unsigned flags);
 EXPORT void hfquant_use_openmp(Parallel *GOMP_parallel, int (*omp_get_thread_num)(void),

@@ -1,4 +1,5 @@
-/* Attention through the KV cache, against doubles. The cache starts as NaNs, and is filled in two calls. */
+/* Attention through the KV cache, against doubles. The cache starts as NaNs, and is filled in two calls. Keys and
+ * values lie on the cache's own grid, so that storing them loses nothing. */
 
 typedef struct {
     int64_t batch, length, heads, kv_heads, head_dim;
@@ -18,9 +19,9 @@ static void *copy_tokens(const AttentionCase *c, const void *all, int64_t token_
 /* One query's result, when there are `keys` keys so far. */
 static void attend_plainly(const AttentionCase *c, int64_t item, int64_t position, int64_t head, int64_t keys, double *y) {
     const float *query = c->queries + ((item * c->length + position) * c->heads + head) * c->head_dim;
-    double total = 0;
+    double total = c->op.sinks ? exp(c->op.sinks[head]) : 0;
     memset(y, 0, c->head_dim * sizeof *y);
-    for (int averages = 0; averages <= c->op.averages_unseen && !total; averages++)
+    for (int averages = 0; averages <= (c->op.averages_unseen && !total); averages++)
         for (int64_t key = 0; key < keys; key++) {
             const int is_masked = c->mask && !c->mask[item * c->length + key];
             if (!averages && (is_masked || key < position - c->op.before || key > position + c->op.after)) continue;
@@ -63,18 +64,21 @@ static void check_attention_case(int set, int64_t batch, int64_t length, int64_t
     const int64_t kv_heads = between(1, 2), heads = kv_heads * between(1, 3), layer = between(0, 1), everything = 1 << 30;
     const int64_t left_padding = rand() % 2 * between(0, length), right_padding = rand() % 2 * between(0, length / 2), has_holes = rand() % 2;
     ARRAY(float, queries, batch * length * heads * head_dim, within(2));
-    ARRAY(float, keys, batch * length * kv_heads * head_dim, within(2));
-    ARRAY(float, values, batch * length * kv_heads * head_dim, within(1));
+    const int bits = 8 << between(0, 2), limit = bits == 8 ? 127 : 32767;
+#define ON_GRID ((i % head_dim ? between(-limit, limit) : limit) * (1 + i / head_dim % 3) / (2.0 * limit))
+    ARRAY(float, keys, batch * length * kv_heads * head_dim, ON_GRID);
+    ARRAY(float, values, batch * length * kv_heads * head_dim, ON_GRID);
+    ARRAY(float, sinks, heads, within(3));
     ARRAY(int64_t, mask, batch * length, i < left_padding || i >= batch * length - right_padding ? 0 : !has_holes || rand() % 3);
     ARRAY(float, bias, heads * (2 * length - 1), within(2));
     AttentionCase c = {batch, length, heads, kv_heads, head_dim, queries, keys, values, rand() % 3 ? mask : NULL, rand() % 3 ? NULL : bias};
-    c.op = (Attention){.kv = {.cache = CACHE_SLOT, .mask = MASK_SLOT, .layer = layer, .kv_heads = kv_heads, .head_dim = head_dim},
+    c.op = (Attention){.kv = {.cache = CACHE_SLOT, .mask = MASK_SLOT, .layer = layer, .kv_heads = kv_heads, .head_dim = head_dim, .bits = bits},
                        .queries = QUERIES_SLOT, .y = ATTENDED_SLOT, .bias = c.bias ? BIAS_SLOT : NONE, .scale = 1 / sqrt(head_dim)};
     c.op.before = rand() % 2 ? everything : between(0, 40);
     c.op.after = rand() % 2 ? 0 : rand() % 2 ? everything : between(1, 40);
-    c.op.averages_unseen = rand() % 2, c.op.softcap = rand() % 3 ? 0 : 2;
+    c.op.averages_unseen = rand() % 2, c.op.softcap = rand() % 3 ? 0 : 2, c.op.sinks = rand() % 3 ? NULL : sinks;
 
-    ARRAY(float, cache_data, (layer + 1) * 2 * batch * kv_heads * round_up(length, KEY_BLOCK) * round_up(head_dim, KEY_BLOCK), NAN);
+    ARRAY(float, cache_data, (layer + 1) * 2 * batch * kv_heads * round_up(length, KEY_BLOCK) * (1 + round_up(head_dim, KEY_BLOCK) * bits / 32), NAN);
     const Tensor cache = {cache_data, batch, length, 1};
     const int64_t past = rand() % 2 ? length - 1 : rand() % 2 * between(0, length - 1);
     if (past) check_appending(set, &c, cache, 0, past);

@@ -35,6 +35,7 @@ INLINE Floats gather(const float *values, Words at) {
     return (Floats){values[at[0]], values[at[1]], values[at[2]], values[at[3]]};
 }
 INLINE Floats bytes_as_floats(const int8_t *bytes) { return (Floats){bytes[0], bytes[1], bytes[2], bytes[3]}; }
+INLINE Floats shorts_as_floats(const int16_t *shorts) { return vcvtq_f32_s32(vmovl_s16(vld1_s16(shorts))); }
 
 INLINE int8x8_t half_as_bytes(Floats a, Floats b) {
     return vqmovn_s16(vcombine_s16(vqmovn_s32(vcvtnq_s32_f32(a)), vqmovn_s32(vcvtnq_s32_f32(b))));

@@ -1,4 +1,4 @@
-/* Attention in float32, and the KV cache.
+/* Attention over the KV cache, in float32. Integer keys and values are converted as they are loaded.
  *
  * Keys lie in the lanes of a vector, at a lane that their position alone decides, and a key that a query cannot see
  * adds an exact zero. So a query's result does not depend on padding after it, nor on the queries beside it, and one
@@ -7,72 +7,12 @@
 #ifndef HFQUANT_ATTENTION_H
 #define HFQUANT_ATTENTION_H
 
-enum { BLOCK_VECTORS = KEY_BLOCK / WIDTH };
+#include "kv_cache.h"
 
-typedef struct {
-    float *keys, *values;
-    int64_t head_dim, padded_dim;
-    int64_t next; /* bytes to the next head */
-} Head;
-
-INLINE Head head_in_cache(const KVCacheLayer *kv, const Thread *thread, int64_t item, int64_t head) {
-    const Tensor *cache = thread->tensors + kv->cache;
-    const int64_t padded_dim = round_up(kv->head_dim, KEY_BLOCK);
-    const int64_t size = round_up(cache->length, KEY_BLOCK) * padded_dim;
-    const int64_t all_heads = cache->batch * kv->kv_heads;
-    float *keys = (float *)cache->data + (2 * kv->layer * all_heads + item * kv->kv_heads + head) * size;
-    return (Head){keys, keys + all_heads * size, kv->head_dim, padded_dim, size * sizeof(float)};
-}
-
-/* ---- Storing ---- */
-
-/* Stores `count` tokens of one head at `position`, all within one block. `stride` leads from one token to the next. */
-INLINE void store_block(Head head, int64_t position, int count, const float *keys, const float *values,
-                        int64_t stride) {
-    const int lane = position % KEY_BLOCK;
-    float *block = head.keys + (position - lane) * head.padded_dim;
-    for (int t = 0; t < count; t++)
-        for (int64_t d = 0; d < head.padded_dim; d += WIDTH) {
-            const Floats v = d < head.head_dim ? load_up_to(values + t * stride + d, head.head_dim - d) : spread(0);
-            store(head.values + (position + t) * head.padded_dim + d, v);
-            /* The next task is usually the next head. */
-            prefetch_to_write(head.values + (position + t) * head.padded_dim + d, head.next);
-            prefetch_to_write(block + t * head.padded_dim + d, head.next);
-            prefetch(values + t * stride + d, head.head_dim * sizeof(float));
-            prefetch(keys + t * stride + d, head.head_dim * sizeof(float));
-        }
-    if (lane) { /* the block holds earlier keys */
-        for (int t = 0; t < count; t++)
-            for (int64_t d = 0; d < head.head_dim; d++) block[d * KEY_BLOCK + lane + t] = keys[t * stride + d];
-        return;
-    }
-    for (int first = 0; first < KEY_BLOCK; first += WIDTH)
-        for (int64_t d = 0; d < head.head_dim; d += WIDTH) {
-            Floats v[WIDTH];
-            UNROLL for (int t = 0; t < WIDTH; t++)
-                v[t] = first + t < count ? load_up_to(keys + (first + t) * stride + d, head.head_dim - d) : spread(0);
-            transpose(v);
-            UNROLL for (int i = 0; i < WIDTH; i++) store(block + (d + i) * KEY_BLOCK + first, v[i]);
-        }
-}
-
-TARGET static void store_kv(const void *arguments, const Thread *thread) {
-    const StoreKV *op = arguments;
-    const Tensor *keys = thread->tensors + op->keys;
-    const int64_t end = thread->tensors[op->kv.mask].length, past = end - keys->length, heads = op->kv.kv_heads;
-    const int64_t blocks = ceil_div(end, KEY_BLOCK) - past / KEY_BLOCK;
-    const Range mine = share_of(thread, keys->batch * blocks * heads);
-    for (int64_t task = mine.first; task < mine.end; task++) {
-        const int64_t item = task / heads / blocks, head = task % heads;
-        const int64_t block = past / KEY_BLOCK + task / heads % blocks;
-        const int64_t first = larger(past, block * KEY_BLOCK), count = smaller(end, (block + 1) * KEY_BLOCK) - first;
-        const int64_t at = (item * keys->length + first - past) * keys->width + head * op->kv.head_dim;
-        store_block(head_in_cache(&op->kv, thread, item, head), first, count, (float *)keys->data + at,
-                    (float *)data_of(thread, op->values) + at, keys->width);
-    }
-}
-
-/* ---- Attending ---- */
+enum {
+    BLOCK_VECTORS = KEY_BLOCK / WIDTH,
+    VALUE_SPAN = 4 * KEY_BLOCK /* values that stay in L1 for all queries and all of head_dim */
+};
 
 /* Up to QUERY_BLOCK queries that share one KV head, ordered by position and then by query head. */
 typedef struct {
@@ -84,34 +24,40 @@ typedef struct {
     Range seen[QUERY_BLOCK];
 } Queries;
 
-INLINE void score_tile(int rows, int vectors, const Queries *q, int first, Head head, int64_t key) {
-    int64_t places[FLOAT_VECTORS];
-    Floats sums[FLOAT_ROWS][FLOAT_VECTORS];
-    UNROLL for (int j = 0; j < vectors; j++)
-        places[j] = j / BLOCK_VECTORS * KEY_BLOCK * head.padded_dim + j % BLOCK_VECTORS * WIDTH;
-    multiply_floats(rows, vectors, q->queries + first, head.keys + key * head.padded_dim, KEY_BLOCK, places,
-                    head.head_dim, sums);
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int j = 0; j < vectors; j++) store(q->scores[first + r] + key + j * WIDTH, sums[r][j]);
+INLINE void score_tile(int rows, int width, int bits, const Queries *q, int first, Head head, int64_t key) {
+    const char *block = head.keys + key / KEY_BLOCK * head.block_bytes;
+    Vectors keys = {block + STEP_BYTES, bits, KEY_BLOCK * bits / 8};
+    keys.upcoming = block + MOST_VECTORS / BLOCK_VECTORS * head.block_bytes;
+    UNROLL for (int j = 0; j < width; j++)
+        keys.places[j] = j / BLOCK_VECTORS * head.block_bytes + j % BLOCK_VECTORS * WIDTH * bits / 8;
+    FloatSums sums = {0};
+    multiply_floats(rows, width, q->queries + first, (Range){0, head.head_dim}, &keys, sums);
+    UNROLL for (int j = 0; j < width; j++) {
+        const Floats steps = load((float *)(block + j / BLOCK_VECTORS * head.block_bytes) + j % BLOCK_VECTORS * WIDTH);
+        UNROLL for (int r = 0; r < rows; r++)
+            store(q->scores[first + r] + key + j * WIDTH, bits == 32 ? sums[r][j] : sums[r][j] * steps);
+    }
 }
 
 /* Computes queries @ keys.T, with each span of keys kept in L1 for all queries. `keys` covers whole blocks. */
-TARGET static void score(const Queries *q, Head head, Range keys) {
+INLINE void score(const Queries *q, Head head, Range keys, int bits) {
+    const int widest = tile_width(q->count) * WIDTH;
     for (int64_t key = keys.first, span; key < keys.end; key += span) {
-        span = keys.end - key >= FLOAT_VECTORS * WIDTH ? FLOAT_VECTORS * WIDTH : KEY_BLOCK;
+        span = keys.end - key >= widest ? widest : KEY_BLOCK;
         for (int first = 0; first < q->count; first += FLOAT_ROWS) {
-#define SCORE_SPAN(n) score_tile(n, FLOAT_VECTORS, q, first, head, key)
-#define SCORE_BLOCK(n) score_tile(n, BLOCK_VECTORS, q, first, head, key)
-            if (span > KEY_BLOCK) WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_SPAN)
+#define SCORE_WIDEST(n) score_tile(n, tile_width(n), bits, q, first, head, key)
+#define SCORE_BLOCK(n) score_tile(n, BLOCK_VECTORS, bits, q, first, head, key)
+            if (span > KEY_BLOCK) WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_WIDEST)
             else WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_BLOCK)
         }
     }
 }
 
 /* Turns one query's scores, over all of `keys`, into exponentials, and returns their sum. `holes` is the mask if it
- * hides keys between the first and the last that it shows, and `bias` is indexed by key. */
+ * hides keys between the first and the last that it shows, and `bias` is indexed by key. A sink's exponential may
+ * overflow, and then rightly leaves the keys nothing. */
 INLINE float exponentiate(const Attention *op, float *scores, Range keys, Range seen, const int64_t *holes,
-                          const float *bias) {
+                          const float *bias, const float *sink) {
     float scale = op->scale;
     if (op->softcap || bias) {
         for (int64_t k = keys.first; k < keys.end; k += WIDTH) {
@@ -139,36 +85,70 @@ INLINE float exponentiate(const Attention *op, float *scores, Range keys, Range 
         const Floats v = exponential((load(scores + k) - peak) * scale);
         store(scores + k, v), totals += v;
     }
-    return sum_lanes(totals);
+    return sum_lanes(totals) + (sink ? expf(*sink - peak * scale) : 0);
 }
 
-INLINE void mix_tile(int rows, int vectors, const Queries *q, int first, Head head, Range keys, int64_t d) {
-    const int64_t places[] = {0, WIDTH, 2 * WIDTH, 3 * WIDTH};
-    const float *weights[FLOAT_ROWS];
-    Floats sums[FLOAT_ROWS][FLOAT_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) weights[r] = q->scores[first + r] + keys.first;
-    multiply_floats(rows, vectors, weights, head.values + keys.first * head.padded_dim + d, head.padded_dim, places,
-                    keys.end - keys.first, sums);
+/* Adds a span of the values, from channel d, to some queries' results. The last span also divides by their totals. */
+INLINE void mix_tile(int rows, int width, int bits, const Queries *q, int first, Head head, Range keys, Range span,
+                     int64_t d) {
+    const int64_t along = head.padded_dim * bits / 8;
+    const char *block = head.values + span.first / KEY_BLOCK * head.block_bytes;
+    Vectors values = consecutive_vectors(block + STEP_BYTES + span.first % KEY_BLOCK * along + d * bits / 8, bits, along);
+    values.upcoming = block + VALUE_SPAN / KEY_BLOCK * head.block_bytes + d * VALUE_SPAN * bits / 8;
+    FloatSums sums = {0};
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int j = 0; j < width; j++)
+            if (span.first > keys.first && d + j * WIDTH < head.head_dim)
+                sums[r][j] = load_up_to(q->results[first + r] + d + j * WIDTH, head.head_dim - d - j * WIDTH);
+    for (Range run = {span.first, span.first}; run.end < span.end; values.numbers += STEP_BYTES) {
+        run = (Range){run.end, smaller(span.end, round_up(run.end + 1, KEY_BLOCK))};
+        multiply_floats(rows, width, (const float *const *)q->scores + first, run, &values, sums);
+    }
     UNROLL for (int r = 0; r < rows; r++) {
-        const float gain = q->totals[first + r] == 0 ? 0 : 1 / q->totals[first + r];
-        UNROLL for (int j = 0; j < vectors; j++)
+        const float total = q->totals[first + r], gain = span.end < keys.end ? 1 : total == 0 ? 0 : 1 / total;
+        UNROLL for (int j = 0; j < width; j++)
             if (d + j * WIDTH < head.head_dim)
                 store_up_to(q->results[first + r] + d + j * WIDTH, sums[r][j] * gain, head.head_dim - d - j * WIDTH);
     }
 }
 
-TARGET static void mix_values(const Queries *q, Head head, Range keys) {
-    for (int first = 0; first < q->count; first += FLOAT_ROWS)
-        for (int64_t d = 0, span; d < head.head_dim; d += span) {
+/* Multiplies the exponentials of a span of keys by their values' steps. */
+INLINE void apply_value_steps(const Queries *q, Head head, Range span) {
+    for (int64_t k = span.first / WIDTH * WIDTH; k < span.end; k += WIDTH) {
+        const Floats steps = load((float *)(head.values + k / KEY_BLOCK * head.block_bytes) + k % KEY_BLOCK);
+        for (int r = 0; r < q->count; r++) store(q->scores[r] + k, load(q->scores[r] + k) * steps);
+    }
+}
+
+INLINE void mix_values(const Queries *q, Head head, Range keys, int bits) {
+    const int widest = tile_width(q->count) * WIDTH;
+    Range span = {keys.first, keys.first};
+    do {
+        span = (Range){span.end, smaller(keys.end, round_up(span.end + 1, VALUE_SPAN))};
+        if (bits < 32) apply_value_steps(q, head, span);
+        for (int64_t d = 0, channels; d < head.head_dim; d += channels) {
             const int64_t left = head.padded_dim - d;
-            span = left >= FLOAT_VECTORS * WIDTH ? FLOAT_VECTORS * WIDTH : left >= 2 * WIDTH ? 2 * WIDTH : WIDTH;
-#define MIX_WIDE(n) mix_tile(n, FLOAT_VECTORS, q, first, head, keys, d)
-#define MIX_TWO(n) mix_tile(n, 2, q, first, head, keys, d)
-#define MIX_ONE(n) mix_tile(n, 1, q, first, head, keys, d)
-            if (span > 2 * WIDTH) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_WIDE)
-            else if (span > WIDTH) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_TWO)
-            else WITH_CONSTANT_UP_TO_6(q->count - first, MIX_ONE)
+            channels = left >= widest ? widest : left >= 2 * WIDTH ? 2 * WIDTH : WIDTH;
+            for (int first = 0; first < q->count; first += FLOAT_ROWS) {
+#define MIX_WIDEST(n) mix_tile(n, tile_width(n), bits, q, first, head, keys, span, d)
+#define MIX_TWO(n) mix_tile(n, 2, bits, q, first, head, keys, span, d)
+#define MIX_ONE(n) mix_tile(n, 1, bits, q, first, head, keys, span, d)
+                if (channels > 2 * WIDTH) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_WIDEST)
+                else if (channels > WIDTH || BLOCK_VECTORS > 1) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_TWO)
+                else WITH_CONSTANT_UP_TO_6(q->count - first, MIX_ONE)
+            }
         }
+    } while (span.end < keys.end);
+}
+
+TARGET NOINLINE static void score_keys(const Queries *q, Head head, Range keys, int bits) {
+#define SCORE(bits) score(q, head, keys, bits)
+    WITH_CONSTANT_KV_BITS(bits, SCORE);
+}
+
+TARGET NOINLINE static void weigh_values(const Queries *q, Head head, Range keys, int bits) {
+#define MIX(bits) mix_values(q, head, keys, bits)
+    WITH_CONSTANT_KV_BITS(bits, MIX);
 }
 
 /* Returns the range from a sequence's first unmasked key to its last. Sets `holes` to the mask if it hides any key
@@ -195,7 +175,7 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
     const Range shown = unmasked(mask, item, &holes);
 
     Queries q;
-    const float *biases[QUERY_BLOCK];
+    const float *biases[QUERY_BLOCK], *sinks[QUERY_BLOCK];
     Range keys = {mask->length, 0}; /* the keys that any of the queries sees */
     q.count = rows.end - rows.first;
     for (int r = 0, token = rows.first / group_size, member = rows.first % group_size; r < q.count; r++) {
@@ -208,19 +188,21 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
             keys = (Range){smaller(keys.first, q.seen[r].first), larger(keys.end, q.seen[r].end)};
         const int64_t span = op->bias == NONE ? 0 : thread->tensors[op->bias].length;
         biases[r] = span ? (float *)data_of(thread, op->bias) + query_head * span + span / 2 - position : NULL;
+        sinks[r] = op->sinks ? op->sinks + query_head : NULL;
         if (++member == group_size) member = 0, token++;
     }
     if (keys.first >= keys.end) keys = (Range){0, 0};
     const Range blocks = {keys.first / KEY_BLOCK * KEY_BLOCK, round_up(keys.end, KEY_BLOCK)};
-    score(&q, head, blocks);
-    for (int r = 0; r < q.count; r++) q.totals[r] = exponentiate(op, q.scores[r], blocks, q.seen[r], holes, biases[r]);
-    mix_values(&q, head, keys);
+    score_keys(&q, head, blocks, op->kv.bits);
+    for (int r = 0; r < q.count; r++)
+        q.totals[r] = exponentiate(op, q.scores[r], blocks, q.seen[r], holes, biases[r], sinks[r]);
+    weigh_values(&q, head, keys, op->kv.bits);
 
     for (int r = 0; op->averages_unseen && r < q.count; r++)
         if (q.totals[r] == 0) {
             const Queries alone = {1, .scores = {q.scores[r]}, .results = {q.results[r]}, .totals = {mask->length}};
             for (int64_t k = 0; k < mask->length; k++) q.scores[r][k] = 1;
-            mix_values(&alone, head, (Range){0, mask->length});
+            weigh_values(&alone, head, (Range){0, mask->length}, op->kv.bits);
         }
 }
 

@@ -29,12 +29,12 @@ TARGET static void pack_floats(const Matrix *w, int64_t row, float *packed, floa
 INLINE void multiply_float_tile(int tokens, const float *x, const float *packed, int64_t columns,
                                 float (*tile)[STRIP]) {
     enum { VECTORS = FLOAT_VECTORS * WIDTH < STRIP ? FLOAT_VECTORS : STRIP / WIDTH };
-    const int64_t places[] = {0, WIDTH, 2 * WIDTH, 3 * WIDTH};
     const float *inputs[FLOAT_ROWS];
     UNROLL for (int t = 0; t < tokens; t++) inputs[t] = x + t * columns;
     for (int first = 0; first < STRIP; first += VECTORS * WIDTH) {
-        Floats sums[FLOAT_ROWS][FLOAT_VECTORS];
-        multiply_floats(tokens, VECTORS, inputs, packed + first, STRIP, places, columns, sums);
+        FloatSums sums = {0};
+        Vectors weights = consecutive_vectors(packed + first, 32, STRIP * sizeof(float));
+        multiply_floats(tokens, VECTORS, inputs, (Range){0, columns}, &weights, sums);
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int j = 0; j < VECTORS; j++) store(tile[t] + first + j * WIDTH, sums[t][j]);
     }

@@ -39,6 +39,20 @@ INLINE void store_up_to(float *address, Floats v, int64_t count) {
     else store_some(address, v, count);
 }
 
+/* Loads WIDTH numbers of that many bits: float32, or signed integers of 16 or 8 bits. */
+INLINE Floats load_numbers(const void *address, int bits) {
+    return bits == 32 ? load(address) : bits == 16 ? shorts_as_floats(address) : bytes_as_floats(address);
+}
+
+/* Stores numbers as load_numbers reads them. Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits. */
+INLINE void store_numbers(void *address, Floats v, int bits) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * WIDTH)));
+    typedef uint8_t Quarters __attribute__((vector_size(WIDTH)));
+    const Halves halves = __builtin_convertvector((Words)(v + 0x1.8p23f), Halves);
+    const Quarters quarters = __builtin_convertvector(halves, Quarters);
+    memcpy(address, bits == 32 ? (void *)&v : bits == 16 ? (void *)&halves : (void *)&quarters, WIDTH * bits / 8);
+}
+
 INLINE Integers lane_numbers(void) {
     static const int32_t NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (Integers)load(NUMBERS);
@@ -65,18 +79,39 @@ INLINE float max_lanes(Floats v) {
     default: call(6);                  \
     }
 
-/* sums[r][j] = the sum over k, in order, of scalars[r][k] * vectors[k * along + places[j]].
+enum { MOST_VECTORS = 4 };
+typedef Floats FloatSums[FLOAT_ROWS][MOST_VECTORS];
+
+/* Returns the vectors across a tile of float products. Half as many rows leave registers for the most. */
+INLINE int tile_width(int rows) { return rows <= FLOAT_ROWS / 2 ? MOST_VECTORS : FLOAT_VECTORS; }
+
+/* The vectors of a tile: at step k, vector j is the numbers of `bits` bits at byte k * along + places[j]. */
+typedef struct {
+    const char *numbers;
+    int bits;
+    int64_t along, places[MOST_VECTORS];
+    const char *upcoming; /* integers only: as many bytes as the tile reads are prefetched from here on */
+} Vectors;
+
+INLINE Vectors consecutive_vectors(const void *numbers, int bits, int64_t along) {
+    const int bytes = WIDTH * bits / 8;
+    return (Vectors){numbers, bits, along, {0, bytes, 2 * bytes, 3 * bytes}, numbers};
+}
+
+/* Adds scalars[r][k] times vector j to sums[r][j], for each k of the range in order.
  * Every float product is made of these tiles: a linear layer's, and both of attention's. */
-INLINE void multiply_floats(int rows, int width, const float *const scalars[], const float *vectors, int64_t along,
-                            const int64_t places[], int64_t count, Floats sums[FLOAT_ROWS][FLOAT_VECTORS]) {
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int j = 0; j < width; j++) sums[r][j] = spread(0);
-    for (int64_t k = 0; k < count; k++, vectors += along) {
-        Floats loaded[FLOAT_VECTORS];
-        UNROLL for (int j = 0; j < width; j++) loaded[j] = load(vectors + places[j]);
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int j = 0; j < width; j++)
-                sums[r][j] = multiply_add(spread(scalars[r][k]), loaded[j], sums[r][j]);
+INLINE void multiply_floats(int rows, int width, const float *const scalars[], Range steps, Vectors *vectors,
+                            FloatSums sums) {
+    const int bytes = width * WIDTH * vectors->bits / 8;
+    for (int64_t k = steps.first; k < steps.end; k++, vectors->numbers += vectors->along, vectors->upcoming += bytes) {
+        if (vectors->bits < 32) UNROLL for (int line = 0; line < bytes; line += 64) prefetch(vectors->upcoming, line);
+        Floats loaded[MOST_VECTORS];
+        UNROLL for (int j = 0; j < width; j++)
+            loaded[j] = load_numbers(vectors->numbers + vectors->places[j], vectors->bits);
+        UNROLL for (int i = 0; i < rows * width; i++) { /* the shorter side is the one that stays in registers */
+            const int r = rows < width ? i % rows : i / width, j = rows < width ? i / rows : i % width;
+            sums[r][j] = multiply_add(spread(scalars[r][k]), loaded[j], sums[r][j]);
+        }
     }
 }
 

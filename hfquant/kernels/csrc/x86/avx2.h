@@ -38,6 +38,10 @@ INLINE Floats bytes_as_floats(const int8_t *bytes) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
 }
 
+INLINE Floats shorts_as_floats(const int16_t *shorts) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((const __m128i *)shorts)));
+}
+
 INLINE Words as_bytes(Floats a, Floats b, Floats c, Floats d) {
     const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
     const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(c), _mm256_cvtps_epi32(d));

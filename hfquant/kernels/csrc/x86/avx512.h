@@ -37,6 +37,10 @@ INLINE Floats bytes_as_floats(const int8_t *bytes) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes)));
 }
 
+INLINE Floats shorts_as_floats(const int16_t *shorts) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_loadu_si256((const __m256i *)shorts)));
+}
+
 /* The nearest integers of four vectors, ties to even, as signed bytes in order. */
 INLINE Words as_bytes(Floats a, Floats b, Floats c, Floats d) {
     const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
