@@ -88,11 +88,16 @@ static inline Range share_of(const Thread *thread, int64_t count) {
     return (Range){ceil_div(count * place, thread->count), ceil_div(count * (place + 1), thread->count)};
 }
 
+/* Returns whether a signal has ended the call. An op that may run for long asks as it goes, and then just returns. */
+static inline int is_interrupted(const Thread *thread) {
+    if (thread->is_caller) check_signals(thread->caller);
+    return thread->caller->is_interrupted;
+}
+
 /* Claims the op's next free task, and returns its index. This suits large work, on cores of uneven speed. Once the call
  * is interrupted, the index is past every op's last. */
 static inline int64_t take_task(const Thread *thread) {
-    if (thread->is_caller) check_signals(thread->caller);
-    if (thread->caller->is_interrupted) return INT32_MAX;
+    if (is_interrupted(thread)) return INT32_MAX;
     return atomic_fetch_add_explicit(thread->next_task, 1, memory_order_relaxed);
 }
 
