@@ -31,8 +31,8 @@ class KVShape(NamedTuple):
 
     @property
     def words(self) -> int:
-        """The 32-bit words that one head of a key or a value takes: its step, and its padded numbers."""
-        return 1 + ceil_div(self.head_dim, ops.KEY_BLOCK) * ops.KEY_BLOCK * self.bits // 32
+        """The 32-bit words that one head of a key or a value takes: its padded numbers, and integers' step."""
+        return (self.bits < 32) + ceil_div(self.head_dim, ops.KEY_BLOCK) * ops.KEY_BLOCK * self.bits // 32
 
 
 class KVCacheLayer(NamedTuple):

@@ -63,6 +63,8 @@ class KVStore:
         blocks = self.data[layer, ..., : self._block_count(span.length), :]
         blocks = blocks if span.rows is None else blocks[:, list(span.rows)]
         steps, numbers = blocks[..., :KEY_BLOCK, None], blocks[..., KEY_BLOCK:].view(NUMBER_TYPES[self.shape.bits])
+        if self.shape.bits == 32:
+            steps, numbers = torch.ones_like(steps), blocks
         by_token = numbers[0].unflatten(3, (-1, KEY_BLOCK)).mT, numbers[1].unflatten(3, (KEY_BLOCK, -1))
         tokens = slice(span.first - self.origin, span.length - self.origin)
         keys, values = (

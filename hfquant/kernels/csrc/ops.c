@@ -46,8 +46,9 @@ int64_t scratch_for(const Step *step, const Tensor *tensors) {
         return 3 * STRIP * groups_in(product->w) * GROUP;
     case float_product_op: /* a transposed strip, then its decoded rows */
         return 2 * STRIP * groups_in(product->w) * GROUP * sizeof(float);
-    case attention_op: /* the scores of a block of queries */
-        return QUERY_BLOCK * round_up(tensors[attention->kv.mask].length, KEY_BLOCK) * sizeof(float);
+    case attention_op: /* the scores of a block of queries, then a span of widened keys or values */
+        return sizeof(float) * (QUERY_BLOCK * score_stride(tensors[attention->kv.mask].length) +
+                                KEY_SPAN * round_up(attention->kv.head_dim, KEY_BLOCK));
     case routed_product_op: return routed_scratch(routed, tokens_in(tensors + routed->y) * routed->top_k).bytes;
     case static_product_op: return static_scratch(convolution, tokens_in(tensors + convolution->outputs)).bytes;
     case batch_norm_op: /* a scale and a shift */

@@ -91,8 +91,8 @@ typedef struct {
 } Rope;
 
 /* One layer of the KV cache. The whole cache is [layers, 2, batch, kv_heads, blocks], with as many blocks of KEY_BLOCK
- * tokens as the tensor's length needs. A block is a float32 step for each token, and then numbers of `bits` bits that
- * those steps multiply. Values are [KEY_BLOCK, padded_dim], which is head_dim rounded up to KEY_BLOCK. Keys are
+ * tokens as the tensor's length needs. A block of integers starts with a float32 step for each token, which multiplies
+ * them. Values are [KEY_BLOCK, padded_dim], which is head_dim rounded up to KEY_BLOCK. Keys are
  * [padded_dim, KEY_BLOCK], so that a vector holds consecutive keys. */
 enum { KEY_BLOCK = 16 };
 typedef struct {
@@ -223,8 +223,12 @@ enum {
     PANEL = 12,     /* tokens that are multiplied together */
     STRIP = 32,     /* weight rows that are multiplied together */
     FLOAT_ROWS = 6, /* of a tile of float products: tokens, or attention's queries */
-    QUERY_BLOCK = 4 * FLOAT_ROWS
+    QUERY_BLOCK = 8 * FLOAT_ROWS,
+    KEY_SPAN = 4 * KEY_BLOCK /* the most integer keys, or values, that attention widens to floats at once */
 };
+
+/* Returns the floats from one query's scores to the next: an odd number of cache lines, so that they share no set. */
+static inline int64_t score_stride(int64_t keys) { return (ceil_div(keys, KEY_BLOCK) | 1) * KEY_BLOCK; }
 
 /* One group of one rounded token. A Rounding writes [panels, groups, PANEL] of these. */
 typedef struct {

@@ -78,7 +78,7 @@ static void check_attention_case(int set, int64_t batch, int64_t length, int64_t
     c.op.after = rand() % 2 ? 0 : rand() % 2 ? everything : between(1, 40);
     c.op.averages_unseen = rand() % 2, c.op.softcap = rand() % 3 ? 0 : 2, c.op.sinks = rand() % 3 ? NULL : sinks;
 
-    ARRAY(float, cache_data, (layer + 1) * 2 * batch * kv_heads * round_up(length, KEY_BLOCK) * (1 + round_up(head_dim, KEY_BLOCK) * bits / 32), NAN);
+    ARRAY(float, cache_data, (layer + 1) * 2 * batch * kv_heads * round_up(length, KEY_BLOCK) * ((bits < 32) + round_up(head_dim, KEY_BLOCK) * bits / 32), NAN);
     const Tensor cache = {cache_data, batch, length, 1};
     const int64_t past = rand() % 2 ? length - 1 : rand() % 2 * between(0, length - 1);
     if (past) check_appending(set, &c, cache, 0, past);

@@ -1,18 +1,18 @@
-/* Attention over the KV cache, in float32. Integer keys and values are converted as they are loaded.
+/* Attention over the KV cache, in float32.
  *
  * Keys lie in the lanes of a vector, at a lane that their position alone decides, and a key that a query cannot see
  * adds an exact zero. So a query's result does not depend on padding after it, nor on the queries beside it, and one
  * loop serves prefill and decode with the same bits.
+ *
+ * Integer keys and values are converted in registers for one tile of queries, as in decode, which memory bounds. For
+ * more, a span of them is widened to floats in L1 first. The conversion is exact, so both ways give the same bits.
  */
 #ifndef HFQUANT_ATTENTION_H
 #define HFQUANT_ATTENTION_H
 
 #include "kv_cache.h"
 
-enum {
-    BLOCK_VECTORS = KEY_BLOCK / WIDTH,
-    VALUE_SPAN = 4 * KEY_BLOCK /* values that stay in L1 for all queries and all of head_dim */
-};
+enum { BLOCK_VECTORS = KEY_BLOCK / WIDTH };
 
 /* Up to QUERY_BLOCK queries that share one KV head, ordered by position and then by query head. */
 typedef struct {
@@ -22,41 +22,82 @@ typedef struct {
     float *results[QUERY_BLOCK];
     float totals[QUERY_BLOCK];
     Range seen[QUERY_BLOCK];
+    float *widened; /* room for KEY_SPAN keys or values */
 } Queries;
 
-INLINE void score_tile(int rows, int width, int bits, const Queries *q, int first, Head head, int64_t key) {
-    const char *block = head.keys + key / KEY_BLOCK * head.block_bytes;
-    Vectors keys = {block + STEP_BYTES, bits, KEY_BLOCK * bits / 8};
-    keys.upcoming = block + MOST_VECTORS / BLOCK_VECTORS * head.block_bytes;
+/* The blocks of keys or of values that hold a span of positions. */
+typedef struct {
+    const char *first;
+    int64_t bytes; /* from one to the next */
+} Blocks;
+
+INLINE Blocks blocks_of(const char *all, Head head, Range span) {
+    return (Blocks){all + span.first / KEY_BLOCK * head.block_bytes, head.block_bytes};
+}
+
+/* Returns a span's blocks as floats, in `widened`. */
+INLINE Blocks widen(Blocks blocks, Head head, Range span, int bits, float *widened) {
+    if (bits == 32) return blocks;
+    const int64_t numbers = KEY_BLOCK * head.padded_dim, count = ceil_div(span.end, KEY_BLOCK) - span.first / KEY_BLOCK;
+    for (int64_t b = 0; b < count; b++)
+        for (int64_t i = 0; i < numbers; i += 2 * KEY_BLOCK) {
+            const char *line = blocks.first + b * blocks.bytes + step_bytes(bits) + i * bits / 8;
+            prefetch(line, KEY_SPAN / KEY_BLOCK * blocks.bytes);
+            UNROLL for (int j = 0; j < 2 * KEY_BLOCK; j += WIDTH)
+                store(widened + b * numbers + i + j, load_numbers(line + j * bits / 8, bits));
+        }
+    return (Blocks){(char *)widened, numbers * sizeof(float)};
+}
+
+/* Returns the steps of the keys or values from position k on, where `all` is their first block. */
+INLINE const float *steps_at(const char *all, Head head, uint64_t k) {
+    return (const float *)(all + k / KEY_BLOCK * head.block_bytes) + k % KEY_BLOCK;
+}
+
+INLINE void score_tile(int rows, int width, int bits, const Queries *q, int first, Blocks blocks, Head head,
+                       int64_t key) {
+    Vectors keys = {blocks.first + step_bytes(bits), bits, KEY_BLOCK * bits / 8};
+    keys.upcoming = blocks.first + KEY_SPAN / KEY_BLOCK * blocks.bytes;
     UNROLL for (int j = 0; j < width; j++)
-        keys.places[j] = j / BLOCK_VECTORS * head.block_bytes + j % BLOCK_VECTORS * WIDTH * bits / 8;
+        keys.places[j] = j / BLOCK_VECTORS * blocks.bytes + j % BLOCK_VECTORS * WIDTH * bits / 8;
     FloatSums sums = {0};
     multiply_floats(rows, width, q->queries + first, (Range){0, head.head_dim}, &keys, sums);
     UNROLL for (int j = 0; j < width; j++) {
-        const Floats steps = load((float *)(block + j / BLOCK_VECTORS * head.block_bytes) + j % BLOCK_VECTORS * WIDTH);
-        UNROLL for (int r = 0; r < rows; r++)
-            store(q->scores[first + r] + key + j * WIDTH, bits == 32 ? sums[r][j] : sums[r][j] * steps);
+        const Floats steps = head.has_steps ? load(steps_at(head.keys, head, key + j * WIDTH)) : spread(1);
+        UNROLL for (int r = 0; r < rows; r++) store(q->scores[first + r] + key + j * WIDTH, sums[r][j] * steps);
     }
+}
+
+INLINE void score_span(const Queries *q, Blocks blocks, Head head, Range span, int bits) {
+    for (int first = 0; first < q->count; first += FLOAT_ROWS) {
+#define SCORE_WIDEST(n) score_tile(n, tile_width(n), bits, q, first, blocks, head, span.first)
+#define SCORE_BLOCK(n) score_tile(n, BLOCK_VECTORS, bits, q, first, blocks, head, span.first)
+        if (span.end - span.first > KEY_BLOCK) WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_WIDEST)
+        else WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_BLOCK)
+    }
+}
+
+TARGET NOINLINE static void score_floats(const Queries *q, Blocks blocks, Head head, Range span) {
+    score_span(q, blocks, head, span, 32);
 }
 
 /* Computes queries @ keys.T, with each span of keys kept in L1 for all queries. `keys` covers whole blocks. */
 INLINE void score(const Queries *q, Head head, Range keys, int bits) {
     const int widest = tile_width(q->count) * WIDTH;
-    for (int64_t key = keys.first, span; key < keys.end; key += span) {
-        span = keys.end - key >= widest ? widest : KEY_BLOCK;
-        for (int first = 0; first < q->count; first += FLOAT_ROWS) {
-#define SCORE_WIDEST(n) score_tile(n, tile_width(n), bits, q, first, head, key)
-#define SCORE_BLOCK(n) score_tile(n, BLOCK_VECTORS, bits, q, first, head, key)
-            if (span > KEY_BLOCK) WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_WIDEST)
-            else WITH_CONSTANT_UP_TO_6(q->count - first, SCORE_BLOCK)
-        }
+    for (Range span = {keys.first, keys.first}; span.end < keys.end;) {
+        span = (Range){span.end, span.end + (keys.end - span.end >= widest ? widest : KEY_BLOCK)};
+        const Blocks blocks = blocks_of(head.keys, head, span);
+        if (bits < 32 && q->count <= FLOAT_ROWS) score_span(q, blocks, head, span, bits);
+        else score_floats(q, widen(blocks, head, span, bits, q->widened), head, span);
+        for (int64_t k = span.first; bits < 32 && k < span.end; k += KEY_BLOCK)
+            prefetch(steps_at(head.values, head, k), 0);
     }
 }
 
-/* Turns one query's scores, over all of `keys`, into exponentials, and returns their sum. `holes` is the mask if it
- * hides keys between the first and the last that it shows, and `bias` is indexed by key. A sink's exponential may
- * overflow, and then rightly leaves the keys nothing. */
-INLINE float exponentiate(const Attention *op, float *scores, Range keys, Range seen, const int64_t *holes,
+/* Turns one query's scores, over all of `keys`, into exponentials, and returns their sum. Each is stored times its
+ * value's step. `holes` is the mask if it hides keys between the first and the last that it shows, and `bias` is indexed
+ * by key. A sink's exponential may overflow, and then rightly leaves the keys nothing. */
+INLINE float exponentiate(const Attention *op, Head head, float *scores, Range keys, Range seen, const int64_t *holes,
                           const float *bias, const float *sink) {
     float scale = op->scale;
     if (op->softcap || bias) {
@@ -83,25 +124,24 @@ INLINE float exponentiate(const Attention *op, float *scores, Range keys, Range 
     const float peak = max_lanes(peaks);
     for (int64_t k = keys.first; k < keys.end; k += WIDTH) {
         const Floats v = exponential((load(scores + k) - peak) * scale);
-        store(scores + k, v), totals += v;
+        store(scores + k, head.has_steps ? v * load(steps_at(head.values, head, k)) : v), totals += v;
     }
     return sum_lanes(totals) + (sink ? expf(*sink - peak * scale) : 0);
 }
 
 /* Adds a span of the values, from channel d, to some queries' results. The last span also divides by their totals. */
-INLINE void mix_tile(int rows, int width, int bits, const Queries *q, int first, Head head, Range keys, Range span,
-                     int64_t d) {
-    const int64_t along = head.padded_dim * bits / 8;
-    const char *block = head.values + span.first / KEY_BLOCK * head.block_bytes;
-    Vectors values = consecutive_vectors(block + STEP_BYTES + span.first % KEY_BLOCK * along + d * bits / 8, bits, along);
-    values.upcoming = block + VALUE_SPAN / KEY_BLOCK * head.block_bytes + d * VALUE_SPAN * bits / 8;
+INLINE void mix_tile(int rows, int width, int bits, const Queries *q, int first, Blocks blocks, Head head, Range keys,
+                     Range span, int64_t d) {
+    const int64_t along = head.padded_dim * bits / 8, start = span.first % KEY_BLOCK * along + d * bits / 8;
+    Vectors values = consecutive_vectors(blocks.first + step_bytes(bits) + start, bits, along);
+    values.upcoming = blocks.first + KEY_SPAN / KEY_BLOCK * blocks.bytes + d * KEY_SPAN * bits / 8;
     FloatSums sums = {0};
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int j = 0; j < width; j++)
             if (span.first > keys.first && d + j * WIDTH < head.head_dim)
                 sums[r][j] = load_up_to(q->results[first + r] + d + j * WIDTH, head.head_dim - d - j * WIDTH);
-    for (Range run = {span.first, span.first}; run.end < span.end; values.numbers += STEP_BYTES) {
-        run = (Range){run.end, smaller(span.end, round_up(run.end + 1, KEY_BLOCK))};
+    for (Range run = {span.first, span.first}; run.end < span.end; values.numbers += step_bytes(bits)) {
+        run = (Range){run.end, bits == 32 ? span.end : smaller(span.end, round_up(run.end + 1, KEY_BLOCK))};
         multiply_floats(rows, width, (const float *const *)q->scores + first, run, &values, sums);
     }
     UNROLL for (int r = 0; r < rows; r++) {
@@ -112,32 +152,34 @@ INLINE void mix_tile(int rows, int width, int bits, const Queries *q, int first,
     }
 }
 
-/* Multiplies the exponentials of a span of keys by their values' steps. */
-INLINE void apply_value_steps(const Queries *q, Head head, Range span) {
-    for (int64_t k = span.first / WIDTH * WIDTH; k < span.end; k += WIDTH) {
-        const Floats steps = load((float *)(head.values + k / KEY_BLOCK * head.block_bytes) + k % KEY_BLOCK);
-        for (int r = 0; r < q->count; r++) store(q->scores[r] + k, load(q->scores[r] + k) * steps);
+INLINE void mix_span(const Queries *q, Blocks blocks, Head head, Range keys, Range span, int bits) {
+    const int widest = tile_width(q->count) * WIDTH;
+    for (int64_t d = 0, channels; d < head.head_dim; d += channels) {
+        const int64_t left = head.padded_dim - d;
+        channels = left >= widest ? widest : left >= 2 * WIDTH ? 2 * WIDTH : WIDTH;
+        for (int first = 0; first < q->count; first += FLOAT_ROWS) {
+#define MIX_WIDEST(n) mix_tile(n, tile_width(n), bits, q, first, blocks, head, keys, span, d)
+#define MIX_TWO(n) mix_tile(n, 2, bits, q, first, blocks, head, keys, span, d)
+#define MIX_ONE(n) mix_tile(n, 1, bits, q, first, blocks, head, keys, span, d)
+            if (channels > 2 * WIDTH) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_WIDEST)
+            else if (channels > WIDTH || BLOCK_VECTORS > 1) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_TWO)
+            else WITH_CONSTANT_UP_TO_6(q->count - first, MIX_ONE)
+        }
     }
 }
 
+TARGET NOINLINE static void mix_floats(const Queries *q, Blocks blocks, Head head, Range keys, Range span) {
+    mix_span(q, blocks, head, keys, span, 32);
+}
+
+/* Computes exponentials @ values / totals, with each span of values kept in L1 for all queries. */
 INLINE void mix_values(const Queries *q, Head head, Range keys, int bits) {
-    const int widest = tile_width(q->count) * WIDTH;
     Range span = {keys.first, keys.first};
     do {
-        span = (Range){span.end, smaller(keys.end, round_up(span.end + 1, VALUE_SPAN))};
-        if (bits < 32) apply_value_steps(q, head, span);
-        for (int64_t d = 0, channels; d < head.head_dim; d += channels) {
-            const int64_t left = head.padded_dim - d;
-            channels = left >= widest ? widest : left >= 2 * WIDTH ? 2 * WIDTH : WIDTH;
-            for (int first = 0; first < q->count; first += FLOAT_ROWS) {
-#define MIX_WIDEST(n) mix_tile(n, tile_width(n), bits, q, first, head, keys, span, d)
-#define MIX_TWO(n) mix_tile(n, 2, bits, q, first, head, keys, span, d)
-#define MIX_ONE(n) mix_tile(n, 1, bits, q, first, head, keys, span, d)
-                if (channels > 2 * WIDTH) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_WIDEST)
-                else if (channels > WIDTH || BLOCK_VECTORS > 1) WITH_CONSTANT_UP_TO_6(q->count - first, MIX_TWO)
-                else WITH_CONSTANT_UP_TO_6(q->count - first, MIX_ONE)
-            }
-        }
+        span = (Range){span.end, bits == 32 ? keys.end : smaller(keys.end, round_up(span.end + 1, KEY_SPAN))};
+        const Blocks blocks = blocks_of(head.values, head, span);
+        if (bits < 32 && q->count <= FLOAT_ROWS) mix_span(q, blocks, head, keys, span, bits);
+        else mix_floats(q, widen(blocks, head, span, bits, q->widened), head, keys, span);
     } while (span.end < keys.end);
 }
 
@@ -178,11 +220,12 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
     const float *biases[QUERY_BLOCK], *sinks[QUERY_BLOCK];
     Range keys = {mask->length, 0}; /* the keys that any of the queries sees */
     q.count = rows.end - rows.first;
+    q.widened = (float *)thread->scratch + QUERY_BLOCK * score_stride(mask->length);
     for (int r = 0, token = rows.first / group_size, member = rows.first % group_size; r < q.count; r++) {
         const int64_t query_head = kv_head * group_size + member, position = mask->length - queries->length + token;
         const int64_t at = (item * queries->length + token) * queries->width + query_head * head.head_dim;
         q.queries[r] = (float *)queries->data + at, q.results[r] = (float *)data_of(thread, op->y) + at;
-        q.scores[r] = (float *)thread->scratch + r * round_up(mask->length, KEY_BLOCK);
+        q.scores[r] = (float *)thread->scratch + r * score_stride(mask->length);
         q.seen[r] = (Range){larger(shown.first, position - op->before), smaller(shown.end, position + op->after + 1)};
         if (q.seen[r].first < q.seen[r].end)
             keys = (Range){smaller(keys.first, q.seen[r].first), larger(keys.end, q.seen[r].end)};
@@ -195,13 +238,13 @@ TARGET static void attend(const Attention *op, const Thread *thread, int64_t ite
     const Range blocks = {keys.first / KEY_BLOCK * KEY_BLOCK, round_up(keys.end, KEY_BLOCK)};
     score_keys(&q, head, blocks, op->kv.bits);
     for (int r = 0; r < q.count; r++)
-        q.totals[r] = exponentiate(op, q.scores[r], blocks, q.seen[r], holes, biases[r], sinks[r]);
+        q.totals[r] = exponentiate(op, head, q.scores[r], blocks, q.seen[r], holes, biases[r], sinks[r]);
     weigh_values(&q, head, keys, op->kv.bits);
 
     for (int r = 0; op->averages_unseen && r < q.count; r++)
         if (q.totals[r] == 0) {
             const Queries alone = {1, .scores = {q.scores[r]}, .results = {q.results[r]}, .totals = {mask->length}};
-            for (int64_t k = 0; k < mask->length; k++) q.scores[r][k] = 1;
+            for (int64_t k = 0; k < mask->length; k++) q.scores[r][k] = head.has_steps ? *steps_at(head.values, head, k) : 1;
             weigh_values(&alone, head, (Range){0, mask->length}, op->kv.bits);
         }
 }

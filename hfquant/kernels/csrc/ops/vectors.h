@@ -82,8 +82,8 @@ INLINE float max_lanes(Floats v) {
 enum { MOST_VECTORS = 4 };
 typedef Floats FloatSums[FLOAT_ROWS][MOST_VECTORS];
 
-/* Returns the vectors across a tile of float products. Half as many rows leave registers for the most. */
-INLINE int tile_width(int rows) { return rows <= FLOAT_ROWS / 2 ? MOST_VECTORS : FLOAT_VECTORS; }
+/* Returns the vectors across a tile of float products. One or two rows leave registers for the most. */
+INLINE int tile_width(int rows) { return rows <= 2 ? MOST_VECTORS : FLOAT_VECTORS; }
 
 /* The vectors of a tile: at step k, vector j is the numbers of `bits` bits at byte k * along + places[j]. */
 typedef struct {
@@ -108,10 +108,9 @@ INLINE void multiply_floats(int rows, int width, const float *const scalars[], R
         Floats loaded[MOST_VECTORS];
         UNROLL for (int j = 0; j < width; j++)
             loaded[j] = load_numbers(vectors->numbers + vectors->places[j], vectors->bits);
-        UNROLL for (int i = 0; i < rows * width; i++) { /* the shorter side is the one that stays in registers */
-            const int r = rows < width ? i % rows : i / width, j = rows < width ? i / rows : i % width;
-            sums[r][j] = multiply_add(spread(scalars[r][k]), loaded[j], sums[r][j]);
-        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int j = 0; j < width; j++)
+                sums[r][j] = multiply_add(spread(scalars[r][k]), loaded[j], sums[r][j]);
     }
 }
 
