@@ -13,9 +13,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import peft
 import torch
-from runtimes import LlamaCpp
+from runtimes import LlamaContext, LlamaCpp
 from torch import Tensor
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 from turns import Call, speedup, time_in_turns
@@ -57,32 +58,33 @@ def penalized(ids: list[int], logits: Tensor) -> Tensor:
     return RepetitionPenaltyLogitsProcessor(PENALTY)(recent, logits)
 
 
-def kl(runtime: LlamaCpp, some: list[Window]) -> list[float]:
+def kl(context: LlamaContext, some: list[Window]) -> list[float]:
     """The mean KL as it is, and with the repetition penalty on both sides."""
     totals = torch.zeros(2)
     for ids, expected in some:
-        runtime.crop_cache(0)
-        pair = expected, torch.from_numpy(runtime.logits(ids, 0, SCORED))
+        pair = expected, torch.from_numpy(context.logits(np.array([ids]), 0, SCORED)[0])
         for i, logits in enumerate((pair, [penalized(ids, one) for one in pair])):
             wanted, found = (one.log_softmax(-1) for one in logits)
             totals[i] += (wanted.exp() * (wanted - found)).sum(-1).mean()
     return (totals / len(some)).tolist()
 
 
-def apply_lora(runtime: LlamaCpp, path: str) -> None:
+def apply_lora(context: LlamaContext, path: str) -> None:
     """Does what llama.cpp's `--lora` does."""
-    api = runtime.api
-    if not (adapter := api.llama_adapter_lora_init(api.llama_get_model(runtime.context), path.encode())):
+    api = context.api
+    if not (adapter := api.llama_adapter_lora_init(api.llama_get_model(context.context), path.encode())):
         raise ValueError(f"llama.cpp could not load {path}.")
     api.llama_set_adapters_lora(
-        runtime.context, (api.llama_adapter_lora_p_ctypes * 1)(adapter), 1, (ctypes.c_float * 1)(1)
+        context.context, (api.llama_adapter_lora_p_ctypes * 1)(adapter), 1, (ctypes.c_float * 1)(1)
     )
 
 
 def speed_ratios(ours: LlamaCpp, theirs: LlamaCpp, ids: list[int]) -> str:
-    ratios = []
+    ratios, contexts = [], [one.context(1, WIDTH) for one in (ours, theirs)]
     for name, prompt, steps in (("prefill", ids[:128], 1), ("decode", ids[:4], 32)):
-        calls = {str(i): Call(partial(one.continue_greedily, prompt, steps)) for i, one in enumerate((ours, theirs))}
+        calls = {
+            str(i): Call(partial(one.continue_greedily, np.array([prompt]), steps)) for i, one in enumerate(contexts)
+        }
         ratios.append(f"{name} {speedup(*time_in_turns(calls, 4).values()):.2f}")
     return ", ".join(ratios)
 
@@ -112,14 +114,15 @@ def main() -> None:
         for path in arguments.files:
             mix = path.stem.rpartition("-")[2]
             paths = path, llama_quantize(arguments.source, mix, arguments.imatrix_text, folder)
-            ours, theirs = (LlamaCpp(source, one, WIDTH, flash_attention=True) for one in paths)
+            ours, theirs = (LlamaCpp(source, one, flash_attention=True) for one in paths)
             if arguments.speed:
                 print(mix, speed_ratios(ours, theirs, next(iter(texts.values()))[0][0]), flush=True)
                 continue
             for name, runtime in (("hfquant", ours), ("llama-quantize", theirs)):
+                context = runtime.context(1, WIDTH)
                 if arguments.lora:
-                    apply_lora(runtime, arguments.lora[1])
-                figures, with_penalty = zip(*(kl(runtime, some) for some in texts.values()), strict=True)
+                    apply_lora(context, arguments.lora[1])
+                figures, with_penalty = zip(*(kl(context, some) for some in texts.values()), strict=True)
                 means = statistics.mean(figures), statistics.mean(with_penalty)
                 cells = " | ".join(f"{value:.4f}" for value in (*figures, *means))
                 print(f"| {mix} | {name} | {runtime.size / 1e6:.1f} | {cells} |", flush=True)

@@ -21,7 +21,7 @@ import torch
 import transformers
 from runtimes import CTranslate2, LlamaCpp, OnnxRuntime, OpenVino, Runtime
 from turns import speedup, time_in_turns
-from workloads import LONGEST_SEQUENCE, Workload, clips_of, transcribe, workloads_of
+from workloads import Workload, clips_of, transcribe, workloads_of
 
 import hfquant
 from hfquant.hub.model_files import locate
@@ -107,9 +107,8 @@ def load_ours(source: SourceModel, args: argparse.Namespace, folder: Path) -> Co
 def load_peers(source: SourceModel, args: argparse.Namespace, folder: Path) -> list[Contender]:
     builders = {FULL_NAMES.get(name, name): partial(PEERS[name], source, folder) for name in args.peers}
     for path in args.gguf:
-        context = min(LONGEST_SEQUENCE, source.config.max_position_embeddings)
         name = f"llama.cpp {path.stem.split('-')[-1]}"
-        builders[name] = partial(LlamaCpp, source, path, context, not args.no_flash_attention)
+        builders[name] = partial(LlamaCpp, source, path, not args.no_flash_attention)
     peers = []
     for name, build in builders.items():
         try:
@@ -182,7 +181,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         reference = source.bench.reference
         contenders.insert(0, Contender(FLOAT, reference, sum(tensor.nbytes for tensor in reference.parameters())))
 
-    workloads, times = workloads_of(source), {}
+    workloads, times = workloads_of(source, args.depth), {}
     for name, workload in workloads.items() if args.seconds else ():
         if args.work is None or name in args.work:
             times[name] = time_in_turns({one.name: workload.prepare(one.model) for one in contenders}, args.seconds)
@@ -208,8 +207,9 @@ def main() -> None:
     parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="files for llama.cpp, named as in x-Q8_0.gguf")
     parser.add_argument("--no-flash-attention", action="store_true", help="for llama.cpp, which has it on by default")
     parser.add_argument(
-        "--work", nargs="+", choices=("batch", "single", "prefill", "decode", "long decode", "one clip")
+        "--work", nargs="+", choices=("batch", "single", "prefill", "decode", "eight", "long decode", "one clip")
     )
+    parser.add_argument("--depth", type=int, default=2048, help="cached tokens, for long decode")
     parser.add_argument(
         "--seconds", type=float, default=10, help="for each workload, in 3 rounds or more; 0 times none"
     )

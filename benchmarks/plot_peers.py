@@ -11,7 +11,12 @@ from matplotlib.patches import Patch
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, PLOT = DOCS / "benchmarks.md", DOCS / "peers.svg"
 HEADER = "| Model | Work | hfquant | Fidelity | Fastest peer | Its speed | Its fidelity | Lead |"
-PANELS = {"A batch, or prefill": ("batch", "prefill"), "One input, or decode": ("single", "decode", "one clip")}
+PANELS = {
+    "A batch, or prefill": ("batch", "prefill"),
+    "One input, or decode": ("single", "decode", "one clip"),
+    "Eight sequences": ("eight",),
+    "Decode after a long context": ("long decode",),
+}
 # Mid tones on a transparent ground, so that one file serves light and dark pages.
 INK, OURS, THEIRS = "#767e88", "#2f81f7", "#c9690c"
 STYLE = {

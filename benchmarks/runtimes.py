@@ -4,6 +4,7 @@ Each one makes its files in `folder`, unless they are there already. Its package
 """
 
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -151,9 +152,9 @@ class CTranslate2(Runtime):
 
 
 class LlamaCpp(Runtime):
-    """A GGUF file, through llama.cpp's C API with its default settings, on one sequence."""
+    """A GGUF file, through llama.cpp's C API with its default settings."""
 
-    def __init__(self, source: SourceModel, path: Path, context: int, flash_attention: bool) -> None:
+    def __init__(self, source: SourceModel, path: Path, flash_attention: bool) -> None:
         import llama_cpp as api
 
         super().__init__(source)
@@ -161,40 +162,49 @@ class LlamaCpp(Runtime):
         api.llama_backend_init()
         if not (model := api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())):
             raise ValueError(f"llama.cpp could not load {path}.")
-        settings = api.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
-        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        if not flash_attention:
-            settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        self.api, self.context = api, api.llama_init_from_model(model, settings)
-        self.batch, self.size = api.llama_batch_init(context, 0, 1), path.stat().st_size
-        self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        self.api, self.model, self.flash_attention, self.size = api, model, flash_attention, path.stat().st_size
 
-    def logits(self, tokens: list[int], start: int, count: int = 1) -> np.ndarray:
-        """Runs `tokens` after the first `start` of the cache. The result is a view of the last `count` rows."""
-        api, batch = self.api, self.batch
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, start + i, i >= len(tokens) - count
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
-        if status := api.llama_decode(self.context, batch):
-            raise RuntimeError(f"llama_decode returned {status}.")
-        return np.ctypeslib.as_array(api.llama_get_logits(self.context), (count, self.vocabulary))
-
-    def crop_cache(self, length: int) -> None:
-        self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), 0, length, -1)
-
-    def continue_greedily(self, tokens: list[int], steps: int, cached: int = 0) -> list[int]:
-        """The next `steps` tokens. The first `cached` of `tokens` must be in the cache from an earlier call."""
-        self.crop_cache(cached)
-        sequence = list(tokens)
-        for _ in range(steps):
-            following = int(self.logits(sequence[cached:], cached).argmax())
-            cached = len(sequence)
-            sequence.append(following)
-        return sequence[len(tokens) :]
+    def context(self, sequences: int, length: int) -> "LlamaContext":
+        return LlamaContext(self, sequences, length)
 
     def forward(self, input_ids: Tensor, **_: Any) -> Any:
-        (tokens,) = input_ids.tolist()
-        self.crop_cache(0)
-        return CausalLMOutput(logits=torch.tensor(self.logits(tokens, 0, len(tokens)))[None])
+        logits = self.context(*input_ids.shape).logits(input_ids.numpy(), 0, input_ids.shape[1])
+        return CausalLMOutput(logits=torch.from_numpy(logits))
+
+
+class LlamaContext:
+    """llama.cpp's KV cache and buffers, for some sequences of up to `length` tokens each."""
+
+    def __init__(self, runtime: LlamaCpp, sequences: int, length: int) -> None:
+        self.api, self.length, api = runtime.api, 0, runtime.api
+        settings = api.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = sequences * length
+        settings.n_seq_max = sequences
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        if not runtime.flash_attention:
+            settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self.context = api.llama_init_from_model(runtime.model, settings)
+        self.batch = api.llama_batch_init(sequences * length, 0, 1)
+        self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(runtime.model))
+        weakref.finalize(self, api.llama_free, self.context)
+
+    def logits(self, ids: np.ndarray, start: int, count: int = 1) -> np.ndarray:
+        """Runs [sequences, length] ids after the first `start` tokens of the cache. Returns the last `count` logits."""
+        api, batch, (sequences, length) = self.api, self.batch, ids.shape
+        if start < self.length:
+            api.llama_memory_seq_rm(api.llama_get_memory(self.context), -1, start, -1)
+        self.length = start + length
+        batch.n_tokens = ids.size
+        for i, token in enumerate(ids.flatten().tolist()):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, start + i % length, i % length >= length - count
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, i // length
+        if status := api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {status}.")
+        return np.ctypeslib.as_array(api.llama_get_logits(self.context), (sequences, count, self.vocabulary)).copy()
+
+    def continue_greedily(self, ids: np.ndarray, steps: int, cached: int = 0) -> np.ndarray:
+        """Returns `ids` with the next `steps` tokens. The first `cached` must be in the cache from an earlier call."""
+        for _ in range(steps):
+            following = self.logits(ids[:, cached:], cached).argmax(-1)
+            cached, ids = ids.shape[1], np.concatenate([ids, following], 1)
+        return ids

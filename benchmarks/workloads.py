@@ -14,8 +14,7 @@ from hfquant.data.samples import Sample
 from hfquant.workbench.source_model import SourceModel
 
 SHORT_TEXT = "The ferry leaves at noon today."  # 9 tokens for BERT
-PROMPT, DECODED, LONG_CONTEXT = 512, 32, 2000  # tokens
-LONGEST_SEQUENCE = LONG_CONTEXT + 1 + DECODED
+PROMPT, DECODED = 512, 32  # tokens
 
 
 class Workload(NamedTuple):
@@ -24,12 +23,13 @@ class Workload(NamedTuple):
     tokens: int | None = None  # that one call processes, for a language model
 
 
-def workloads_of(source: SourceModel) -> dict[str, Workload]:
+def workloads_of(source: SourceModel, depth: int) -> dict[str, Workload]:
+    """Returns the model's workloads by name. `depth` is the number of cached tokens in "long decode"."""
     if source.config.model_type == "whisper":
         if not (clips := clips_of(source)):
             raise SystemExit("Whisper needs --eval-data, a folder of English speech.")
         return {"one clip": Workload(lambda model: Call(partial(transcribe, model, clips[0])), "a whole transcript")}
-    return _generation(source) if source.task.name == "text generation" else _forward_passes(source)
+    return _generation(source, depth) if source.task.name == "text generation" else _forward_passes(source)
 
 
 def _forward_passes(source: SourceModel) -> dict[str, Workload]:
@@ -44,27 +44,29 @@ def _forward_passes(source: SourceModel) -> dict[str, Workload]:
     return {"batch": workload(many.arguments), "single": workload(one.arguments)}
 
 
-def _generation(source: SourceModel) -> dict[str, Workload]:
-    """Speed does not depend on which the tokens are, so they are random, and a model needs no tokenizer."""
-    ids = torch.randint(3, source.config.vocab_size, (1, LONG_CONTEXT + 1), generator=torch.Generator().manual_seed(0))
+def _generation(source: SourceModel, depth: int) -> dict[str, Workload]:
+    """The tokens are random, so a model needs no tokenizer, and a mixture spreads them over its experts."""
+    shape, seeded = (8, max(PROMPT, depth + 1)), torch.Generator().manual_seed(0)
+    ids = torch.randint(3, source.config.get_text_config().vocab_size, shape, generator=seeded)
 
-    def workload(prompt: int, steps: int, cached: int = 0) -> Workload:
-        prepare = partial(_prepare_generation, ids=ids[:, :prompt], steps=steps, cached=cached)
-        return Workload(prepare, f"{steps} tokens after {prompt}", prompt if steps == 1 else steps)
+    def workload(prompt: int, steps: int, cached: int = 0, sequences: int = 1) -> Workload:
+        prepare = partial(_prepare_generation, ids=ids[:sequences, :prompt], steps=steps, cached=cached)
+        description = f"{sequences} × {steps} tokens after {prompt}"
+        return Workload(prepare, description, sequences * (prompt if steps == 1 else steps))
 
-    found = {"prefill": workload(PROMPT, 1), "decode": workload(4, DECODED)}
-    if source.config.max_position_embeddings >= LONGEST_SEQUENCE:
-        found["long decode"] = workload(LONG_CONTEXT + 1, DECODED, cached=LONG_CONTEXT)
+    found = {"prefill": workload(PROMPT, 1), "decode": workload(4, DECODED), "eight": workload(4, DECODED, sequences=8)}
+    if source.config.get_text_config().max_position_embeddings > depth + DECODED:
+        found["long decode"] = workload(depth + 1, DECODED, cached=depth)
     return found
 
 
 def _prepare_generation(model: Any, ids: Tensor, steps: int, cached: int) -> Call:
     """The first `cached` tokens are run once, here, and each call goes on from them."""
     if isinstance(model, LlamaCpp):
-        (tokens,) = ids.tolist()
+        context = model.context(len(ids), ids.shape[1] + steps)
         if cached:
-            model.continue_greedily(tokens[:cached], 1)
-        return Call(partial(model.continue_greedily, tokens, steps, cached))
+            context.continue_greedily(ids[:, :cached].numpy(), 1)
+        return Call(partial(context.continue_greedily, ids.numpy(), steps, cached))
 
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "max_new_tokens": steps}
     generate = partial(model.generate, ids, **options, min_new_tokens=steps)
@@ -72,13 +74,7 @@ def _prepare_generation(model: Any, ids: Tensor, steps: int, cached: int) -> Cal
         return Call(generate)
     cache = DynamicCache(config=model.config)
     model(ids[:, :cached], cache=cache, use_cache=True, logits_to_keep=1)
-
-    def rewind() -> None:
-        """Cropping takes the cache out of the engine's layout. One more token puts it back, as it is in a chat."""
-        cache.crop(cached - 1 - cache.get_seq_length())
-        model(ids[:, cached - 1 : cached], cache=cache, use_cache=True)
-
-    return Call(partial(generate, cache=cache), rewind)
+    return Call(partial(generate, cache=cache), lambda: cache.crop(cached - cache.get_seq_length()))
 
 
 def clips_of(source: SourceModel) -> list[Tensor]:
