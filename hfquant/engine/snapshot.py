@@ -19,7 +19,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hfquant.engine.watch import DictWatch
+from hfquant.engine.watch import AddressWatch, DictWatch
 from hfquant.layers.base import QuantizedLayer
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
@@ -98,12 +98,11 @@ class Snapshot:
         self.forwards = [function for function in forwards if isinstance(function, FunctionType)]
         self.codes = list(map(_code_of, self.forwards))
 
-        # Assigning to `.data`, as `model.to` does, moves a tensor's memory and leaves the object.
         held = (x for module in self.modules for x in (*module._parameters.values(), *module._buffers.values()))
         self.tensors: list[Any] = [
             x for x in held if x is not None and type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
         ]
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
+        self.addresses = AddressWatch(self.tensors)
         # A slice or a transpose can keep the address. Comparing layouts is slower, so a format's parts are left out.
         parts = {id(x) for m in self.modules if isinstance(m, QuantizedLayer) for x in m.parameters(recurse=False)}
         parts -= {id(module._parameters.get("bias")) for module in self.modules}
@@ -116,7 +115,7 @@ class Snapshot:
                 (self.tables.holds() or self._only_user_attributes_changed())
                 and [vars(config) | READ_AT_EACH_CALL for config in self.configs] == self.settings
                 and list(map(type, self.modules)) == self.types
-                and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
+                and self.addresses.holds()
                 and all(map(Tensor.is_set_to, self.weights, self.layouts))
                 and list(map(getattr, _OWNERS, _NAMES)) == self.shared
                 and list(map(_code_of, self.forwards)) == self.codes
