@@ -11,6 +11,12 @@ the roles alone tell what is fused, and what feeds what.
 
 In a mixture, the MLP is the sum of the `experts` that the `router` chooses for h, each times its weight, plus any
 shared expert: sigmoid(shared_weight(h)) * shared_down(activation(shared_gate(h)) * shared_up(h)).
+
+In a hybrid, the blocks that have a `convolution` replace attention by one of these:
+
+    mixer_output(c * convolution(b * v))                                           b, c, v = convolution_input(h)
+    mixer_output(silu(delta_gate(h)) * delta_norm(delta_rule(activation(convolution(delta_qkv(h))),
+                                                             delta_decay(h), delta_strength(h))))
 """
 
 from collections.abc import Mapping
@@ -31,6 +37,14 @@ Role = Literal[
     "query_norm",  # over each head, or over all of them, as the length of its weight says
     "key_norm",
     "attention_output",
+    "convolution_input",
+    "convolution",
+    "delta_qkv",
+    "delta_gate",
+    "delta_decay",
+    "delta_strength",
+    "delta_norm",  # which never has the family's `norm_offset`
+    "mixer_output",
     "attention_output_norm",
     "attention_sum_norm",
     "mlp_norm",
@@ -98,6 +112,8 @@ class Architecture:
     multipliers: Multipliers = Multipliers()
     # Which layers `config.sliding_window` applies to: none, all, or those that `config.layer_types` marks.
     window: Literal["never", "always", "by_layer_type"] = "never"
+    gates_attention: bool = False  # each head of `query` is followed by the logits of a gate on that head's result
+    activation: str | None = None  # the MLP's, if it is fixed in the code and so has no module
     engine: str = "llama"  # the file in engine/families that runs it
     llama_cpp: LlamaCpp | None = None
 
@@ -106,3 +122,7 @@ class Architecture:
         paths = (self.block[role].split(".") for role in roles if role in self.block)
         found = (reduce(lambda module, name: getattr(module, name, None), path, block) for path in paths)
         return [module for module in found if module is not None]
+
+    def parent(self, block: Any, role: Role) -> Any:
+        """Returns the module of a block that holds the one of that role, such as the MLP for "gate"."""
+        return block.get_submodule(self.block[role].rpartition(".")[0])

@@ -26,3 +26,6 @@ GEMMA3 = replace(
     block={**GEMMA2.block, **QUERY_KEY_NORMS},
     llama_cpp=LlamaCpp("gemma3", GELU, ROPE_TYPES, global_every=6, wide_scale_at=62),
 )
+# The roles do not tell all of Gemma 4. Its last blocks may have no keys or values, its values pass a norm without a
+# weight, and its runner adds each block's own input, and any experts beside the dense MLP.
+GEMMA4 = replace(GEMMA3, model_type="gemma4_text", norm_offset=0.0, engine="gemma4", llama_cpp=None)

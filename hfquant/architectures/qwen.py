@@ -22,3 +22,9 @@ SHARED_EXPERT: Paths = {
 # In both mixtures, a block has either the dense MLP or the experts.
 QWEN2_MOE = replace(QWEN2, model_type="qwen2_moe", block={**QWEN2.block, **EXPERTS, **SHARED_EXPERT}, llama_cpp=None)
 QWEN3_MOE = replace(QWEN3, model_type="qwen3_moe", block={**QWEN3.block, **EXPERTS}, window="always", llama_cpp=None)
+
+# The language models inside the vision-language ones. Their positions have three axes, which the rotary module shows.
+QWEN2_VL = replace(QWEN2, model_type="qwen2_vl_text", llama_cpp=None)
+QWEN2_5_VL = replace(QWEN2_VL, model_type="qwen2_5_vl_text")
+QWEN3_VL = replace(QWEN3, model_type="qwen3_vl_text", window="never", engine="qwen3_vl", llama_cpp=None)
+QWEN3_VL_MOE = replace(QWEN3_VL, model_type="qwen3_vl_moe_text", block=QWEN3_MOE.block)

@@ -10,5 +10,6 @@ A call passes through these modules, in order:
     snapshot       notices, at every call, whether the model has changed since that check
     families/      for each kind of model, its layers as ops
     cache          the KV cache, inside transformers' DynamicCache; `kv_store` is its memory
+    states         the states of recurrent layers, in that same cache
     graph          collects ops; `passes` orders them and plans their buffers; `program` runs them
 """

@@ -4,7 +4,7 @@ from torch import nn
 
 from hfquant.engine.errors import UnsupportedError
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "tanh")  # numbered as in ops.h
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")  # numbered as in ops.h
 
 BY_CLASS = {
     **dict.fromkeys(("Identity", "LinearActivation")),
@@ -21,5 +21,5 @@ def activation_of(module: object) -> str | None:
     if type(module) is nn.GELU:
         return "gelu_tanh" if module.approximate == "tanh" else "gelu"
     if (name := type(module).__name__) not in BY_CLASS:
-        raise UnsupportedError(f"it has no op for the activation {name}")
+        raise UnsupportedError(f"the engine has no op for the activation {name}")
     return BY_CLASS[name]

@@ -21,6 +21,7 @@ from hfquant.engine.nodes import Value
 from hfquant.engine.program import Sizes
 from hfquant.kernels.cpu.native import is_plain
 
+PLAIN_CACHE = "Pass a plain DynamicCache, or leave out generate's cache_implementation"
 _RELEASING = threading.Lock()  # several requests may copy one prompt's cache at the same time
 
 
@@ -45,14 +46,16 @@ class KVCache:
 
     def __init__(self, cache: Any, layout: CacheLayout, batch: int) -> None:
         cache = DynamicCache() if cache is None else cache
-        if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
-            raise UnsupportedError(f"its cache is a {type(cache).__name__}. The engine takes a plain DynamicCache")
+        if type(cache) is not DynamicCache:
+            raise UnsupportedError(f"its cache is a {type(cache).__name__}. {PLAIN_CACHE}")
+        if cache.offloading or "update" in vars(cache):
+            raise UnsupportedError(f"its cache is {'offloaded' if cache.offloading else 'patched'}. {PLAIN_CACHE}")
         self.cache, self.name, layers = cache, layout.name, cache.layers
         count = 1 + max((indices[-1] for indices in layout.layers.values()), default=-1)
         if not layers and cache.layer_class_to_replicate is DynamicLayer:
             layers = [DynamicLayer() for _ in range(count)]
         if len(layers) < count:
-            raise UnsupportedError("its cache has fewer layers than the model")
+            raise UnsupportedError("its cache has fewer layers than the model. Pass DynamicCache(config=model.config)")
         self.layers, self.stores = layers, {}
         for shape, indices in layout.layers.items():
             own = [layers[index] for index in indices]

@@ -2,7 +2,10 @@
 
 
 class UnsupportedError(Exception):
-    """The engine cannot run this model, or this call, so the plain layers do. The message completes "because ..."."""
+    """The engine cannot run this model, or this call, so the plain layers do.
+
+    The message completes "because ..." with one cause. Any cure follows as a sentence, without its full stop.
+    """
 
 
 class HookedError(UnsupportedError):

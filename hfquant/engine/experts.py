@@ -3,6 +3,8 @@
 from ctypes import pointer
 from typing import Any
 
+from torch import Tensor
+
 from hfquant.engine import ops
 from hfquant.engine.activations import ACTIVATIONS, activation_of
 from hfquant.engine.errors import UnsupportedError
@@ -13,12 +15,16 @@ from hfquant.engine.weights import experts_matrix
 STOCK_IMPLEMENTATIONS = (None, "eager", "auto", "grouped_mm", "batched_mm")
 
 
-def route(graph: Graph, logits: Value, top_k: int, renormalizes: bool) -> tuple[Value, Value]:
-    """Returns each token's `top_k` experts, as int64, and its softmax weights for them."""
+def route(
+    graph: Graph, logits: Value, top_k: int, renormalizes: bool, scales: Tensor | None = None
+) -> tuple[Value, Value]:
+    """Returns each token's `top_k` experts, as int64, and its softmax weights for them, times their `scales`."""
     if not 0 < top_k <= logits.width:
         raise UnsupportedError(f"its router chooses {top_k} of {logits.width} experts")
     chosen, weights = graph.new_value(logits, 2 * top_k), graph.new_value(logits, top_k)
-    arguments = ops.Route(logits.slot, chosen.slot, weights.slot, top_k, renormalizes)
+    arguments = ops.Route(
+        logits.slot, chosen.slot, weights.slot, top_k, renormalizes, graph.address(scales, logits.width)
+    )
     return graph.add("route", arguments, chosen, logits, also_writes=(weights,)), weights
 
 

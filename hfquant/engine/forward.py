@@ -7,11 +7,14 @@ from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import PreTrainedModel
 
 from hfquant.engine import understanding
 from hfquant.engine.errors import HookedError, UnsupportedError
 from hfquant.engine.families import runner_class_for
+from hfquant.engine.program import why_no_kernels
 from hfquant.engine.runner import Runner
 from hfquant.engine.snapshot import Snapshot, watched_modules
 
@@ -94,7 +97,7 @@ class EngineForward(StandIn):
         arguments, config = self._by_name(args, kwargs), self.model.config
         for flag in understanding.OUTPUT_FLAGS:
             if arguments.pop(flag, None) or getattr(config, flag, False):
-                raise UnsupportedError(f"{flag} is set")
+                raise UnsupportedError(f"{flag} is set. Leave it out")
         if config.output_hidden_states and kwargs.get("output_hidden_states", True) is None:  # families differ in this
             raise UnsupportedError("output_hidden_states is None in the call, and set in the config")
         if "output_hidden_states" not in verdict.arguments and arguments.pop(
@@ -103,17 +106,17 @@ class EngineForward(StandIn):
             raise UnsupportedError("output_hidden_states is set")
         return_dict = arguments.pop("return_dict", getattr(config, "return_dict", True))
         if unknown := arguments.keys() - verdict.arguments:
-            raise UnsupportedError(f"it does not take the argument {min(unknown)}")
+            raise UnsupportedError(f"the engine does not take the argument {min(unknown)}")
         result = verdict.runner(**arguments)
         return result if return_dict else verdict.runner.as_tuple(result)
 
     def _require_inference(self) -> None:
         require_plain_inference()
         if self.model.training:
-            raise UnsupportedError("the model is in training mode")
+            raise UnsupportedError("the model is in training mode. Call model.eval()")
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters()):
             self._warn_of_gradients()
-            raise UnsupportedError("gradients are on: call it under torch.no_grad()")
+            raise UnsupportedError("gradients are on. Call it under torch.no_grad()")
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Returns the call's arguments that are not None, by name."""
@@ -159,8 +162,14 @@ class EngineForward(StandIn):
     def _examine(self) -> Verdict:
         model, probing = self.model, _probing.set(True)
         try:
-            understanding.require_settings(model, self.settings)
+            if reason := why_no_kernels():
+                raise UnsupportedError(reason)
             modules = watched_modules(model, ())
+            understanding.require_cpu_float32(modules)
+            understanding.require_settings(model, self.settings)
+            for module in modules.values():  # a language model inside has a config of its own
+                if isinstance(inner := vars(module).get("forward"), EngineForward):
+                    understanding.require_settings(inner.model, inner.settings)
             understanding.require_no_hooks(modules, lambda forward: isinstance(forward, EngineForward))
             attributes = understanding.require_stock_modules(model)
             understanding.require_stock_code(modules)
@@ -170,7 +179,7 @@ class EngineForward(StandIn):
             else:
                 understanding.require_agreement(type(runner)(miniature), miniature.forward)
             snapshot = Snapshot(model, runner.delegated, attributes)
-            return Verdict(snapshot, runner, frozenset(inspect.signature(runner).parameters))
+            return Verdict(snapshot, runner, runner.arguments)
         except UnsupportedError as error:
             return Verdict(Snapshot(model), None, refusal=str(error), is_hooked=isinstance(error, HookedError))
         except Exception as error:  # a release of transformers has reshaped the model, and its own code still runs
@@ -188,5 +197,10 @@ def require_plain_inference() -> None:
         raise UnsupportedError("the call is being traced")
     if torch.autograd.forward_ad._current_level >= 0:
         raise UnsupportedError("forward-mode gradients are on")
-    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
-        raise UnsupportedError("autocast or another of torch's modes is on")
+    if torch.is_autocast_enabled("cpu"):
+        raise UnsupportedError("autocast is on. Call the model outside it")
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        mode = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()][-1]
+        if type(mode).__name__ == "DeviceContext":
+            raise UnsupportedError("torch has a default device set. Call torch.set_default_device(None)")
+        raise UnsupportedError(f"the mode {type(mode).__name__} is on. Call the model outside it")

@@ -26,13 +26,16 @@ from transformers import (
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from hfquant.engine.errors import UnsupportedError
+from hfquant.engine.families import runner_class_for
 from hfquant.engine.families.decoder import Decoder
+from hfquant.engine.families.vision_language import VisionLanguage
 from hfquant.engine.forward import EngineForward, StandIn, require_plain_inference
 from hfquant.engine.understanding import is_library_code
 
 # What the loop stands in for, or calls. A model or a user that changes one of these gets transformers' loop.
 REPLACED = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 LOOP_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache"}
+PROMPT_EMBEDDINGS = {"inputs_embeds", "per_layer_inputs"}
 OTHER_LOOPS = ("custom_generate", "assistant_model", "synced_gpus", "tokenizer")  # `tokenizer` would not be passed on
 
 
@@ -75,7 +78,12 @@ class EngineGenerate(StandIn):
             return False
         for name in ("generate", *REPLACED):
             method = getattr(type(model), name, None)
-            if method is None or method is not getattr(GenerationMixin, name) or not is_library_code(method):
+            if method is None or not is_library_code(method):
+                return False
+            # Gemma's vision-language models have their own, which only keeps token types to the prefill.
+            if method is not getattr(GenerationMixin, name) and not (
+                name == "prepare_inputs_for_generation" and runner_class_for(model) is VisionLanguage
+            ):
                 return False
         return isinstance(vars(model).get("forward"), EngineForward) and not vars(model).keys() & REPLACED
 
@@ -87,10 +95,14 @@ def _require_plain_sampling(model: Any, config: GenerationConfig, model_kwargs: 
         raise _DeclinedError from None
     is_sampling = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
     given = {name for name, value in model_kwargs.items() if value is not None}
+    if runner_class_for(model) is VisionLanguage:  # its further arguments describe the prompt's images
+        given -= inspect.signature(model.forward).parameters.keys() - LOOP_ARGUMENTS - PROMPT_EMBEDDINGS
     is_usual = given <= LOOP_ARGUMENTS and "cache" in given and config.use_cache and not config.token_healing
     if not (is_sampling and is_usual) or config.output_attentions or config.output_hidden_states:
         raise _DeclinedError
-    if getattr(config, "is_assistant", False) or not isinstance(model.forward.current_verdict().runner, Decoder):
+    if getattr(config, "is_assistant", False):
+        raise _DeclinedError
+    if not isinstance(model.forward.current_verdict().runner, Decoder | VisionLanguage):
         raise _DeclinedError
 
 
@@ -176,7 +188,9 @@ def _generate(model: Any, input_ids: Tensor, sampler: Sampler, model_kwargs: dic
     if sampler.streamer is not None:
         sampler.streamer.put(input_ids)
     logits = model._prefill(input_ids, sampler.config, model_kwargs).logits
-    verdict = model.forward.verdict if model.forward.last_refusal is None else None
+    verdict = model.forward.verdict  # a vision-language model's own code runs a prompt with images, and no later step
+    if verdict is not None and model.forward.last_refusal and not isinstance(verdict.runner, VisionLanguage):
+        verdict = None
     cache, mask, positions = map(model_kwargs.get, ("cache", "attention_mask", "position_ids"))
     sequences, finished = input_ids.long().numpy(), [False] * len(input_ids)
     while True:
@@ -186,7 +200,7 @@ def _generate(model: Any, input_ids: Tensor, sampler: Sampler, model_kwargs: dic
         if all(finished := sampler.update(input_ids, tokens, finished)):
             break
         mask = None if mask is None else torch.nn.functional.pad(mask, (0, 1), value=1)
-        positions = None if positions is None else torch.from_numpy(positions.numpy()[:, -1:] + 1)
+        positions = None if positions is None else torch.from_numpy(positions.numpy()[..., -1:] + 1)
         # Only a user's own callback can change the model between two steps. Then each step is an ordinary call.
         trusted = None if verdict is None or sampler.runs_users_code else verdict.runner
         logits = _step(model, trusted, torch.from_numpy(column), mask, positions, cache)

@@ -61,7 +61,9 @@ class Graph:
     # ---- Values ----
 
     def input(self, name: str, width: int = 1, dtype: torch.dtype = torch.int64) -> Value:
-        """Declares a tensor that each call supplies. Values computed from it have its batch and length."""
+        """Returns the tensor of that name, which each call supplies. Its results have its batch and length."""
+        if declared := next((known.value for known in self.inputs if known.name == name), None):
+            return declared
         self.values.append(value := Value(len(self.values), len(self.inputs), width))
         self.inputs.append(Input(name, value, dtype))
         return value
@@ -167,14 +169,18 @@ class Graph:
         activation: str | None = None,
         residual: Value | None = None,
         factor: Value | None = None,
+        learned_gain: Tensor | None = None,
     ) -> Value:
-        """Adds activation(gain * x * scale + bias + residual) * factor. The last two broadcast over the batch."""
+        """Adds activation(gain * x * scale + bias + residual) * factor. The last two broadcast over the batch.
+
+        `learned_gain` is a tensor of one value, which multiplies `gain`.
+        """
         y = self.new_value(x)
         if any(operand and operand.width != x.width for operand in (residual, factor)):
             raise UnsupportedError("two of its tensors differ in width")
         epilogue = ops.Epilogue(ACTIVATIONS.index(activation), slot_of(residual), slot_of(factor))
         addresses = self.address(scale, x.width), self.address(bias, x.width)
-        arguments = ops.Elementwise(*addresses, x.slot, y.slot, epilogue, gain)
+        arguments = ops.Elementwise(*addresses, x.slot, y.slot, epilogue, gain, self.address(learned_gain, 1))
         return self.add("elementwise", arguments, y, x, residual, factor, may_overwrite=x)
 
     def layer_norm(self, x: Value, norm: nn.LayerNorm, residual: Value | None = None) -> Value:
@@ -187,6 +193,10 @@ class Graph:
     ) -> Value:
         """Adds an RMS norm over each `len(weight)` values: a token, or one head. Gemma's `weight_offset` is 1."""
         return self._norm(x, len(weight), weight, None, epsilon, residual, weight_offset=weight_offset)
+
+    def unit_rms(self, x: Value, columns: int, epsilon: float) -> Value:
+        """Adds an RMS norm that has no weight, over each `columns` values."""
+        return self._norm(x, columns, None, None, epsilon, None)
 
     def _norm(
         self,
@@ -212,10 +222,23 @@ class Graph:
         y = self.new_value(count, x.width)
         return self.add("take_tokens", ops.TakeTokens(x.slot, y.slot, from_end), y, x)
 
-    def angles(self, positions: Value, frequencies: Tensor, gain: float = 1.0) -> Value:
-        """Returns the cosines and sines of positions * frequencies, times `gain`, for `rope`."""
+    def take_columns(self, x: Value, columns: int, first: int, count: int) -> Value:
+        """Returns `count` values, from `first` on, of each run of `columns` values: a token, or one head."""
+        if x.width % columns or first + count > columns:
+            raise UnsupportedError(f"a tensor of {x.width} values does not divide into runs of {columns}")
+        y = self.new_value(x, x.width // columns * count)
+        return self.add("take_columns", ops.TakeColumns(x.slot, y.slot, columns, first, first + count), y, x)
+
+    def angles(self, positions: Value, frequencies: Tensor, gain: float = 1.0, axes: Tensor | None = None) -> Value:
+        """Returns the cosines and sines of positions * frequencies, times `gain`, for `rope`.
+
+        If a token has a position on each of several axes, `axes` is int64, and says which one each frequency takes.
+        """
         y = self.new_value(positions, 2 * len(frequencies))
         arguments = ops.Angles(self.address(frequencies, len(frequencies)), positions.slot, y.slot, gain)
+        if axes is not None:
+            self.tensors.append(axes)
+            arguments.axes = axes.data_ptr()
         return self.add("angles", arguments, y, positions)
 
     def rope(self, x: Value, angles: Value, head_dim: int) -> Value:

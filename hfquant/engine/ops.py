@@ -8,6 +8,7 @@ from hfquant.kernels.cpu.matrix import CMatrix
 KINDS = (
     *("lookup", "round_tokens", "rotated_product", "float_product", "elementwise", "norm", "take_tokens"),
     *("angles", "rope", "store_kv", "attention", "route", "routed_product", "mix_experts"),
+    *("take_columns", "causal_convolution", "delta_rule"),
     *("round_static", "static_product", "patches", "batch_norm", "max_pool", "average_pool"),
 )
 NONE = -1  # for an operand that is left out
@@ -15,7 +16,7 @@ PANEL, KEY_BLOCK, GROUP = 12, 16, 64
 TOKEN_GROUP_WORDS = 19  # sizeof(TokenGroup) / 4
 TOKENS, PIXELS, PLANES = range(3)  # what `round_static` reads
 UNGATED, GATE_THEN_UP, CLAMPED_SWIGLU = range(3)  # how an expert's first product becomes its hidden state
-READERS = 2
+READERS, MOST_TAPS = 2, 6
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -42,7 +43,13 @@ class Product(Structure):
 
 
 class Elementwise(Structure):
-    _fields_ = _fields((c_void_p, "scale bias"), (c_int64, "x y"), (Epilogue, "epilogue"), (c_float, "gain"))
+    _fields_ = _fields(
+        (c_void_p, "scale bias"),
+        (c_int64, "x y"),
+        (Epilogue, "epilogue"),
+        (c_float, "gain"),
+        (c_void_p, "learned_gain"),
+    )
 
 
 class Norm(Structure):
@@ -56,7 +63,7 @@ class TakeTokens(Structure):
 
 
 class Angles(Structure):
-    _fields_ = _fields((c_void_p, "frequencies"), (c_int64, "positions y"), (c_float, "gain"))
+    _fields_ = _fields((c_void_p, "frequencies"), (c_int64, "positions y"), (c_float, "gain"), (c_void_p, "axes"))
 
 
 class Rope(Structure):
@@ -81,7 +88,7 @@ class Attention(Structure):
 
 
 class Route(Structure):
-    _fields_ = _fields((c_int64, "logits chosen weights top_k renormalizes"))
+    _fields_ = _fields((c_int64, "logits chosen weights top_k renormalizes"), (c_void_p, "scales"))
 
 
 class RoutedProduct(Structure):
@@ -92,6 +99,27 @@ class RoutedProduct(Structure):
 
 class MixExperts(Structure):
     _fields_ = _fields((c_int64, "outputs weights shared shared_gate y"))
+
+
+class TakeColumns(Structure):
+    _fields_ = _fields((c_int64, "x y columns first end"))
+
+
+class State(Structure):
+    _fields_ = _fields((c_int64, "before after"))
+
+
+class CausalConvolution(Structure):
+    _fields_ = _fields((MatrixPointer, "w"), (c_int64, "x y"), (State, "state"), (c_int64, "activation"))
+
+
+class DeltaRule(Structure):
+    _fields_ = _fields(
+        (c_void_p, "log_rates decay_biases"),
+        (c_int64, "x decays strengths y"),
+        (State, "state"),
+        (c_int64, "key_heads key_dim value_dim"),
+    )
 
 
 class Window(Structure):

@@ -1,6 +1,7 @@
 """Compiles a graph to the flat arrays that `hfquant_run` takes, and calls that function."""
 
 import ctypes
+import os
 from array import array
 from ctypes import Structure, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from hfquant.engine.graph import Graph
 from hfquant.engine.nodes import Value
 from hfquant.kernels import cpu
 from hfquant.kernels.base import PLAIN_TENSORS
-from hfquant.kernels.cpu.library import BAD_INPUT
+from hfquant.kernels.cpu.library import BAD_INPUT, FALLBACK, supported, why_unsupported
 
 KEPT_ARENA_BYTES = 64 << 20  # a larger arena is freed after its call
 
@@ -41,7 +42,7 @@ class Program:
 
     def __init__(self, graph: Graph, outputs: dict[str, Value]) -> None:
         if (backend := cpu.backend()) is None:
-            raise UnsupportedError("the C kernels are not in use")
+            raise UnsupportedError(why_no_kernels())
         self.graph, self.outputs, self.backend = graph, outputs, backend
         self.arenas: list[Tensor] = []  # idle arenas, kept because a fresh one is slow to fault in
         self.recorders: dict[frozenset[int], Program] = {}  # the same program with some hidden states as outputs too
@@ -117,7 +118,21 @@ class Program:
         if size <= KEPT_ARENA_BYTES:
             self.arenas.append(arena)
         if status == BAD_INPUT:
-            raise UnsupportedError("an id is out of range, or a value is not finite")
+            roundings = (node.arguments for node in self.graph.nodes if node.kind == "round_static")
+            if any(rounding.layout != ops.TOKENS for rounding in roundings):  # no program takes both pixels and ids
+                raise UnsupportedError("a value is not finite")
+            raise UnsupportedError("an id is out of range")
+
+
+def why_no_kernels() -> str:
+    """Returns why the C library is not in use, or nothing if it is."""
+    if cpu.backend() is not None:
+        return ""
+    if not supported():
+        return f"hfquant is on its slow path: {why_unsupported()}"
+    if os.environ.get("HFQUANT_KERNEL") == FALLBACK:
+        return f"HFQUANT_KERNEL is {FALLBACK}. Unset it"
+    return "the C kernels disagreed with their reference on this machine"
 
 
 def _address(numbers: array) -> int:
@@ -129,10 +144,10 @@ def _checked(x: Tensor, name: str, dtype: torch.dtype, width: int) -> Tensor:
         raise UnsupportedError(f"{name} is not a plain tensor on the CPU")
     if x.dtype is not dtype:
         if dtype is not torch.int64 or x.dtype is not torch.int32:
-            raise UnsupportedError(f"{name} is {x.dtype}")
+            raise UnsupportedError(f"{name} is {x.dtype}. Pass it as {dtype}")
         x = x.long()
     if x.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(f"{name} needs a gradient")
+        raise UnsupportedError(f"{name} needs a gradient. Detach it, or call the model under torch.no_grad()")
     if (x.ndim != 2 if width == 1 else x.ndim != 3 or x.shape[2] != width) or not x.numel():
         raise UnsupportedError(f"{name} has the shape {list(x.shape)}")
     return x.contiguous()

@@ -1,5 +1,6 @@
 """The base of the families' runners, which take a model's own arguments and return its own kind of output."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ class Runner(ABC):
 
     A runner is built only for a model that is as transformers makes it from its config, and is dropped when any
     attribute or tensor is replaced. It must not keep values that it derived from the tensors, which may be edited in
-    place. The keyword parameters of `__call__` are the arguments that the engine understands.
+    place.
     """
 
     # Submodules that the runner calls, and so runs as they are. Changes to them need no new runner.
@@ -34,6 +35,11 @@ class Runner(ABC):
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> ModelOutput: ...
+
+    @property
+    def arguments(self) -> frozenset[str]:
+        """The names of the arguments that the engine understands."""
+        return frozenset(inspect.signature(self).parameters)
 
     def probe(self) -> dict[str, Any]:
         """Returns the arguments of a small call, on which the runner must agree with the plain layers before use."""
@@ -71,14 +77,15 @@ def key_mask(mask: Tensor | None, batch: int, keys: int) -> Tensor | Sizes:
     if mask is None:
         return Sizes(batch, keys)
     if type(mask) not in PLAIN_TENSORS or mask.shape != (batch, keys):
-        raise UnsupportedError("the attention mask is not one of [batch, keys]")
+        found = f"of {list(mask.shape)}" if type(mask) in PLAIN_TENSORS else f"a {type(mask).__name__}"
+        raise UnsupportedError(f"the attention mask is {found}. Pass a tensor of [batch, keys], here {[batch, keys]}")
     return mask if mask.dtype is torch.int64 else mask.bool().long()
 
 
 def require_unpacked(position_ids: Tensor) -> None:
     """Declines positions that jump. With no mask and no cache, transformers reads them as packed sequences."""
     if (position_ids.diff() != 1).any():
-        raise UnsupportedError("its sequences are packed")
+        raise UnsupportedError("its positions jump, as those of packed sequences do. Pad them, with an attention mask")
 
 
 def per_token(ids: Tensor, name: str, batch: int, length: int) -> Tensor:

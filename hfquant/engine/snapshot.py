@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig, masking_utils
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -32,6 +32,7 @@ _SHARED: dict[Any, str] = {
     nn.functional: "adaptive_avg_pool2d batch_norm conv1d conv2d dropout embedding gelu layer_norm linear max_pool2d "
     "relu scaled_dot_product_attention silu softmax",
     **dict.fromkeys((DynamicCache, DynamicLayer, DynamicSlidingWindowLayer), "update"),
+    LinearAttentionLayer: "update_conv_state update_recurrent_state",
 }
 SHARED_FUNCTIONS = [(owner, name) for owner, names in _SHARED.items() for name in names.split()]
 _OWNERS, _NAMES = zip(*SHARED_FUNCTIONS, strict=True)
@@ -50,7 +51,9 @@ READ_AT_EACH_CALL = dict.fromkeys(("use_cache", "return_dict"))
 
 
 def settings_of(config: PreTrainedConfig) -> dict[str, Any]:
-    return deepcopy({key: value for key, value in vars(config).items() if key not in FREE_SETTINGS})
+    """Returns a copy of the settings that ops may depend on. Those of a config inside belong to the model inside."""
+    own = {key: value for key, value in vars(config).items() if not isinstance(value, PreTrainedConfig)}
+    return deepcopy({key: value for key, value in own.items() if key not in FREE_SETTINGS})
 
 
 def watched_modules(model: nn.Module, delegated: Sequence[nn.Module]) -> dict[str, nn.Module]:

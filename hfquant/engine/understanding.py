@@ -31,6 +31,8 @@ from hfquant.engine.snapshot import (
     modeling_namespaces,
     settings_of,
 )
+from hfquant.engine.weights import require_on_cpu_in_float32
+from hfquant.layers.base import QuantizedLayer
 
 # `kernels` is the Hub's package, whose decorators transformers puts on its own modules.
 LIBRARIES = ("torch", "transformers", "huggingface_hub", "kernels", "hfquant")
@@ -39,46 +41,60 @@ SIMPLE = (bool, int, float, str, tuple, type(None))
 # Attributes that follow from the tensors, which are read as they are, or that have no effect in evaluation.
 UNCOMPARED = {"training", "p", "gradient_checkpointing", "name_or_path", "padding_idx", "vocab_size", "num_labels"}
 UNCOMPARED |= {"num_embeddings", "in_features", "out_features", "max_seq_len_cached"}
+SET_BY_CALLS = {"rope_deltas"}  # attributes in which a model keeps something of its latest prompt
 REGISTERED = {  # the names of transformers' own entries. Eager attention has none: each model's file defines it
     ("attention", "sdpa"): "sdpa_attention_forward",
     ("attention", "eager"): "",
     ("mask", "sdpa"): "sdpa_mask",
     ("mask", "eager"): "eager_mask",
 }
+IMPORTED_UNCALLED = {("accelerate.hooks", "add_hook_to_module")}  # by a model's file, and not for its `forward`
 OUTPUT_FLAGS = ("output_attentions", "output_router_logits")
+UPGRADE = "A newer hfquant may follow this release of transformers"
 PROBES = 4
 TOLERANCE = 0.1  # the last bit of a norm can tip a later rounding, so the paths differ by the quantization's own noise
+
+
+def require_cpu_float32(modules: dict[str, nn.Module]) -> None:
+    """Declines a model that was moved or cast. It comes first, since that also changes what other checks look at."""
+    for module in modules.values():
+        if "_hf_hook" in vars(module) and getattr(module._hf_hook, "offload", False):
+            raise UnsupportedError("accelerate offloads some of its weights. Load it without a device_map")
+        for parameter in module.parameters(recurse=False):
+            if not (parameter.is_cpu and isinstance(module, QuantizedLayer)):  # a format's parts have their own dtypes
+                require_on_cpu_in_float32(parameter)
 
 
 def require_settings(model: PreTrainedModel, as_loaded: dict[str, Any]) -> None:
     now = settings_of(model.config)
     if changed := sorted(key for key in now.keys() | as_loaded.keys() if now.get(key) != as_loaded.get(key)):
-        raise UnsupportedError(f"config.{changed[0]} changed after loading")
+        raise UnsupportedError(f"config.{changed[0]} changed after loading. Set it back, or pass it when loading")
     for flag in OUTPUT_FLAGS:
         if getattr(model.config, flag, False):
-            raise UnsupportedError(f"config.{flag} is set")
+            raise UnsupportedError(f"config.{flag} is set. Set it to False")
     if (implementation := model.config._attn_implementation) not in ("sdpa", "eager"):
-        raise UnsupportedError(f"the model's attention is {implementation}")
+        raise UnsupportedError(f"the model's attention is {implementation}. Call model.set_attn_implementation('sdpa')")
 
 
 def require_no_hooks(modules: dict[str, nn.Module], is_own_forward: Callable[[Any], bool]) -> None:
     """Declines hooks, replaced methods and training mode. Hooks on the top module still run, and so are allowed."""
     if any(GLOBAL_HOOKS):
-        raise UnsupportedError("a global forward hook is registered")
+        raise UnsupportedError("a global forward hook is registered. Remove it")
     for name, module in modules.items():
         state = vars(module)
         hooks = [hook for table in HOOK_TABLES for hook in state[table].values()]
         if name and not all(map(_only_records_outputs, hooks)):
-            raise HookedError(f"{name} has a hook")
+            raise HookedError(f"{name} has a hook. Remove it, or put it on the whole model")
         if module.training and (not name or isinstance(module, nn.Dropout | nn.BatchNorm2d) or _has_dropout(module)):
-            raise UnsupportedError(f"{name or 'the model'} is in training mode")
+            raise UnsupportedError(f"{name or 'the model'} is in training mode. Call model.eval()")
         if isinstance(module, PreTrainedModel):  # it has many methods that users replace harmlessly, such as `generate`
             methods = [key for key in _called_methods(type(module)) if name or key != "forward"]
         else:
             methods = [key for key in state if _is_method(module, key)]
         for key in methods:
             if key in state and not is_own_forward(state[key]):
-                raise UnsupportedError(f"{name}.{key} is replaced".lstrip("."))
+                cure = " by accelerate. Load it without a device_map" if "_hf_hook" in state else ""
+                raise UnsupportedError(f"{name}.{key} is replaced{cure}".lstrip("."))
 
 
 def _called_methods(cls: type) -> dict[str, Any]:
@@ -113,9 +129,11 @@ def require_stock_modules(model: PreTrainedModel) -> set[str]:
     Returns the names of all the attributes that those modules have.
     """
     if not type(model).__module__.startswith("transformers.models."):
-        raise UnsupportedError("its class is not transformers' own")
+        raise UnsupportedError("its class is not transformers' own, as with remote code or a subclass")
     for name, module in model.named_modules():  # such as an adapter, which is cheaper to see here
-        if type(module).__module__.partition(".")[0] not in LIBRARIES:
+        if (package := type(module).__module__.partition(".")[0]) == "peft":
+            raise UnsupportedError(f"{name} has an adapter. Merge it with merge_and_unload()")
+        if package not in LIBRARIES:
             raise UnsupportedError(f"{name} is not the module that transformers builds there")
     with torch.device("meta"):
         stock = dict(type(model)(deepcopy(model.config)).named_modules(remove_duplicate=False))
@@ -129,11 +147,16 @@ def require_stock_modules(model: PreTrainedModel) -> set[str]:
         if getattr(type(module), "float_class", type(module)) is not type(expected):
             raise UnsupportedError(f"{name} is not the module that transformers builds there")
         for key, value in vars(expected).items():
-            if not (key in UNCOMPARED or key.startswith("_") or _is_alike(getattr(module, key, None), value)):
+            if not (
+                key in UNCOMPARED
+                or key in SET_BY_CALLS
+                or key.startswith("_")
+                or _is_alike(getattr(module, key, None), value)
+            ):
                 raise UnsupportedError(f"{name}.{key} has changed".lstrip("."))
         if vars(expected).get("config") is stock[""].config and not _has_settings(module, model.config):
             raise UnsupportedError(f"{name} has a config of its own")
-    return {KV_CACHE_BITS, *(key for module in stock.values() for key in vars(module))}
+    return {KV_CACHE_BITS, *(key for module in stock.values() for key in vars(module))} - SET_BY_CALLS
 
 
 def _is_alike(found: Any, stock: Any) -> bool:
@@ -178,6 +201,8 @@ def _require_stock_functions(classes: list[type]) -> None:
             is_borrowed = (
                 ".models." in home and ".modeling_" in home and ".auto." not in home and home != namespace["__name__"]
             )
+            if (home, name) in IMPORTED_UNCALLED:
+                continue
             if callable(member) and (is_borrowed or not _is_original(member, name)):
                 raise UnsupportedError(f"the function {name} is patched")
     for owner, name in SHARED_FUNCTIONS:
@@ -242,11 +267,11 @@ def require_agreement(runner: Runner, plain_forward: Callable[..., Any]) -> None
             inner.copy_((inner + 101 * attempt) % (runner.config.vocab_size - 5) + 5)
         found, expected = runner(**arguments), plain_forward(**arguments, return_dict=True)
         if type(found) is not type(expected) or found.keys() != expected.keys():
-            raise UnsupportedError(f"its outputs are not those of transformers {transformers.__version__}")
+            raise UnsupportedError(f"its outputs are not those of transformers {transformers.__version__}. {UPGRADE}")
         differing = [name for name, x in expected.items() if isinstance(x, Tensor) and not _is_near(found[name], x)]
         if not differing:
             return
-    raise UnsupportedError(f"its {differing[0]} disagreed with the plain layers on a test input")
+    raise UnsupportedError(f"its {differing[0]} disagreed with the plain layers on a test input. {UPGRADE}")
 
 
 def _is_near(x: Tensor, reference: Tensor) -> bool:

@@ -14,12 +14,24 @@ from hfquant.kernels.cpu.native import is_plain
 from hfquant.layers.base import QuantizedLayer
 
 ALL_ROWS = slice(None)
+NOT_CONTIGUOUS = "one of its tensors is not contiguous. Replace it with its .contiguous()"
+
+
+def require_on_cpu_in_float32(tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"it has weights on {tensor.device}, and the engine runs only on a CPU")
+    if tensor.is_floating_point() and tensor.dtype is not torch.float32:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        raise UnsupportedError(f"it computes in {dtype}, and the engine in float32. Load it with dtype=torch.float32")
 
 
 def in_place(tensor: Tensor, count: int | None = None) -> Tensor:
     """Returns a detached view of a parameter or buffer, which must be contiguous float32 on the CPU for C to read."""
-    if not (is_plain(tensor) and tensor.is_contiguous()):
-        raise UnsupportedError("it runs contiguous float32 tensors on a CPU, and the model has others")
+    require_on_cpu_in_float32(tensor)
+    if not is_plain(tensor):
+        raise UnsupportedError(f"one of its tensors is a {type(tensor).__name__} of {tensor.dtype}")
+    if not tensor.is_contiguous():
+        raise UnsupportedError(NOT_CONTIGUOUS)
     if count is not None and tensor.numel() != count:
         raise UnsupportedError(f"a tensor has {tensor.numel()} values where {count} are expected")
     return tensor.detach()
@@ -33,7 +45,7 @@ def matrix_of(layer: nn.Module, rows: slice = ALL_ROWS) -> CMatrix:
         return _quantized_matrix(layer, "weight", rows, bias)
     weight = in_place(layer.get_parameter("weight"))
     if weight.ndim != 2:
-        raise UnsupportedError(f"it has no op for a float {type(layer).__name__}")
+        raise UnsupportedError(f"the engine has no op for a float {type(layer).__name__}")
     weight = (weight.T if isinstance(layer, Conv1D) else weight)[rows]
     return describe_float(weight, None if bias is None else in_place(bias, len(weight)))
 
@@ -58,7 +70,7 @@ def experts_matrix(experts: Any, name: str, parts: int) -> CMatrix:
         matrix = describe_float(weight[0].T if experts.is_transposed else weight[0], bias)
         matrix.rows *= len(weight)
     if matrix.name == STATIC:
-        raise UnsupportedError(f"it has no op for experts in {STATIC}. Quantize them with int8-dynamic")
+        raise UnsupportedError(f"the engine has no op for experts in {STATIC}. Quantize them with int8-dynamic")
     if matrix.rows % (experts.num_experts * parts * strip) or (bias is not None and len(bias) != matrix.rows):
         raise UnsupportedError(f"its experts' projections do not begin at multiples of {strip} rows")
     return matrix
@@ -69,12 +81,16 @@ def _quantized_matrix(layer: QuantizedLayer, name: str, rows: slice, bias: Tenso
     format = matrix.format
     rounds_as_a_gpu = isinstance(format, Rowwise) and not getattr(format, "weight_only", False)
     if format_name(format) not in FORMATS or (rounds_as_a_gpu and not isinstance(layer, nn.Embedding)):
-        raise UnsupportedError(f"it has no op for the format {format.name}")
+        raise UnsupportedError(
+            f"the engine has no op for the format {format.name}. For a CPU, use int8-dynamic or int4"
+        )
     with torch.no_grad():
         kernel = Kernel(matrix.take(rows), bias)
     tensors = kernel.plain_tensors()
     if kernel.matrix.parts["codes"].untyped_storage().data_ptr() != matrix.parts["codes"].untyped_storage().data_ptr():
         raise UnsupportedError(f"a fused layer's parts do not begin at multiples of {format.strip} rows")
     if kernel.holds_copies or not tensors["codes"].is_cpu:
-        raise UnsupportedError("it runs contiguous float32 tensors on a CPU, and the model has others")
+        for part in matrix.parts.values():
+            require_on_cpu_in_float32(part)
+        raise UnsupportedError(NOT_CONTIGUOUS)
     return describe(format, kernel.matrix.rows, matrix.columns, tensors)

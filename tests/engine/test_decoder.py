@@ -5,7 +5,19 @@ from itertools import product
 import pytest
 import torch
 from engine_checks import assert_same, ran_natively, with_engine
-from tiny_decoders import FAMILIES, WINDOW, agree, agree_throughout, cache_of, decoder, falls_back, ids, masks, pair
+from tiny_decoders import (
+    FAMILIES,
+    WINDOW,
+    agree,
+    agree_throughout,
+    cache_of,
+    decoder,
+    embeddings,
+    falls_back,
+    ids,
+    masks,
+    pair,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -26,9 +38,9 @@ def test_a_language_model_equals_transformers(family, attention):
         agree(native, plain, ids(batch, length), logits_to_keep=kept)
     agree(native, plain, ids(2, 9), position_ids=torch.randint(50, (2, 9)), token_type_ids=ids(2, 9))
     agree(native, plain, ids(2, 9).int(), position_ids=torch.arange(5, 14)[None], use_cache=False)
-    agree(native, plain, inputs_embeds=torch.randn(3, 9, 72), attention_mask=masks(9)[2])
+    agree(native, plain, **embeddings(plain, 3, 9), attention_mask=masks(9)[2])
     agree(native, plain, ids(2, 9), output_hidden_states=True, logits_to_keep=1)
-    agree(native, plain, inputs_embeds=torch.randn(1, 4, 72), output_hidden_states=[0, -1])
+    agree(native, plain, **embeddings(plain, 1, 4), output_hidden_states=[0, -1])
 
 
 @each_family

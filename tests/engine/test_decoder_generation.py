@@ -7,6 +7,7 @@ from tiny_decoders import FAMILIES, cache_of, ids, masks, pair
 from transformers.generation import BaseStreamer
 
 SOME = pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text"])
+EACH_CACHE = pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2"])
 
 
 def generated(model, x=None, **options):
@@ -25,7 +26,7 @@ def test_sampling_with_left_padding(family):
     assert_same_tokens(*pair(family), ids(3, 9), attention_mask=masks(9)[2], do_sample=True, top_k=20, temperature=1.5)
 
 
-@SOME
+@EACH_CACHE
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3, "num_return_sequences": 2}, {"use_cache": False}, {"repetition_penalty": 2.0}]
 )
@@ -64,7 +65,7 @@ def test_a_streamer_and_stopping_criteria(family):
     assert tokens.shape == (1, 12) and streamer == [*tokens[0].tolist(), "end"] * 2
 
 
-@SOME
+@EACH_CACHE
 def test_a_chat_goes_on_from_the_cache_of_its_last_turn(family):
     native, plain = pair(family)
     turn = generated(native, ids(1, 9), return_dict_in_generate=True)

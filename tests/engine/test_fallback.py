@@ -155,7 +155,7 @@ def test_an_adapter_takes_effect_and_unloads_or_merges(native, plain):
         adapted.append(peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).eval())
     expected = call(adapted[1])
     assert torch.equal(call(adapted[0]), expected) and tiny.error(expected, before) > 0.01
-    assert declined(adapted[0], "is not the module that transformers builds")
+    assert declined(adapted[0], "has an adapter. Merge it")
     unloaded, merged = copy.deepcopy(adapted[0]).unload(), adapted[0].merge_and_unload()
     assert torch.equal(call(unloaded), before) and ran_natively(unloaded)
     assert agree(call(merged), call(adapted[1].merge_and_unload())) and ran_natively(merged)
@@ -172,7 +172,7 @@ def test_an_edit_to_a_quantized_weight_takes_effect(native, plain, edit):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_another_dtype_and_back(native, plain, dtype):
-    assert torch.equal(call(native.to(dtype)), call(plain.to(dtype))) and declined(native, "float32")
+    assert torch.equal(call(native.to(dtype)), call(plain.to(dtype))) and declined(native, f"in {str(dtype)[6:]}, and")
     assert agree(call(native.to(torch.float32)), call(plain.to(torch.float32))) and ran_natively(native)
 
 

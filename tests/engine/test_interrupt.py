@@ -25,9 +25,9 @@ def alarm():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_ctrl_c_ends_a_call_and_leaves_its_cache_as_it_was(alarm, threads):
-    (native, _), x = pair("llama", "", "int8-dynamic"), ids(1, 30)
+@pytest.mark.parametrize(("family", "threads"), [("llama", 1), ("llama", 3), ("qwen3_5_text", 3)])
+def test_ctrl_c_ends_a_call_and_leaves_its_cache_as_it_was(alarm, family, threads):
+    (native, _), x = pair(family, "", "int8-dynamic"), ids(1, 30)
     cache, calls = cache_of(native(x[:, :20])), []
 
     def handler(number, frame):

@@ -27,6 +27,7 @@ IN_TORCH = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
 # The formats that a GPU rounds the inputs of run in the engine only as weights alone.
 FORMATS = {name: recipe for name, recipe in RECIPES.items() if name != "fp8"}
@@ -98,7 +99,7 @@ def test_an_activation_over_all_of_float32(activation):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_infinity_stays_one_where_the_activation_is_unbounded(activation):
     found = run(lambda graph, x: graph.elementwise(x, activation=activation), x=torch.full((1, 1, 2), torch.inf))
-    assert (found == (1 if activation == "tanh" else torch.inf)).all()
+    assert (found == (1 if activation in ("tanh", "sigmoid") else torch.inf)).all()
 
 
 @given(batch=batches, length=lengths, width=st.integers(2, 70), activation=st.sampled_from(ACTIVATIONS))

@@ -20,6 +20,11 @@ def lively(model, seed=0):
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data += noise * (0.2 if parameter.ndim == 1 else parameter[0].numel() ** -0.5)
+    for module in model.modules():
+        if hasattr(module, "A_log"):  # fresh linear attention forgets a token at once
+            module.A_log.data -= 4
+        if hasattr(module, "layer_scalar"):
+            module.layer_scalar += 0.2 * torch.randn(1, generator=generator)
     return model.eval()
 
 

@@ -1,5 +1,7 @@
 """Tiny decoders of each family, and the comparison with transformers that their tests share."""
 
+import copy
+
 import torch
 import transformers
 from engine_checks import assert_same, lively, ran_natively, with_engine
@@ -43,6 +45,29 @@ MIXTURES = {
         "attn_implementation": "eager",
     },
 }
+DELTA_NET = {
+    **GATED,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 24,
+}
+HYBRIDS = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | MIXTURES["qwen2_moe"],
+    "lfm2": {
+        **GATED,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_multiple_of": 8,
+        "conv_bias": True,
+    },
+}
+GEMMA4 = {**GATED, **MIXED, "model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32}
 FAMILIES = {
     **{family: GATED | options for family, options in LLAMA_LIKE.items()},
     "gpt2": {},
@@ -54,14 +79,45 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "attn_implementation": "eager"},
     "gemma3_text": GEMMA,
     "phi3": GATED,
+    "ministral3": {
+        **GATED,
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 210.0,
+            "original_max_position_embeddings": 10,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "gemma4_text": {
+        **GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *2 * MIXED["layer_types"]],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma4_moe": {
+        **GEMMA4,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+    },
     **MIXTURES,
+    **HYBRIDS,
 }
 
 
 def decoder(family, head="ForCausalLM", **settings):
-    settings = TOKENS | SIZES | FAMILIES[family] | settings
+    settings = copy.deepcopy(TOKENS | SIZES | FAMILIES[family] | settings)
     attention = settings.pop("attn_implementation", "sdpa")
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(settings.pop("model_type", family), **settings)
     return lively(getattr(transformers, f"AutoModel{head}").from_config(config, attn_implementation=attention))
 
 
@@ -72,6 +128,14 @@ def pair(family, head="ForCausalLM", recipe=None, kv_bits=None, **settings):
 
 def ids(batch, length):
     return torch.randint(2, VOCABULARY, (batch, length))
+
+
+def embeddings(model, batch, length):
+    """The arguments that take the place of ids."""
+    config, arguments = model.config, {"inputs_embeds": torch.randn(batch, length, model.config.hidden_size)}
+    if width := getattr(config, "hidden_size_per_layer_input", 0):
+        arguments["per_layer_inputs"] = torch.randn(batch, length, config.num_hidden_layers, width)
+    return arguments
 
 
 def masks(length):

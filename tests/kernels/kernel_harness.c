@@ -11,6 +11,8 @@
 #include "harness/static.h"
 #include "harness/tokenwise.h"
 
+#include "harness/recurrent.h"
+
 static int is_asked_for(int set, int count, char **arguments) {
     for (int i = 1; i < count; i++)
         if (atoi(arguments[i]) == set) return 1;
@@ -27,6 +29,7 @@ int main(int count, char **arguments) {
         check_tokenwise_ops(set);
         check_attention(set);
         check_experts(set);
+        check_recurrent_ops(set);
         printf("%d ", set);
     }
 }

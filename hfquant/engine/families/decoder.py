@@ -13,12 +13,16 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils import ModelOutput
 
+from hfquant.engine import ops
 from hfquant.engine.cache import CacheLayout, KVCache
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.graph import UNLIMITED, Graph, KVCacheLayer, KVShape
 from hfquant.engine.nodes import Value
 from hfquant.engine.program import Program, Sizes
 from hfquant.engine.runner import Runner, batch_and_length, key_mask, per_token, require_unpacked
+from hfquant.engine.states import NO_STATE, Kind, StateLayout, States
+
+AXES = 3  # of the positions in multimodal RoPE: time, height and width
 
 
 class Variant(NamedTuple):
@@ -27,7 +31,19 @@ class Variant(NamedTuple):
     keeps_cache: bool
     is_causal: bool
     takes_embeddings: bool  # `inputs_embeds`, in place of ids
-    has_token_types: bool
+    has_axes: bool  # a token has a position on each of AXES axes
+    optional_inputs: tuple[str, ...]
+
+
+class Call(NamedTuple):
+    """What a family needs to know of a call to give its optional inputs."""
+
+    batch: int
+    length: int
+    kept: int  # only this many last tokens' outputs are wanted
+    takes_embeddings: bool
+    attention_mask: Any  # as it was passed, and not yet checked
+    arguments: dict[str, Any]  # those of the family's `own_arguments` that were passed
 
 
 class DecoderGraph(Graph):
@@ -36,8 +52,11 @@ class DecoderGraph(Graph):
     def __init__(self, variant: Variant, eager: bool, kv_bits: int) -> None:
         super().__init__()
         self.variant, self.eager, self.kv_bits = variant, eager, kv_bits
-        self.positions, self.mask = self.input("position_ids"), self.input("attention_mask")
-        self.cache = CacheLayout(self, "cache")
+        self.positions = self.input("position_ids", AXES if variant.has_axes else 1)
+        self.mask = self.input("attention_mask")
+        self.cache, self.states = CacheLayout(self, "cache"), StateLayout(self)
+        self.remembered: dict[int, KVCacheLayer] = {}  # by layer
+        self.rotations: dict[str | None, Value] = {}  # any angles for RoPE, by layer type or else under None
 
     def embed(self, embedding: nn.Embedding, gain: float = 1.0) -> Value:
         if self.variant.takes_embeddings:
@@ -50,8 +69,15 @@ class DecoderGraph(Graph):
             raise UnsupportedError(f"its sliding window is {window}")
         shape = KVShape(keys.width // head_dim, head_dim, self.kv_bits, window)
         if self.variant.keeps_cache:
-            return self.append_kv(keys, values, self.cache.add_layer(layer, shape))
-        return self.store_kv(keys, values, self.mask, head_dim, self.kv_bits)._replace(shape=shape)
+            kv = self.append_kv(keys, values, self.cache.add_layer(layer, shape))
+        else:
+            kv = self.store_kv(keys, values, self.mask, head_dim, self.kv_bits)._replace(shape=shape)
+        self.remembered[layer] = kv
+        return kv
+
+    def state(self, layer: int, kind: Kind, shape: tuple[int, ...]) -> ops.State:
+        """Returns where a recurrent op reads and writes its state. Without a cache, it starts from zeros."""
+        return self.states.add(layer, kind, shape) if self.variant.keeps_cache else NO_STATE
 
     def attend(
         self, queries: Value, kv: KVCacheLayer, scale: float, softcap: float = 0.0, sinks: Tensor | None = None
@@ -68,6 +94,8 @@ class Decoder(Runner):
 
     base_output: type[ModelOutput] = BaseModelOutputWithPast
     language_output: type[ModelOutput] = CausalLMOutputWithPast
+    own_arguments: tuple[str, ...] = ("token_type_ids",)  # for `optional_inputs`. Most families ignore token types
+    takes_axes = False  # whether positions may have several axes
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -76,7 +104,7 @@ class Decoder(Runner):
         if not isinstance(setting := getattr(self.config, "is_causal", True), bool):
             raise UnsupportedError(f"config.is_causal is {setting}")
         self.is_causal = self.attends_causally(getattr(self.config, "is_causal", None))
-        self.programs: dict[tuple[bool, ...], tuple[Program, DecoderGraph]] = {}  # by variant
+        self.programs: dict[tuple[Any, ...], tuple[Program, DecoderGraph]] = {}  # by variant
 
     @abstractmethod
     def body(self, graph: DecoderGraph) -> Value:
@@ -93,6 +121,18 @@ class Decoder(Runner):
     def extra_inputs(self, position_ids: Tensor) -> dict[str, Tensor]:
         """Returns this call's values for any inputs that `body` added to the graph."""
         return {}
+
+    def optional_inputs(self, call: Call) -> dict[str, Any]:
+        """Returns the inputs that only some calls have. `body` finds their names in the graph's variant."""
+        return {}
+
+    def padding_of(self, by_layer_type: dict[str, Any], batch: int, past: int, length: int) -> Tensor:
+        """Returns the mask of [batch, keys] that a call's masks for each layer type amount to."""
+        raise UnsupportedError("it is given a mask for each type of layer. Pass one mask of [batch, keys]")
+
+    @property
+    def arguments(self) -> frozenset[str]:
+        return super().arguments - {"own"} | set(self.own_arguments)
 
     def build(self, variant: Variant) -> tuple[Program, DecoderGraph]:
         x = self.body(graph := DecoderGraph(variant, self.is_eager, self.kv_bits))
@@ -115,19 +155,19 @@ class Decoder(Runner):
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         inputs_embeds: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
         is_causal: bool | None = None,
         output_hidden_states: Any = None,
+        **own: Any,
     ) -> ModelOutput:
         if type(logits_to_keep) is not int or logits_to_keep < 0:
-            raise UnsupportedError("logits_to_keep is not a count")
+            raise UnsupportedError("logits_to_keep is not a count. Pass how many last tokens to keep")
         if self.config.use_cache if use_cache is None else use_cache:
             cache = DynamicCache(config=self.config) if cache is None else cache
         elif cache is not None:  # some families then return it, and some do not
-            raise UnsupportedError("it is given a cache while use_cache is off")
+            raise UnsupportedError("it is given a cache while use_cache is off. Pass use_cache=True")
         scored = None if self.classifier is None else self.scored_tokens(input_ids)
-        rarer = inputs_embeds, token_type_ids, is_causal, self.wanted_states(output_hidden_states)
-        outputs = self.step(input_ids, attention_mask, position_ids, cache, logits_to_keep, *rarer)
+        rarer = inputs_embeds, is_causal, self.wanted_states(output_hidden_states)
+        outputs = self.step(input_ids, attention_mask, position_ids, cache, logits_to_keep, *rarer, **own)
         if scored is not None:
             return SequenceClassifierOutputWithPast(**outputs | {"logits": outputs["logits"][scored]}, cache=cache)
         return (self.base_output if self.lm_head is None else self.language_output)(**outputs, cache=cache)
@@ -140,47 +180,55 @@ class Decoder(Runner):
         if (padding := self.config.pad_token_id) is not None:
             return torch.arange(batch), (torch.arange(length) * (input_ids != padding)).argmax(-1)
         if batch > 1:
-            raise UnsupportedError("its config has no padding token")
+            raise UnsupportedError("its config has no padding token. Set config.pad_token_id")
         return torch.arange(batch), -1
 
     def step(
         self,
         input_ids: Any,
-        attention_mask: Tensor | None,
+        attention_mask: Any,
         position_ids: Tensor | None,
         cache: DynamicCache | None,
         logits_to_keep: int,
         inputs_embeds: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
         is_causal: bool | None = None,
         wanted_states: Any = False,
+        **own: Any,
     ) -> dict[str, Any]:
-        """Runs the new tokens, and appends their keys and values to the cache. Only GPT-2 reads `token_type_ids`."""
+        """Runs the new tokens, and brings the cache up to date with them."""
         if inputs_embeds is None:
             batch, length = batch_and_length(input_ids)
-        elif input_ids is None and isinstance(inputs_embeds, Tensor) and inputs_embeds.ndim == 3:
+        elif input_ids is not None:
+            raise UnsupportedError("it is given both input_ids and inputs_embeds")
+        elif isinstance(inputs_embeds, Tensor) and inputs_embeds.ndim == 3:
             batch, length, _ = inputs_embeds.shape
         else:
-            raise UnsupportedError("inputs_embeds comes with ids, or is not a tensor of [batch, length, width]")
+            raise UnsupportedError("inputs_embeds is not a tensor of [batch, length, width]")
         is_causal = self.is_causal if is_causal is None else self.attends_causally(bool(is_causal))
-        variant = cache is not None, is_causal, inputs_embeds is not None, token_type_ids is not None
+        kept, takes_embeddings = min(logits_to_keep or length, length), inputs_embeds is not None
+        call = Call(batch, length, length if wanted_states else kept, takes_embeddings, attention_mask, own)
+        inputs = self.optional_inputs(call)
+        has_axes = self.takes_axes and isinstance(position_ids, Tensor) and position_ids.ndim == 3
+        variant = cache is not None, is_causal, takes_embeddings, has_axes, tuple(inputs)
         program, graph = self.programs.get(variant) or self.build(Variant(*variant))
 
         kv_cache = None if cache is None else KVCache(cache, graph.cache, batch)
         past = kv_cache.length if kv_cache else 0
+        states = States(cache, graph.states, batch, past) if graph.states.states else None
+        if isinstance(attention_mask, dict) and is_causal:
+            attention_mask = self.padding_of(attention_mask, batch, past, length)
         mask = key_mask(attention_mask, batch, past + length)
         if past and (graph.eager or not is_causal):
             _require_no_forgotten_keys(graph, mask, past)
         if position_ids is None:
             position_ids = torch.arange(past, past + length)[None]
         else:
-            per_token(position_ids, "position_ids", batch, length)
-            if attention_mask is None and cache is None:
-                require_unpacked(position_ids)
+            may_be_packed = attention_mask is None and cache is None
+            position_ids = _checked_positions(position_ids, has_axes, batch, length, may_be_packed)
 
-        inputs: dict[str, Any] = self.extra_inputs(position_ids)
-        if token_type_ids is not None:
-            inputs["token_type_ids"] = per_token(token_type_ids, "token_type_ids", batch, length)
+        inputs |= self.extra_inputs(position_ids)
+        if states:
+            inputs |= states.inputs
         if kv_cache:
             inputs |= kv_cache.inputs(past + length, mask)
         outputs = program.recording(
@@ -188,12 +236,24 @@ class Decoder(Runner):
             tokens=input_ids if inputs_embeds is None else inputs_embeds,
             position_ids=position_ids,
             attention_mask=mask,
-            kept=Sizes(batch, min(logits_to_keep or length, length)),
+            kept=Sizes(batch, kept),
             **inputs,
         )
         if kv_cache:
             kv_cache.commit(past + length)
+        if states:
+            states.commit(past + length)
         return outputs
+
+
+def _checked_positions(position_ids: Tensor, has_axes: bool, batch: int, length: int, may_be_packed: bool) -> Tensor:
+    """Returns the graph's input. Axes come first in the argument, after any row of the tokens' places in the text."""
+    if has_axes and len(position_ids) not in (1, AXES, AXES + 1):
+        raise UnsupportedError(f"position_ids has the shape {list(position_ids.shape)}")
+    in_text = per_token(position_ids[0] if has_axes else position_ids, "position_ids", batch, length)
+    if may_be_packed and (not has_axes or len(position_ids) > AXES):
+        require_unpacked(in_text)
+    return position_ids[-AXES:].expand(AXES, -1, -1).permute(1, 2, 0) if has_axes else position_ids
 
 
 def _require_no_forgotten_keys(graph: DecoderGraph, mask: Tensor | Sizes, past: int) -> None:

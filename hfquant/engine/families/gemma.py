@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hfquant.engine import masks
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.decoder import DecoderGraph
 from hfquant.engine.families.llama import Llama
@@ -21,7 +22,7 @@ class Gemma(Llama):
     def attends_causally(self, is_causal: bool | None) -> bool:
         if self.config.use_bidirectional_attention and is_causal is None and not self.is_eager:
             # Its masks stay causal, and sdpa looks both ways only in the calls that need no mask.
-            raise UnsupportedError("use_bidirectional_attention is set without is_causal=False")
+            raise UnsupportedError("use_bidirectional_attention is set without is_causal=False. Pass that too")
         return super().attends_causally(is_causal)
 
     def extra_inputs(self, position_ids: Tensor) -> dict[str, Tensor]:
@@ -38,7 +39,9 @@ class Gemma2(Gemma):
 
     def softcap(self, attention: Any) -> float:
         if attention.attn_logit_softcapping is not None and not self.is_eager:
-            raise UnsupportedError("sdpa has no soft cap, so this model needs eager attention")
+            raise UnsupportedError(
+                "sdpa leaves out its soft cap on the scores. Load it with attn_implementation='eager'"
+            )
         return attention.attn_logit_softcapping or 0.0
 
     def logits(self, graph: DecoderGraph, x: Value) -> Value:
@@ -56,6 +59,9 @@ class Gemma3(Gemma2):
 
     def softcap(self, attention: Any) -> float:
         return 0.0  # the config has a soft cap, which the model never applies
+
+    def padding_of(self, by_layer_type: dict[str, Any], batch: int, past: int, length: int) -> Tensor:
+        return masks.padding_of(by_layer_type, self.config.sliding_window, batch, past, length)
 
 
 RUNNERS = {

@@ -6,8 +6,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
-from hfquant.engine.families.decoder import Decoder, DecoderGraph
+from hfquant.engine.families.decoder import Call, Decoder, DecoderGraph
 from hfquant.engine.nodes import Value
+from hfquant.engine.runner import per_token
 
 
 class GPT2(Decoder):
@@ -19,9 +20,12 @@ class GPT2(Decoder):
         if self.config.add_cross_attention:
             raise UnsupportedError("this GPT-2 has cross-attention")
 
+    def optional_inputs(self, call: Call) -> dict[str, Any]:
+        return {name: per_token(ids, name, call.batch, call.length) for name, ids in call.arguments.items()}
+
     def body(self, graph: DecoderGraph) -> Value:
         x = graph.lookup(self.base.wpe, graph.positions, addend=graph.embed(self.base.wte))
-        if graph.variant.has_token_types:  # GPT-2 looks them up in the token embedding
+        if "token_type_ids" in graph.variant.optional_inputs:  # GPT-2 looks them up in the token embedding
             x = graph.lookup(self.base.wte, graph.input("token_type_ids"), addend=x)
         for block in self.base.h:
             x = self.attention(graph, block.attn, graph.layer_norm(graph.record(x), block.ln_1), residual=x)

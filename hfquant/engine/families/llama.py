@@ -12,6 +12,7 @@ from hfquant.engine import experts
 from hfquant.engine.activations import activation_of
 from hfquant.engine.families.decoder import Decoder, DecoderGraph
 from hfquant.engine.families.decoder_rope import Rotary
+from hfquant.engine.graph import KVCacheLayer
 from hfquant.engine.nodes import Value
 
 HEADS = ("Model", "ForCausalLM", "ForSequenceClassification")  # the endings of the classes that it runs
@@ -25,6 +26,7 @@ class Llama(Decoder):
         if "experts" in self.architecture.block:
             self.base_output, self.language_output = MoeModelOutputWithPast, MoeCausalLMOutputWithPast
         self.rotary = Rotary(self.base.rotary_emb)
+        self.takes_axes = self.rotary.is_multimodal
         self.delegated = [self.rotary.module] if self.rotary.is_delegated else []
 
     def probe(self) -> dict[str, Any]:
@@ -37,20 +39,28 @@ class Llama(Decoder):
         return self.rotary.inputs(position_ids)
 
     def body(self, graph: DecoderGraph) -> Value:
-        x, angles = self.embed(graph), self.rotary.angles(graph)
-        for block in self.base.get_submodule(self.architecture.blocks):
-            own_angles = angles[None] if None in angles else angles[block.self_attn.layer_type]
-            attended = self.attention(
-                graph, block, self.norm(graph, block, "attention_norm", graph.record(x)), own_angles
-            )
-            x = self.add_branch(graph, block, x, attended, "attention_output", "attention_output_norm")
-            normed = self.norm(graph, block, "mlp_norm", x)
-            if self.architecture.modules(block, "experts"):
-                x = self.add_branch(graph, block, x, self.mixture(graph, block, normed), None, "mlp_output_norm")
-            else:
-                hidden = self.gated(graph, block, normed, "gate_up", "gate", "up")
-                x = self.add_branch(graph, block, x, hidden, "down", "mlp_output_norm")
+        graph.rotations = self.rotary.angles(graph)
+        x = self.blocks(graph, self.embed(graph))
         return self.rms_norm(graph, self.base.get_submodule(self.architecture.after["final_norm"]), x)
+
+    def blocks(self, graph: DecoderGraph, x: Value) -> Value:
+        for block in self.base.get_submodule(self.architecture.blocks):
+            x = self.block(graph, block, graph.record(x))
+        return x
+
+    def block(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
+        return self.feed_forward(graph, block, self.mix_tokens(graph, block, x))
+
+    def mix_tokens(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
+        attended = self.attention(graph, block, self.norm(graph, block, "attention_norm", x))
+        return self.add_branch(graph, block, x, attended, "attention_output", "attention_output_norm")
+
+    def feed_forward(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
+        normed = self.norm(graph, block, "mlp_norm", x)
+        if self.architecture.modules(block, "experts"):
+            return self.add_branch(graph, block, x, self.mixture(graph, block, normed), None, "mlp_output_norm")
+        hidden = self.gated(graph, block, normed, "gate_up", "gate", "up")
+        return self.add_branch(graph, block, x, hidden, "down", "mlp_output_norm")
 
     def embed(self, graph: DecoderGraph) -> Value:
         x = graph.embed(self.base.get_submodule(self.architecture.before["embedding"]))
@@ -81,7 +91,7 @@ class Llama(Decoder):
             return graph.elementwise(y, gain=getattr(self.config, option) if option else 1.0, residual=x)
         return y
 
-    def attention(self, graph: DecoderGraph, block: Any, x: Value, angles: Value) -> Value:
+    def attention(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
         attention, head_dim = block.self_attn, block.self_attn.head_dim
         if fused := self.architecture.modules(block, "qkv"):
             heads = self.config.num_attention_heads, self.config.num_key_value_heads, self.config.num_key_value_heads
@@ -91,10 +101,23 @@ class Llama(Decoder):
             queries, keys, values = (
                 graph.linear(x, part) for part in self.architecture.modules(block, "query", "key", "value")
             )
-        queries, keys = self.norm(graph, block, "query_norm", queries), self.norm(graph, block, "key_norm", keys)
-        queries, keys = graph.rope(queries, angles, head_dim), graph.rope(keys, angles, head_dim)
-        kv = graph.remember(attention.layer_idx, keys, values, head_dim, self.window(attention))
-        return graph.attend(queries, kv, attention.scaling, self.softcap(attention), getattr(attention, "sinks", None))
+        gate = None
+        if self.architecture.gates_attention:
+            queries, gate = (graph.take_columns(queries, 2 * head_dim, first, head_dim) for first in (0, head_dim))
+        queries, kv = self.rotated_queries(graph, block, queries), self.remember(graph, block, keys, values)
+        y = graph.attend(queries, kv, attention.scaling, self.softcap(attention), getattr(attention, "sinks", None))
+        return graph.elementwise(gate, activation="sigmoid", factor=y) if gate else y
+
+    def rotated_queries(self, graph: DecoderGraph, block: Any, queries: Value) -> Value:
+        return self.rotate(graph, block.self_attn, self.norm(graph, block, "query_norm", queries))
+
+    def remember(self, graph: DecoderGraph, block: Any, keys: Value, values: Value) -> KVCacheLayer:
+        attention = block.self_attn
+        keys = self.rotate(graph, attention, self.norm(graph, block, "key_norm", keys))
+        return graph.remember(attention.layer_idx, keys, values, attention.head_dim, self.window(attention))
+
+    def rotate(self, graph: DecoderGraph, attention: Any, x: Value) -> Value:
+        return graph.rope(x, graph.rotations.get(None) or graph.rotations[attention.layer_type], attention.head_dim)
 
     def window(self, attention: Any) -> int | None:
         kind = self.architecture.window
@@ -108,12 +131,10 @@ class Llama(Decoder):
 
     def gated(self, graph: DecoderGraph, block: Any, x: Value, *roles: Role) -> Value:
         """Returns activation(gate(x)) * up(x). `roles` are those of the fused matrix, the gate and the up matrix."""
-        role, matrices = (
-            next(r for r in roles if r in self.architecture.block),
-            self.architecture.modules(block, *roles),
-        )
-        mlp = block.get_submodule(self.architecture.block[role].rpartition(".")[0])
-        activation = activation_of(next(getattr(mlp, name) for name in ACTIVATION_NAMES if hasattr(mlp, name)))
+        matrices = self.architecture.modules(block, *roles)
+        mlp = self.architecture.parent(block, next(role for role in roles if role in self.architecture.block))
+        named = (getattr(mlp, name) for name in ACTIVATION_NAMES if hasattr(mlp, name))
+        activation = self.architecture.activation or activation_of(next(named))
         if len(matrices) == 2:
             return graph.linear(x, matrices[1], factor=graph.linear(x, matrices[0], activation=activation))
         half = matrices[0].out_features // 2

@@ -37,11 +37,13 @@ int64_t scratch_for(const Step *step, const Tensor *tensors) {
     const Product *product = step->arguments;
     const Attention *attention = step->arguments;
     const RoutedProduct *routed = step->arguments;
+    const DeltaRule *delta_rule = step->arguments;
     const StaticProduct *convolution = step->arguments;
     const BatchNorm *batch_norm = step->arguments;
     switch (step->kind) {
     case lookup_op: /* a row's integers, then its floats */
         return groups_in(lookup->w) * GROUP * (1 + sizeof(float));
+    case causal_convolution_op: return GROUP * (1 + sizeof(float)); /* the same */
     case rotated_product_op: /* two packed strips, then the unpacked rows of one */
         return 3 * STRIP * groups_in(product->w) * GROUP;
     case float_product_op: /* a transposed strip, then its decoded rows */
@@ -50,6 +52,8 @@ int64_t scratch_for(const Step *step, const Tensor *tensors) {
         return sizeof(float) * (QUERY_BLOCK * score_stride(tensors[attention->kv.mask].length) +
                                 KEY_SPAN * round_up(attention->kv.head_dim, KEY_BLOCK));
     case routed_product_op: return routed_scratch(routed, tokens_in(tensors + routed->y) * routed->top_k).bytes;
+    case delta_rule_op: /* a band of the state, whose rows are at most four of the widest vectors */
+        return delta_rule->key_dim * 4 * 64;
     case static_product_op: return static_scratch(convolution, tokens_in(tensors + convolution->outputs)).bytes;
     case batch_norm_op: /* a scale and a shift */
         return 2 * tensors[batch_norm->x].width * sizeof(float);

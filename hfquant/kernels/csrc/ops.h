@@ -12,6 +12,7 @@
 #define OPS(X) \
     X(lookup) X(round_tokens) X(rotated_product) X(float_product) X(elementwise) X(norm) X(take_tokens) \
     X(angles) X(rope) X(store_kv) X(attention) X(route) X(routed_product) X(mix_experts) \
+    X(take_columns) X(causal_convolution) X(delta_rule) \
     X(round_static) X(static_product) X(patches) X(batch_norm) X(max_pool) X(average_pool)
 
 #define AS_KIND(name) name##_op,
@@ -22,7 +23,7 @@ extern Op *const ops_avx2[], *const ops_avx_vnni[], *const ops_avx512_vnni[], *c
 int64_t scratch_for(const Step *step, const Tensor *tensors);
 
 /* Numbered as ACTIVATIONS in engine/activations.py. */
-enum { IDENTITY, RELU, GELU, GELU_TANH, SILU, TANH };
+enum { IDENTITY, RELU, GELU, GELU_TANH, SILU, TANH, SIGMOID };
 
 /* What may follow a product while its result is in registers: activation(y + residual) * factor. */
 typedef struct {
@@ -59,6 +60,7 @@ typedef struct {
     Slot x, y;
     Epilogue epilogue;
     float gain;
+    const float *learned_gain; /* one more factor of x, or NULL */
 } Elementwise;
 
 /* Layer norm, or without `centers` RMS norm, over each run of `columns` values: a whole token, or one head of it.
@@ -81,6 +83,7 @@ typedef struct {
     const float *frequencies;
     Slot positions, y;
     float gain;
+    const int64_t *axes; /* for positions along several axes, which one each frequency takes. Otherwise NULL */
 } Angles;
 
 /* Rotary position embedding, in the layout of GPT-NeoX: value i of a head turns with value i + angles.width / 2, and
@@ -125,6 +128,7 @@ typedef struct {
 typedef struct {
     Slot logits, chosen, weights;
     int64_t top_k, renormalizes;
+    const float *scales; /* [experts] or NULL: a last factor of each expert's weight */
 } Route;
 
 /* How an expert's first product becomes its hidden state. */
@@ -148,6 +152,42 @@ typedef struct {
 typedef struct {
     Slot outputs, weights, shared, shared_gate, y;
 } MixExperts;
+
+/* y is the values from `first` up to `end` of each run of `columns` values of x. */
+typedef struct {
+    Slot x, y;
+    int64_t columns, first, end;
+} TakeColumns;
+
+/* What a recurrent op keeps of each sequence. It reads one tensor and writes another, so that a call that fails changes
+ * nothing. With no data in `before` it starts from zeros, and with none in `after` it keeps nothing. */
+typedef struct {
+    Slot before, after;
+} State;
+
+/* y[t] = activation(the sum over j of w[:, j] * x[t - (taps - 1) + j] + bias), channel by channel. w is
+ * [width, taps], and so is a sequence's state, which is its last inputs. */
+enum { MOST_TAPS = 6 };
+typedef struct {
+    const Matrix *w;
+    Slot x, y;
+    State state;
+    int64_t activation;
+} CausalConvolution;
+
+/* The gated delta rule (Yang et al., 2024). A token of x is its queries, keys and values. Each head of the values has a
+ * state S of [key_dim, value_dim], and for its query q and key k, scaled to unit length, and its value v:
+ *
+ *     S *= exp(-exp(log_rate) * softplus(decay + decay_bias))
+ *     S += outer(k, sigmoid(strength) * (v - k @ S))
+ *     y = q @ S / sqrt(key_dim)
+ */
+typedef struct {
+    const float *log_rates, *decay_biases; /* [heads] */
+    Slot x, decays, strengths, y;          /* a token has a decay and a strength for each head */
+    State state;
+    int64_t key_heads, key_dim, value_dim; /* several heads may share a query and a key */
+} DeltaRule;
 
 /* A window along one axis of an image, which is a sequence of pixels in NHWC order. */
 typedef struct {

@@ -10,12 +10,13 @@ static void check_experts_case(int set, int64_t tokens, int64_t columns, int64_t
     ARRAY(float, gate, tokens, within(3));
     ARRAY(float, weights, experts * rows * columns, between(-2, 2) / 8.0);
     ARRAY(float, bias, experts * rows, between(-2, 2));
+    ARRAY(float, scales, experts, within(1));
     ARRAY(float, y, tokens * width, NAN);
     const Matrix w = {is_transposed ? TRANSPOSED_FLOAT32 : FLOAT32, experts * rows, columns, 4 * (is_transposed ? rows : columns),
                       (uint8_t *)weights, .bias = bias};
     const Tensor tensors[] = {{x, 1, tokens, columns}, {logits, 1, tokens, experts}, {shared, 1, tokens, width}, {gate, 1, tokens, 1},
                               {y, 1, tokens, width}, {NULL, 1, tokens, 2 * top_k}, {NULL, 1, tokens, top_k}, {NULL, 1, tokens, top_k * width}};
-    const Route route = {LOGITS, CHOSEN, WEIGHTS, top_k, rand() % 2};
+    const Route route = {LOGITS, CHOSEN, WEIGHTS, top_k, rand() % 2, scales};
     const RoutedProduct product = {&w, X, CHOSEN, OUTPUTS, experts, top_k, gating, gating == CLAMPED_SWIGLU ? IDENTITY : RELU, 1.5, 1};
     const MixExperts mix = {OUTPUTS, WEIGHTS, SHARED, GATE, Y};
     const Step steps[] = {{route_op, 0, &route}, {routed_product_op, 1, &product}, {mix_experts_op, 1, &mix}};
@@ -36,7 +37,7 @@ static void check_experts_case(int set, int64_t tokens, int64_t columns, int64_t
                 }
                 const double g = fmin(parts[0], 1), swiglu = g / (1 + exp(-1.5 * g)) * (fmax(-1, fmin(parts[1], 1)) + 1);
                 const double output = gating == CLAMPED_SWIGLU ? swiglu : fmax(0, parts[0]) * (gating == UNGATED ? 1 : parts[1]);
-                sum += ahead < top_k ? share * output : 0, total += ahead < top_k || !route.renormalizes ? share : 0;
+                sum += ahead < top_k ? share * scales[e] * output : 0, total += ahead < top_k || !route.renormalizes ? share : 0;
             }
             EXPECT(is_near(y[t * width + r], sum / total + shared[t * width + r] / (1 + exp(-gate[t])), 1e-5));
         }

@@ -7,6 +7,7 @@ static double activated(double x, int activation) {
     case GELU_TANH: return x * (1 + tanh(sqrt(2 / acos(-1)) * (x + 0.044715 * x * x * x))) / 2;
     case SILU: return x / (1 + exp(-x));
     case TANH: return tanh(x);
+    case SIGMOID: return 1 / (1 + exp(-x));
     default: return x;
     }
 }
@@ -39,7 +40,8 @@ static void check_elementwise(int set, int64_t batch, int64_t length, int64_t wi
     ARRAY(float, factor, count, rand() % 2 ? -1 : 0.5);
     ARRAY(float, y, count, NAN);
     const Tensor tensors[] = {{x, batch, length, width}, {residual, 1, length, width}, {factor, batch, length, width}, {y, batch, length, width}};
-    const Elementwise op = {.scale = scale, .bias = bias, .x = X, .y = Y, .epilogue = {activation, RESIDUAL, FACTOR}, .gain = 2};
+    const Elementwise op = {.scale = scale, .bias = bias, .x = X, .y = Y, .epilogue = {activation, RESIDUAL, FACTOR}, .gain = 4,
+                            .learned_gain = &(float){0.5}};
     EXPECT(!run_op(set, elementwise_op, &op, tensors, COUNT(tensors)));
     for (int64_t i = 0; i < count; i++) {
         const double sum = 2 * x[i] * scale[i % width] + bias[i % width] + residual[i % (length * width)];
@@ -80,20 +82,31 @@ static void check_take_tokens(int set, int64_t batch, int64_t length, int64_t wi
         EXPECT(y[i] == (i / width / kept * length + from_end * (length - kept)) * width + i % (kept * width));
 }
 
+static void check_take_columns(int set, int64_t tokens, int64_t runs, int64_t columns) {
+    const int64_t first = between(0, columns - 1), count = between(1, columns - first);
+    ARRAY(float, x, tokens * runs * columns, i);
+    ARRAY(float, y, tokens * runs * count, NAN);
+    const Tensor tensors[] = {{x, 1, tokens, runs * columns}, {y, 1, tokens, runs * count}};
+    EXPECT(!run_op(set, take_columns_op, &(TakeColumns){0, 1, columns, first, first + count}, tensors, COUNT(tensors)));
+    for (int64_t i = 0; i < tokens * runs * count; i++) EXPECT(y[i] == i / count * columns + first + i % count);
+}
+
 static void check_rope(int set, int64_t batch, int64_t length, int64_t heads, int64_t half) {
     enum { POSITIONS, X, Y, ANGLES };
     const int64_t head_dim = 2 * half + rand() % 2 * between(1, 9), width = heads * head_dim;
-    ARRAY(int64_t, positions, length, between(0, 30000));
+    const int64_t axis_count = between(1, 3);
+    ARRAY(int64_t, axes, half, rand() % axis_count);
+    ARRAY(int64_t, positions, length * axis_count, between(0, 30000));
     ARRAY(float, frequencies, half, pow(10000, -(double)i / half));
     ARRAY(float, x, batch * length * width, within(1));
     ARRAY(float, y, batch * length * width, NAN);
-    const Tensor tensors[] = {{positions, 1, length, 1}, {x, batch, length, width}, {y, batch, length, width}, {NULL, 1, length, 2 * half}};
-    const Angles angles = {.frequencies = frequencies, .positions = POSITIONS, .y = ANGLES, .gain = 0.5};
+    const Tensor tensors[] = {{positions, 1, length, axis_count}, {x, batch, length, width}, {y, batch, length, width}, {NULL, 1, length, 2 * half}};
+    const Angles angles = {.frequencies = frequencies, .positions = POSITIONS, .y = ANGLES, .gain = 0.5, .axes = axis_count > 1 ? axes : NULL};
     const Rope rope = {.x = X, .angles = ANGLES, .y = Y, .head_dim = head_dim};
     EXPECT(!run_steps(set, (Step[]){{angles_op, 0, &angles}, {rope_op, 1, &rope}}, 2, tensors, COUNT(tensors), 1));
     for (int64_t i = 0; i < batch * length * width; i++) {
         const int64_t d = i % head_dim;
-        const float angle = (float)positions[i / width % length] * frequencies[d % half]; /* in float32, as torch has it */
+        const float angle = (float)positions[i / width % length * axis_count + axes[d % half]] * frequencies[d % half]; /* in float32, as torch has it */
         const double turned = d >= 2 * half ? x[i] : 0.5 * (x[i] * cos(angle) + (d < half ? -x[i + half] : x[i - half]) * sin(angle));
         EXPECT(is_near(y[i], turned, 1e-6));
     }
@@ -101,8 +114,9 @@ static void check_rope(int set, int64_t batch, int64_t length, int64_t heads, in
 
 static void check_tokenwise_ops(int set) {
     REPEAT(20, check_lookup(set, between(1, 3), between(1, 9), between(1, 140)));
-    REPEAT(36, check_elementwise(set, between(1, 3), between(1, 9), between(1, 70), repeat % (TANH + 1)));
+    REPEAT(36, check_elementwise(set, between(1, 3), between(1, 9), between(1, 70), repeat % (SIGMOID + 1)));
     REPEAT(40, check_norm(set, between(1, 9), between(1, 3), between(1, 200)));
     REPEAT(20, check_take_tokens(set, between(1, 3), between(1, 9), between(1, 40)));
+    REPEAT(20, check_take_columns(set, between(1, 9), between(1, 3), between(1, 40)));
     REPEAT(20, check_rope(set, between(1, 3), between(1, 9), between(1, 3), between(1, 40)));
 }

@@ -50,6 +50,7 @@ INLINE Floats activate(Floats x, int activation) {
     case GELU_TANH: return times_sigmoid(x, x * multiply_add(x * x, spread(0.0713548163f), spread(1.59576912f)));
     case SILU: return times_sigmoid(x, x);
     case TANH: return hyperbolic_tangent(x);
+    case SIGMOID: return times_sigmoid(spread(1), x);
     default: return x;
     }
 }

@@ -22,6 +22,7 @@
 #include "tokenwise.h"
 
 #include "experts.h"
+#include "recurrent.h"
 #include "static_product.h"
 
 #define AS_ENTRY(name) name,

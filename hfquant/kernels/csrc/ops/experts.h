@@ -28,7 +28,7 @@ TARGET static void route(const void *arguments, const Thread *thread) {
         for (int64_t j = 0; j < op->top_k; j++) weights[j] = expf(logits[chosen[j]] - logits[chosen[0]]);
         for (int64_t j = 0; j < (op->renormalizes ? op->top_k : experts); j++)
             total += op->renormalizes ? weights[j] : expf(logits[j] - logits[chosen[0]]);
-        for (int64_t j = 0; j < op->top_k; j++) weights[j] /= total;
+        for (int64_t j = 0; j < op->top_k; j++) weights[j] = weights[j] / total * (op->scales ? op->scales[chosen[j]] : 1);
     }
 }
 

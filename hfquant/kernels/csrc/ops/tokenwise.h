@@ -37,15 +37,20 @@ INLINE void decode_rotated_row(const Matrix *w, int64_t row, int8_t *integers, f
         weights[outlier_column(w, j)] += w->outlier_values[j];
 }
 
+/* Returns one row of any matrix, decoded to the thread's scratch. */
+TARGET static const float *decoded_row(const Matrix *w, int64_t row, const Thread *thread) {
+    float *weights = thread->scratch;
+    if (is_rotated(w)) decode_rotated_row(w, row, (int8_t *)(weights + groups_in(w) * GROUP), weights);
+    else decode_plain_row(w, row, weights);
+    return weights;
+}
+
 TARGET static void lookup(const void *arguments, const Thread *thread) {
     const Lookup *op = arguments;
     const Matrix *w = op->w;
-    float *weights = thread->scratch;
     const Range mine = share_of(thread, tokens_in(thread->tensors + op->y));
     for (int64_t t = mine.first; t < mine.end; t++) {
-        const int64_t row = id_of(thread, op->ids, t, w->rows);
-        if (is_rotated(w)) decode_rotated_row(w, row, (int8_t *)(weights + groups_in(w) * GROUP), weights);
-        else decode_plain_row(w, row, weights);
+        const float *weights = decoded_row(w, id_of(thread, op->ids, t, w->rows), thread);
         const float *addend = token_of(thread, op->addend, t);
         float *y = token_of(thread, op->y, t);
         for (int64_t k = 0; k < w->columns; k++)
@@ -56,13 +61,14 @@ TARGET static void lookup(const void *arguments, const Thread *thread) {
 TARGET static void elementwise(const void *arguments, const Thread *thread) {
     const Elementwise op = *(const Elementwise *)arguments;
     const int64_t width = thread->tensors[op.y].width;
+    const float gain = op.learned_gain ? op.gain * *op.learned_gain : op.gain;
     const Range mine = share_of(thread, tokens_in(thread->tensors + op.y));
     for (int64_t t = mine.first; t < mine.end; t++) {
         const float *x = token_of(thread, op.x, t), *residual = token_of(thread, op.epilogue.residual, t);
         const float *factor = token_of(thread, op.epilogue.factor, t);
         float *y = token_of(thread, op.y, t);
         for (int64_t k = 0; k < width; k += WIDTH) {
-            Floats v = load_up_to(x + k, width - k) * op.gain;
+            Floats v = load_up_to(x + k, width - k) * gain;
             if (op.scale) v *= load_up_to(op.scale + k, width - k);
             if (op.bias) v += load_up_to(op.bias + k, width - k);
             if (residual) v += load_up_to(residual + k, width - k);
@@ -120,6 +126,16 @@ TARGET static void take_tokens(const void *arguments, const Thread *thread) {
     }
 }
 
+TARGET static void take_columns(const void *arguments, const Thread *thread) {
+    const TakeColumns *op = arguments;
+    const Tensor *x = thread->tensors + op->x;
+    const int64_t count = op->end - op->first;
+    float *y = data_of(thread, op->y);
+    const Range mine = share_of(thread, tokens_in(x) * x->width / op->columns);
+    for (int64_t run = mine.first; run < mine.end; run++)
+        memcpy(y + run * count, (float *)x->data + run * op->columns + op->first, count * sizeof(float));
+}
+
 TARGET static void angles(const void *arguments, const Thread *thread) {
     const Angles *op = arguments;
     const int64_t half = thread->tensors[op->y].width / 2, *positions = data_of(thread, op->positions);
@@ -127,7 +143,8 @@ TARGET static void angles(const void *arguments, const Thread *thread) {
     for (int64_t t = mine.first; t < mine.end; t++) {
         float *y = token_of(thread, op->y, t);
         for (int64_t i = 0; i < half; i++) {
-            const float angle = (float)positions[t] * op->frequencies[i];
+            const int64_t position = positions[t * thread->tensors[op->positions].width + (op->axes ? op->axes[i] : 0)];
+            const float angle = (float)position * op->frequencies[i];
             y[i] = cosf(angle) * op->gain, y[half + i] = sinf(angle) * op->gain;
         }
     }

@@ -1,0 +1,28 @@
+"""LFM2, in which most blocks have a gated short convolution in place of attention."""
+
+from dataclasses import replace
+
+from hfquant.architectures.llama import ATTENTION, LLAMA
+
+LFM2 = replace(
+    LLAMA,
+    model_type="lfm2",
+    block={
+        "attention_norm": "operator_norm",
+        **ATTENTION,
+        "query_norm": "self_attn.q_layernorm",
+        "key_norm": "self_attn.k_layernorm",
+        "attention_output": "self_attn.out_proj",
+        "convolution_input": "conv.in_proj",
+        "convolution": "conv.conv",
+        "mixer_output": "conv.out_proj",
+        "mlp_norm": "ffn_norm",
+        "gate": "feed_forward.w1",
+        "up": "feed_forward.w3",
+        "down": "feed_forward.w2",
+    },
+    after={"final_norm": "embedding_norm"},
+    activation="silu",
+    engine="hybrid",
+    llama_cpp=None,
+)
