@@ -1,6 +1,6 @@
 /* The causal convolution and the gated delta rule, against doubles, from a given state or from none. */
 
-static void check_convolution(int set, int64_t batch, int64_t length, int64_t width) {
+static void check_causal_convolution(int set, int64_t batch, int64_t length, int64_t width) {
     enum { X, Y, BEFORE, AFTER };
     const int64_t taps = between(1, MOST_TAPS), has_state = rand() % 2, is_quantized = rand() % 2;
     ARRAY(float, x, batch * length * width, between(-9, 9));
@@ -70,7 +70,7 @@ static void check_delta_rule(int set, int64_t batch, int64_t length, int64_t key
 }
 
 static void check_recurrent_ops(int set) {
-    REPEAT(24, check_convolution(set, between(1, 3), between(1, 7), between(1, 40)));
-    REPEAT(4, check_convolution(set, 2, between(30, 70), between(500, 600)));
+    REPEAT(24, check_causal_convolution(set, between(1, 3), between(1, 7), between(1, 40)));
+    REPEAT(4, check_causal_convolution(set, 2, between(30, 70), between(500, 600)));
     REPEAT(16, check_delta_rule(set, between(1, 2), repeat % 2 ? between(1, 3) : between(14, 20), between(1, 20), between(1, 90)));
 }
