@@ -1,44 +1,83 @@
 """Writes a random Llama of 1.1 billion weights for hfquant and for llama.cpp, from the same weights.
 
 FOLDER gets the bfloat16 `source`, the checkpoints `int8` and `int4`, and a GGUF file of each type that is asked for.
+Another `--shape` gets no GGUF file: llama.cpp's own converter makes one from `source`.
 """
 
 import argparse
 import ctypes
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hfquant
 from hfquant.checkpoint.writer import ShardWriter, Slot
 from hfquant.loader.skeleton import build_skeleton
 
 TINYLLAMA_SHAPE = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4, "vocab_size": 32000}
+SHAPES: dict[str, dict[str, Any]] = {  # the published configs' options, where they are not transformers' defaults
+    "tinyllama": {"model_type": "llama", **TINYLLAMA_SHAPE, "num_hidden_layers": 22, "max_position_embeddings": 4096},
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "lfm2-350m": {
+        "model_type": "lfm2",
+        "hidden_size": 1024,
+        "intermediate_size": 6656,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
+    # Gemma 4 E2B with two sevenths of its blocks and a quarter of its vocabulary, as the whole has 4.6 billion weights.
+    "gemma4-e2b-cut": {
+        "model_type": "gemma4_text",
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 10,
+        "layer_types": 2 * [*4 * ["sliding_attention"], "full_attention"],
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 5,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+        "vocab_size": 65536,
+        "vocab_size_per_layer_input": 65536,
+    },
+}
 RECIPES = {  # GPTQ ("feedback") is off: it changes the codes, and not the kernels' work
     "int8": {"method": "int8"},
     "int4": {"method": "int4", "options": {"feedback": False}},
 }
 
 
-def shapes_of(config: LlamaConfig) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in build_skeleton(config, False).state_dict().items()}
+def shapes_of(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
+    model = build_skeleton(config, False)
+    return {name: tuple(x.shape) for name, x in model.state_dict().items() if name not in model.all_tied_weights_keys}
 
 
-def random_weights(config: LlamaConfig) -> Iterator[tuple[str, Tensor]]:
+def random_weights(config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
     """The same at every call. Each matrix is a window on one pool of noise, which is quicker than drawing them all."""
     shapes = {name: torch.Size(shape) for name, shape in shapes_of(config).items()}
     pool = max(shape.numel() for shape in shapes.values()) + len(shapes)
     noise = (0.02 * torch.randn(pool, generator=torch.Generator().manual_seed(0))).bfloat16()
     for start, (name, shape) in enumerate(shapes.items()):
         matrix = noise[start : start + shape.numel()].view(shape)
-        yield name, matrix if len(shape) == 2 else torch.ones_like(matrix)
+        yield name, matrix if len(shape) > 1 else torch.ones_like(matrix)
 
 
-def write_source(config: LlamaConfig, folder: Path) -> None:
-    config.architectures = ["LlamaForCausalLM"]
+def write_source(config: PreTrainedConfig, folder: Path) -> None:
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     config.save_pretrained(folder)
     writer = ShardWriter(folder, {name: Slot(shape, torch.bfloat16) for name, shape in shapes_of(config).items()})
     for name, tensor in random_weights(config):
@@ -91,13 +130,14 @@ def quantize_gguf(source: Path, target: Path, kind: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=22)
+    parser.add_argument("--shape", choices=SHAPES, default="tinyllama")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has, to save time")
     parser.add_argument("--gguf", nargs="*", default=["Q8_0", "Q4_0"], metavar="TYPE", help="such as IQ4_NL")
     args = parser.parse_args()
 
-    config = LlamaConfig(**TINYLLAMA_SHAPE, num_hidden_layers=args.layers, max_position_embeddings=4096)
+    config = AutoConfig.for_model(**SHAPES[args.shape] | ({"num_hidden_layers": args.layers} if args.layers else {}))
     write_source(config, args.folder / "source")
-    if args.gguf:
+    if args.gguf and isinstance(config, LlamaConfig):
         write_gguf(config, unquantized := args.folder / "BF16.gguf")
         for kind in args.gguf:
             quantize_gguf(unquantized, args.folder / f"{kind}.gguf", kind)
