@@ -1,6 +1,7 @@
 """The float model that is to be quantized: its modules, and a way to read each of its tensors."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from math import prod
@@ -10,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import Stored
+from hfquant.checkpoint.verify import first_not_finite
 from hfquant.errors import InputError, some
 from hfquant.layers.find import distinct, tied_groups
 from hfquant.layers.lazy import LazyTensor
@@ -96,6 +98,12 @@ class FloatWeights:
                 float_weights.tensors[name] = tensor
         float_weights.dtype = float_weights.commonest_dtype()
         return float_weights
+
+    def require_finite(self, names: Iterable[str]) -> None:
+        """Raises if one of these tensors holds NaN or infinity, which the loader would refuse later."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        if name := first_not_finite({name: self.tensors[name] for name in names}, parameters):
+            raise InputError(f"{name} holds NaN or infinity, so the source model is broken. Check how it was saved.")
 
     def fill(self, skeleton: nn.Module, device: torch.device) -> None:
         """Makes a skeleton runnable. Matrices stay on disk, and are read when an operation needs them."""

@@ -22,7 +22,6 @@ from hfquant.pipeline.output_folder import result_folder
 from hfquant.recipes.schema import BaseRecipe, Recipe
 from hfquant.report.inherit import UNREAD, source_metadata
 from hfquant.report.results import Report
-from hfquant.targets.native.target import Checkpoint
 from hfquant.targets.recipes import load_for_target
 from hfquant.workbench.source_model import DataOptions, SourceModel, open_source
 
@@ -200,11 +199,10 @@ class Conversion:
         return trains and launched_rank() not in (None, 0)
 
     def _share_training(self, files: ModelFiles) -> None:
-        assert isinstance(self.recipe, Recipe)
         with tempfile.TemporaryDirectory() as scratch:
-            target = Checkpoint(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
-            target.check()
-            target.encode()
+            build = Build(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
+            build.target.check()
+            build.target.help_to_train()
 
     def preview(self, files: ModelFiles) -> Report:
         """The dry run: what `run` would write, worked out without the weights. An adapter gets its base's plan."""

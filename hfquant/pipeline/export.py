@@ -13,13 +13,13 @@ from hfquant.errors import InputError, suggest
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.pipeline.benchmark import source_of
 from hfquant.pipeline.enforce import enforce_requirements
+from hfquant.pipeline.hpvm import hpvm_table
 from hfquant.pipeline.inspect import inspect
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.report.card import write_card
 from hfquant.report.inspection import read_manifest
 from hfquant.report.results import Report
 from hfquant.targets import FOLDERS, about, runtime_class, target_class
-from hfquant.targets.native.hpvm import hpvm_table
 from hfquant.workbench.source_model import DataOptions
 
 HPVM = "hpvm-calib"  # a table of activation scales, which is no model and so no target

@@ -25,7 +25,6 @@ from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.batches import Calibration, evaluating
 from hfquant.recipes.execute import Calibrate, encode
 from hfquant.recipes.plan import Plan, make_plan
-from hfquant.targets.native.writer import require_finite_source
 from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Task, task_for
 from hfquant.workbench.sampled_text import calibration_mixture, require_real_images
@@ -62,7 +61,7 @@ def quantize_in_place(
     if chosen.search:
         raise InputError(f"Recipe {chosen.name} confirms its choice on saved checkpoints. Use hfquant.convert.")
     plan = make_plan(FloatWeights.in_memory(body), chosen, calibration is not None)
-    require_finite_source(plan.float_weights, plan.plain_tensors())
+    plan.float_weights.require_finite(plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
     calibrate = calibrator(body, calibration, hub_arguments, plan)

@@ -1,5 +1,6 @@
 """The model card, from a report and the template in model_cards/."""
 
+import html
 import re
 import shlex
 import unicodedata
@@ -102,9 +103,14 @@ def render(report: Report) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"text": text.markdown, "code": text.code, "megabytes": table.megabytes, "fenced": _fenced}
-    environment.filters |= {"text": _text_with_type_names} if report.variants else {}
-    template, own = ("gguf.md.jinja", _gguf_values) if report.variants else ("card.md.jinja", _checkpoint_values)
+    environment.filters |= {
+        "text": _text_with_type_names if report.variants else text.markdown,
+        "code": text.code,
+        "with_code": _text_with_code,
+        "megabytes": table.megabytes,
+        "fenced": _fenced,
+    }
+    template, own = ("variants.md.jinja", _variant_values) if report.variants else ("card.md.jinja", _model_values)
     body = environment.get_template(template).render(
         report=report,
         measured=report.measurements,
@@ -116,7 +122,7 @@ def render(report: Report) -> str:
     return mark_card(_metadata(report).to_yaml(), body)
 
 
-def _checkpoint_values(report: Report) -> dict[str, Any]:
+def _model_values(report: Report) -> dict[str, Any]:
     return {
         "verdict": table.verdict(report),
         "rows": table.rows(report),
@@ -127,7 +133,7 @@ def _checkpoint_values(report: Report) -> dict[str, Any]:
     }
 
 
-def _gguf_values(report: Report) -> dict[str, Any]:
+def _variant_values(report: Report) -> dict[str, Any]:
     return {
         "verdict": variants.verdict(report),
         "variants": variants,
@@ -147,6 +153,11 @@ def _by_format(layers: list[Layer]) -> dict[str, list[Layer]]:
 def _text_with_type_names(content: object) -> str:
     """Escapes text for Markdown, but leaves Q4_K_M legible: between letters or digits, `_` is never markup."""
     return re.sub(r"(?<=[A-Za-z0-9])&#95;(?=[A-Za-z0-9])", "_", text.markdown(content))
+
+
+def _text_with_code(content: str) -> str:
+    """Escapes text for Markdown, but keeps its `code spans`."""
+    return re.sub("&#96;(.+?)&#96;", lambda span: text.code(html.unescape(span[1])), text.markdown(content))
 
 
 def _fenced(content: str, language: str) -> str:
@@ -201,5 +212,5 @@ def for_repo(card: str, repo: str) -> str:
     """The card with the repo's name in its snippets. Nothing else changes, so edits made by hand are kept."""
     card = re.sub(r'(?m)^model_id = "\."', f'model_id = "{repo}"', card)
     card = re.sub(r'(?m)^const modelId = "\./"', f'const modelId = "{repo}"', card)
-    card = re.sub(rf"(?m)^(ollama run hf\.co/|llama-\w+ -hf ){SOME_REPO}:", rf"\g<1>{repo}:", card)
+    card = card.replace(f"{SOME_REPO}:", f"{repo}:")  # as in OWNER/REPO:Q4_K_M
     return re.sub(r"(?m)^hfquant benchmark \.(?= |\r?$)", f"hfquant benchmark {repo}", card)

@@ -80,6 +80,10 @@ class Target(ABC, Generic[OwnRecipe]):
         The folder's parent is scratch space.
         """
 
+    def help_to_train(self) -> None:
+        """Does the share of a recipe's fine-tuning that falls to a rank other than the first, which writes nothing."""
+        raise NotImplementedError
+
     def finishes(self, benchmark: bool) -> bool:
         """Whether `finish` has work to do."""
         return False

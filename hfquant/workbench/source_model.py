@@ -222,13 +222,9 @@ class SourceModel:
                 logging.set_verbosity_error()
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                model = model_class(self.config).from_pretrained(folder, **options)
+                return model_class(self.config).from_pretrained(folder, **options)
         finally:
             logging.set_verbosity(verbosity)
-        # compressed-tensors unpacks its weights in a hook on the root, which a task that calls one tower would skip.
-        if (unpacking := getattr(model, "ct_decompress_hook", None)) is not None:
-            model._forward_pre_hooks[unpacking.id](model, ())
-        return model
 
     @cached_property
     def bench(self) -> Bench:

@@ -14,6 +14,7 @@ from hfquant.report.card import for_repo, render, write_card
 from hfquant.report.card_edits import merge_card
 from hfquant.report.results import Layer, Measurements, Packaging, Report, Variant
 from hfquant.targets.gguf.runtime.usage import gguf_usage
+from hfquant.targets.gguf.target import PACKAGING
 
 MEGABYTES = {"F16": 270, "Q8_0": 145, "Q4_K_M": 105, "Q2_K": 88}
 
@@ -31,7 +32,7 @@ def report_of(figure, values, **settings):
         for (name, size), value in zip(MEGABYTES.items(), values, strict=True)
     ]
     known = {"name": "m", "source": Provenance(id="them/m"), "recipe": {}, "exported": "gguf", "variants": found}
-    known["packaging"] = Packaging(library="gguf", tags=["llama.cpp", "hfquant"], dropped_tags=["pytorch"])
+    known["packaging"] = PACKAGING
     sizes = {"source_bytes": 269 * 10**6, "weight_bytes": found[0].bytes, "measurements": found[0].measurements}
     return Report(**known | sizes | {"usage": gguf_usage(found[2], False, True, [])} | settings)
 
@@ -101,3 +102,9 @@ def test_names_and_notes_stay_text():
     report.measurements.notes, report.measurements.data = [awkward], awkward
     page = MarkdownIt().enable("table").render(render(report).split("-->")[1])
     assert page.count("_a_ &lt;b&gt;b&lt;/b&gt; [c](d) | **e** __f__ g_h_i") == 4
+
+
+def test_a_summary_keeps_its_code_spans_and_no_other_markup():
+    report = report_of("kl", (1e-5, 0.002, 0.03, 0.2), packaging=Packaging(summary="`a_<b>` is <i>*it*</i>, and ` not"))
+    page = MarkdownIt().render(render(report))
+    assert "<code>a_&lt;b&gt;</code> is &lt;i&gt;*it*&lt;/i&gt;, and ` not" in page

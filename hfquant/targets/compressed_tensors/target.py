@@ -13,7 +13,7 @@ from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.writer import file_bytes
 from hfquant.errors import InputError
 from hfquant.hub.model_files import ModelFiles, locate, not_fetched
-from hfquant.report.results import FloatLayer, Report
+from hfquant.report.results import FloatLayer, Packaging, Report
 from hfquant.targets.compressed_tensors.layout import compressed_layout
 from hfquant.targets.decoded.file_names import under_file_names
 from hfquant.targets.decoded.target import Tensors, slots_of, write_model
@@ -56,6 +56,7 @@ class CompressedTensors(Checkpoint):
     def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
         write_model(checkpoint, report, folder, trust_remote_code, partial(_repack, report))
         report.install = "pip install transformers compressed-tensors"
+        report.packaging = Packaging(summary="It is in the compressed-tensors layout, which loads without hfquant.")
 
 
 def _repack(

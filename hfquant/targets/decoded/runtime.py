@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
-from hfquant.hub.model_files import ModelFiles
+from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.recipes.figures import SPEEDS
 from hfquant.report.machine_load import BusyError
 from hfquant.report.results import Report
@@ -28,14 +28,14 @@ class InTransformers(Runtime):
 
     def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
         log.info("Reloading the checkpoint")
-        report.measurements = self.source.bench.measure(self._load(result), speed, self.codec(result.folder))
+        report.measurements = self.source.bench.measure(self.load(result), speed, self.codec(result.folder))
 
     def codec(self, folder: Path) -> EmbeddingCodec | None:
         """What quantizes the model's output vectors, if it ships with the ranges for that."""
         return None
 
     def quality(self, report: Report, folder: Path, parts: bool) -> dict[str, float]:
-        return self.source.bench.quality(self.source.load(folder), parts)
+        return self.source.bench.quality(self.load(locate(folder)), parts)
 
     def time_on_gpu(self, report: Report, result: ModelFiles) -> None:
         """Replaces any earlier timing on a GPU. Requirements on speed are judged by the CPU's, if there is one."""
@@ -44,13 +44,13 @@ class InTransformers(Runtime):
         measured.speeds = [speed for speed in measured.speeds if speed.device != "cuda"]
         measured.notes = [note for note in measured.notes if not note.startswith("Speed was not")]
         try:
-            measured.speeds.append(self.source.bench.speed_on_gpu(self._load(result)))
+            measured.speeds.append(self.source.bench.speed_on_gpu(self.load(result)))
             measured.untrusted = {name: why for name, why in measured.untrusted.items() if name not in SPEEDS}
         except BusyError as busy:
             measured.notes.append(f"Speed was not measured on the GPU, because {busy}.")
             measured.untrusted |= {} if measured.speeds else dict.fromkeys(SPEEDS, str(busy))
 
-    def _load(self, result: ModelFiles) -> PreTrainedModel:
+    def load(self, result: ModelFiles) -> PreTrainedModel:
         result.fetch(result.weight_names())
         return self.source.load(result.folder)
 

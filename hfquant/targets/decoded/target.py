@@ -19,11 +19,13 @@ from hfquant.hub.model_files import ModelFiles
 from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.report.card import usage_snippet
 from hfquant.report.inspection import read_manifest
-from hfquant.report.results import Report
+from hfquant.report.results import Packaging, Report
 from hfquant.targets.base import Target
 from hfquant.targets.decoded.file_names import under_file_names
 from hfquant.targets.decoded.floats import float_tensors
 from hfquant.tasks import Task, task_for
+
+SUMMARY = "The quantized weights are written out in float, so it has their error and none of their savings."
 
 Tensors = dict[str, Stored]
 # From the manifest, the stored tensors and the decoded ones: the tensors to write, and any `quantization_config`.
@@ -71,6 +73,7 @@ class Decoded(Target[Any]):
     @classmethod
     def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
         write_model(checkpoint, report, folder, trust_remote_code)
+        report.packaging = Packaging(summary=SUMMARY)
 
 
 TARGET = Decoded

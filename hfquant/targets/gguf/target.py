@@ -19,8 +19,12 @@ from hfquant.targets.gguf.runtime.speed import BASELINE
 from hfquant.targets.gguf.write import Encoder, write_files
 from hfquant.workbench.lineage import convert_command
 
-# The Hub would offer snippets for the source's libraries, which cannot load these files.
-DROPPED_TAGS = ["transformers", "safetensors", "pytorch", "text-embeddings-inference", "sentence-transformers"]
+PACKAGING = Packaging(
+    summary="It is in llama.cpp's own types, so llama.cpp, Ollama and LM Studio run it without hfquant.",
+    library="gguf",
+    tags=["llama.cpp", "hfquant"],
+    dropped_tags=["transformers", "safetensors", "pytorch", "text-embeddings-inference", "sentence-transformers"],
+)
 
 
 class GgufFiles(Target[GgufRecipe]):
@@ -80,7 +84,7 @@ class GgufFiles(Target[GgufRecipe]):
         return folder / self.recipe.file_name(self.source.files.name, plan.label)
 
     def _describe(self, report: Report, files: list[tuple[FilePlan, int, list[Layer]]]) -> None:
-        report.packaging = Packaging(library="gguf", tags=["llama.cpp", "hfquant"], dropped_tags=DROPPED_TAGS)
+        report.packaging = PACKAGING
         report.variants = [
             Variant(
                 name=plan.name,

@@ -17,7 +17,7 @@ from hfquant.report.inspection import describe_manifest, read_manifest
 from hfquant.report.results import FloatLayer, Report
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.native.ladder import FormatLadder
-from hfquant.targets.native.writer import check_written, require_finite_source, write_config, write_weights
+from hfquant.targets.native.writer import check_written, write_config, write_weights
 from hfquant.tasks.multimodal.image_text import ImageText
 from hfquant.tasks.retrieval.embedding import Embedding
 from hfquant.workbench.lineage import convert_command
@@ -51,9 +51,12 @@ class Checkpoint(Target[Recipe]):
         source = self.source
         plan = self.plan(source.float_weights)
         weights = plan.float_weights
-        require_finite_source(weights, weights.tensors if plan.needs_data else plan.plain_tensors())
+        weights.require_finite(weights.tensors if plan.needs_data else plan.plain_tensors())
         calibrate = cache(partial(source.calibration, sampled=plan.samples_text))
         return encode(plan, calibrate, lambda: source.load(source.files.folder))
+
+    def help_to_train(self) -> None:
+        self.encode()
 
     def write(self, report: Report, folder: Path) -> None:
         source, (plan, encoded) = self.source, self.encode()

@@ -8,25 +8,18 @@ import torch
 
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json, weight_files
-from hfquant.checkpoint.verify import check_headers, check_values, first_not_finite, stored_matrix
+from hfquant.checkpoint.verify import check_headers, check_values, stored_matrix
 from hfquant.checkpoint.writer import GUARD, ShardWriter, write_json
 from hfquant.common.progress import track
-from hfquant.errors import CheckpointError, HfquantError, InputError
+from hfquant.errors import CheckpointError, HfquantError
 from hfquant.formats import Parts
 from hfquant.layers.geometry import part_name
-from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
 from hfquant.recipes.plan import Plan
 from hfquant.report.results import Layer
 
 # Config keys that describe the source's own files, and would be wrong for the checkpoint.
 LOCAL_KEYS = ("_name_or_path", "transformers_weights", "torch_dtype")
-
-
-def require_finite_source(weights: FloatWeights, tensors: dict[str, Stored]) -> None:
-    """Raises if one of the tensors holds NaN or infinity, which the loader would refuse later."""
-    if name := first_not_finite(tensors, dict(weights.model.named_parameters(remove_duplicate=False))):
-        raise InputError(f"{name} holds NaN or infinity, so the source model is broken. Check how it was saved.")
 
 
 def write_weights(plan: Plan, encoded: Iterable[tuple[Job, Parts]], folder: Path) -> None:

@@ -28,7 +28,6 @@ from hfquant.workbench.memory import fits_in_memory
 from hfquant.workbench.source_model import SourceModel
 
 BYTES_PER_WEIGHT = 6  # in memory: the float32 model, and the graph that is made from it
-DROPPED_TAGS = ["transformers", "safetensors", "pytorch", "text-embeddings-inference"]  # they cannot load a graph
 SHOWN_OUTPUTS = ("sentence_embedding", "pooler_output")  # the snippets print these, or else the graph's first
 
 
@@ -72,14 +71,25 @@ def write_repo(
     weights, quantized = source.float_weights, {layer.name for layer in report.layers}
     reason = "the graph does not use it in a product or a lookup that can be quantized"
     report.float_layers += float_layers(weights, {name: reason for name in choices if name not in quantized})
-    tags = [*(["transformers.js"] if report.javascript else []), "hfquant"]
-    report.packaging = Packaging(
-        library="onnx", tags=tags, dropped_tags=DROPPED_TAGS, weight_files=[GRAPH, GRAPH_DATA], copies=[GRAPH_COPY]
-    )
+    report.packaging = _packaging(has_javascript=bool(report.javascript))
     report.source_bytes = source_bytes(source, weights)
     report.count_weight_bytes(folder)
     if isinstance(task, Embedding) and report.metadata.get("pipeline_tag") == "fill-mask":
         report.metadata["pipeline_tag"] = str(task.pipeline_tag)
+
+
+def _packaging(has_javascript: bool) -> Packaging:
+    summary = "It is a graph for ONNX Runtime, which needs no hfquant and no custom operator."
+    if has_javascript:
+        summary += f" `{GRAPH}` and `{GRAPH_COPY}` are the same file, under the names that different clients look for."
+    return Packaging(
+        summary=summary,
+        library="onnx",
+        tags=[*(["transformers.js"] if has_javascript else []), "hfquant"],
+        dropped_tags=["transformers", "safetensors", "pytorch", "text-embeddings-inference"],
+        weight_files=[GRAPH, GRAPH_DATA],
+        copies=[GRAPH_COPY],
+    )
 
 
 def _caveats(source: SourceModel, folder: Path) -> list[str]:

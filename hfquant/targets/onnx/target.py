@@ -17,7 +17,6 @@ from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer, Report
 from hfquant.targets.base import Target
 from hfquant.targets.decoded.target import write_model
-from hfquant.targets.native.writer import require_finite_source
 from hfquant.targets.onnx.calibration import graph_calibration
 from hfquant.targets.onnx.export import export_onnx, require_encoder
 from hfquant.targets.onnx.graph.write import Choice
@@ -72,7 +71,7 @@ class OnnxRepo(Target[Recipe]):
     def write(self, report: Report, folder: Path) -> None:
         source, weights = self.source, self.source.float_weights
         plan = self.plan(weights)
-        require_finite_source(weights, weights.tensors)
+        weights.require_finite(weights.tensors)
         choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
         choices |= self._encode_int4(plan)
         batches, report.calibration = self._calibration(plan)
