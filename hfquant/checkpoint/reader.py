@@ -55,6 +55,9 @@ class Stored:
     def load(self) -> Tensor:
         return self.read(ALL)
 
+    def to(self, dtype: torch.dtype) -> "Stored":
+        return Stored(self.shape, dtype, lambda rows: self.read(rows).to(dtype))
+
     def on_meta(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 

@@ -6,20 +6,22 @@ be the sum over its weights. Picking the rungs is then a multiple-choice knapsac
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hfquant.checkpoint.reader import Stored
+from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
 
 NEARBY = 3  # rungs to either side of the greedy choice for the largest weight
+RATED_WEIGHTS = 1 << 18  # of a matrix, on which a method's error is measured
 
 
 @dataclass(frozen=True)
 class Allocator:
     """What each weight costs on each rung, in bytes and in divergence."""
 
-    jobs: list[Job]
     sizes: np.ndarray  # [weight, rung], in bytes of the files
     losses: np.ndarray  # [weight, rung], in the units of the task's divergence; zero for float
 
@@ -52,7 +54,7 @@ class Allocator:
         added byte, among those that still fit. A move may skip rungs, so a poor rung does not hide a good one above it.
         The search ends when the loss is low enough or no move fits.
         """
-        rows = np.arange(len(self.jobs))
+        rows = np.arange(len(choice))
         while self.loss(choice) > enough:
             cost, gain = self.sizes - self.sizes[rows, choice, None], self.losses[rows, choice, None] - self.losses
             gain = np.minimum(gain, self.loss(choice) - enough)  # overshooting the target is not worth any bytes
@@ -66,12 +68,20 @@ class Allocator:
         return choice
 
     def fit(self, limit: int, real_size: Callable[[np.ndarray], int]) -> np.ndarray:
-        """The best choice whose files are within `limit` bytes, as the smallest choice's must be.
+        """The best choice whose files are within `limit` bytes, or the smallest if none is.
 
         `sizes` counts neither biases, norms and other plain tensors, nor the exact header. So the budget is lowered by
         the excess until the real size fits.
         """
-        budget = float(limit)
-        while (size := real_size(choice := self.solve(budget))) > limit:
+        budget, least = float(limit), self.sizes.min(1).sum()
+        while (size := real_size(choice := self.solve(budget))) > limit and self.size(choice) > least:
             budget = self.size(choice) - (size - limit)
         return choice
+
+
+def relative_error(job: Job) -> float:
+    """The squared error of quantizing some of the matrix's rows without GPTQ, relative to their variance."""
+    rows = job.sample()[: max(8, RATED_WEIGHTS // job.weight.geometry.columns)]
+    job = Job(replace(job.weight, geometry=Geometry(tuple(rows.shape), "out_in")), job.method, Stored.of(rows))
+    decoded = job.matrix(job.method.encode(job, None)).decode()
+    return float((decoded - rows).square().sum() / (rows - rows.mean(0)).square().sum().clamp(min=1e-30))

@@ -12,7 +12,7 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.yaml_file import Settings
 from hfquant.errors import InputError
-from hfquant.formats import AnyFormat, Format, Parts
+from hfquant.formats import AnyFormat, Format, Matrix, Parts
 from hfquant.formats.base import ceil_div, row_chunks
 from hfquant.layers.find import Weight
 from hfquant.layers.geometry import Encoding, Geometry
@@ -82,6 +82,9 @@ class Job:
     def encoding(self) -> Encoding:
         format = cast(AnyFormat, self.method.format())  # or a ggml one, which never reaches a manifest
         return Encoding(self.weight.geometry.shape, self.weight.geometry.axes, format)
+
+    def matrix(self, parts: Parts) -> Matrix:
+        return Matrix(self.encoding.format, self.encoding.rows, self.encoding.columns, parts)
 
     def chunks(self) -> Iterator[Tensor]:
         """Yields the weight as a float32 matrix, a few rows at a time."""

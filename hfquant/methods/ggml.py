@@ -67,7 +67,7 @@ def round_matrix(type: str, rows: Tensor, hessian: Tensor | None = None) -> Matr
     """Quantizes a bare matrix, which is no module's weight, to the GGUF type `type`."""
     weight = Weight((Use("", torch.nn.Module(), "matrix", "linear"),), Geometry(tuple(rows.shape), "out_in"))
     job = Job(weight, RoundGgml(type=type), Stored.of(rows))
-    return Matrix(GGML_FORMATS[type], len(rows), rows.shape[1], job.method.encode(job, hessian))
+    return job.matrix(job.method.encode(job, hessian))
 
 
 def relative_error(format: GgmlFormat, rows: Tensor) -> float:

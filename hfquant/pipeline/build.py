@@ -10,6 +10,7 @@ import yaml
 from hfquant.common.progress import log
 from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
+from hfquant.methods import rescaling
 from hfquant.pipeline.search import Search, check_search
 from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.recipes.schema import BaseRecipe
@@ -53,9 +54,12 @@ class Build:
             target.subject or f"A model for {target.source.task.name}",
         )
         runtime.check(recipe.required_figures, self.measures or recipe.searches)
+        if target.rescales:
+            target.source.require_calibration(recipe.name)
         if recipe.searches:
             return check_search(target) * size
-        if self.source.data.calibration is not None and not (target.uses_calibration or target.finishes(True)):
+        uses_data = target.uses_calibration or target.rescales or target.finishes(True)
+        if self.source.data.calibration is not None and not uses_data:
             log.warning("Recipe %s has no use for calibration data on this model.", recipe.name)
         return size
 
@@ -85,6 +89,9 @@ class Build:
         if target.recipe is not self.recipe:
             report.asked = self.recipe.resolved() | {"require": self.recipe.require}
         target.write(report, folder)
+        if target.rescaled:
+            report.caveats.append(rescaling.CAVEAT)
+            report.calibration, report.only_ranges = report.calibration or target.source.calibrated_on, False
         report.caveats[:0] = target.source.caveats()
         return report
 

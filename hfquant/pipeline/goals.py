@@ -1,31 +1,13 @@
-"""What `auto` aims at, and how it corrects its aim from one trial to the next."""
+"""What `auto` aims at, and how near a trial comes."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
-import numpy as np
-
-from hfquant.methods.allocation import Allocator
 from hfquant.recipes.figures import DROPS, FIDELITY, QUALITY, base_name
 from hfquant.recipes.requirements import Requirement
 
 DIVERGENCES = ("kl", "cosine", "correlation")  # the figures that the allocator predicts
-MARGIN = 0.9  # aim at this share of the divergence that a requirement allows, since the user's data will differ
-CLOSE_ENOUGH = 0.7  # once a passing model uses this share of the allowance, another trial would save few bytes
-TRIALS = 4  # the most mixes to try for a fidelity goal, before the last resort
-
-
-class Measured(Protocol):
-    @property
-    def figures(self) -> dict[str, float]: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
-
-Trial = TypeVar("Trial", bound=Measured)
 
 
 @dataclass(frozen=True)
@@ -42,38 +24,17 @@ class Goals:
         max_size = min((round(goal.bound * 1e6) - (goal.comparison == "<") for goal in limits), default=None)
         return cls([goal for goal in requirements if goal.figure in QUALITY], max_size)
 
-    def met_by(self, trial: Measured) -> bool:
-        return all(goal.figure in trial.figures and goal.holds(trial.figures[goal.figure]) for goal in self.fidelity)
+    def met_by(self, figures: dict[str, float]) -> bool:
+        return all(goal.figure in figures and goal.holds(figures[goal.figure]) for goal in self.fidelity)
 
-    def smallest_passing(
-        self, allocator: Allocator, attempt: Callable[[np.ndarray], Trial], middling_rung: int
-    ) -> tuple[Trial, float]:
-        """The smallest trial that meets every fidelity goal, or else the most faithful, and its predicted divergence.
+    @property
+    def divergence(self) -> float | None:
+        """The most that they allow, if any of them is on a figure that the allocator predicts."""
+        direct = (goal for goal in self.fidelity if base_name(goal.figure) in DIVERGENCES)
+        return min((shortfall(goal.figure, goal.bound) for goal in direct), default=None)
 
-        `aim` is the predicted divergence that the allocator is asked for. Each trial shows what share of the goals'
-        allowance that really uses, and the aim is rescaled to bring the share to `MARGIN`. If that leaves the bracket
-        between the predictions known to pass and to fail, the bracket is bisected on a log scale.
-        """
-        met = []
-        direct = [shortfall(goal.figure, goal.bound) for goal in self.fidelity if base_name(goal.figure) in DIVERGENCES]
-        aim = MARGIN * min(direct) if direct else allocator.loss(np.full(len(allocator.jobs), middling_rung))
-        too_much, too_little = math.inf, 0.0  # the least prediction that has failed, and the greatest that has passed
-        for number in range(TRIALS + 1):
-            aim = 0.0 if number == TRIALS else aim  # a last resort: the most faithful there is
-            choice = allocator.solve(enough=aim)
-            trial, predicted = attempt(choice), allocator.loss(choice)
-            used = max(_used(goal, trial.figures) for goal in self.fidelity)
-            if self.met_by(trial):
-                met.append((trial, predicted))
-                too_little = max(too_little, predicted)
-            else:
-                too_much = min(too_much, predicted)
-            if met and (CLOSE_ENOUGH <= used <= 1 or number >= TRIALS - 1):
-                break
-            aim = predicted * MARGIN / max(used, 0.05)
-            if not too_little < aim < too_much:
-                aim = math.sqrt(max(too_little, too_much / 16) * min(too_much, 16 * too_little or too_much))
-        return min(met, key=lambda pair: pair[0].nbytes) if met else (trial, predicted)
+    def used_by(self, figures: dict[str, float]) -> float:
+        return max(_used(goal, figures) for goal in self.fidelity)
 
 
 def shortfall(figure: str, value: float) -> float:

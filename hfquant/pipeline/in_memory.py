@@ -25,6 +25,7 @@ from hfquant.methods.calibration import sampling
 from hfquant.methods.calibration.batches import Calibration, evaluating
 from hfquant.recipes.execute import Calibrate, encode
 from hfquant.recipes.plan import Plan, make_plan
+from hfquant.recipes.schema import Recipe
 from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Task, task_for
 from hfquant.workbench.sampled_text import calibration_mixture, require_real_images
@@ -47,8 +48,8 @@ def quantize(model: Model, recipe: RecipeLike = "int8-dynamic", *, calibration: 
         with `hfquant.save`.
 
     Raises:
-        InputError: The recipe is invalid, lacks data that it needs, or is a search such as `auto`, which needs
-            `convert`. Or the model is already quantized, is offloaded, or holds NaN.
+        InputError: The recipe is invalid, lacks data that it needs, or needs `convert`, as `auto` and
+            `rescale_weights` do. Or the model is already quantized, is offloaded, or holds NaN.
     """
     return quantize_in_place(model, recipe, calibration)
 
@@ -58,9 +59,7 @@ def quantize_in_place(
 ) -> Model:
     """Does the work of `quantize`. `hub_arguments`, such as the token, fetch the model's tokenizer or processor."""
     chosen, body = load_recipe(recipe), transformer_of(model)
-    if chosen.search:
-        raise InputError(f"Recipe {chosen.name} confirms its choice on saved checkpoints. Use hfquant.convert.")
-    plan = make_plan(FloatWeights.in_memory(body), chosen, calibration is not None)
+    plan = plan_in_memory(body, chosen, calibration is not None)
     plan.float_weights.require_finite(plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
@@ -70,6 +69,14 @@ def quantize_in_place(
         weights = list(encoded)
     apply_plan(body, plan, weights)
     return model
+
+
+def plan_in_memory(model: nn.Module, recipe: Recipe, has_data: bool = False) -> Plan:
+    if recipe.search:
+        raise InputError(f"Recipe {recipe.name} confirms its choice on saved checkpoints. Use hfquant.convert.")
+    if recipe.rescale_weights:
+        raise InputError(f"Recipe {recipe.name} rescales the weights as it reads their files. Use hfquant.convert.")
+    return make_plan(FloatWeights.in_memory(model), recipe, has_data)
 
 
 def apply_plan(model: nn.Module, plan: Plan, weights: list[tuple[Job, Parts]]) -> None:

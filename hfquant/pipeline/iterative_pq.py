@@ -9,8 +9,7 @@ from torch import nn
 from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.training.stages import Stages
-from hfquant.pipeline.in_memory import apply_plan, calibrator
-from hfquant.recipes.plan import make_plan
+from hfquant.pipeline.in_memory import apply_plan, calibrator, plan_in_memory
 from hfquant.targets.recipes import load_recipe
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class IterativePQ(Generic[Model]):
         chosen = load_recipe(settings)
         assert chosen.finetune is not None
         self._model = model
-        self._plan = make_plan(FloatWeights.in_memory(model), chosen)
+        self._plan = plan_in_memory(model, chosen)
         self._by_epoch = bool(chosen.finetune.epochs)
         data = partial(calibrator(model, calibration), self._plan.calibration_tokens)
         self._stages = Stages(model, self._plan.jobs, chosen.finetune, data)

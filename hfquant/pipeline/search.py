@@ -16,11 +16,14 @@ import numpy as np
 
 from hfquant.common.progress import log
 from hfquant.errors import InputError
-from hfquant.pipeline.goals import CLOSE_ENOUGH, DIVERGENCES, TRIALS, Goals, shortfall
+from hfquant.pipeline.goals import DIVERGENCES, Goals, shortfall
 from hfquant.recipes.figures import PART_FIDELITY
 from hfquant.report.results import Report
 from hfquant.targets.base import Runtime, Target
 
+MARGIN = 0.9  # aim at this share of the divergence that a requirement allows, since the user's data will differ
+CLOSE_ENOUGH = 0.7  # once a passing model uses this share of the allowance, another trial would save few bytes
+TRIALS = 4  # the most mixes to try for a fidelity goal, before the last resort
 RIVAL = 1.3  # a plain recipe is tried too if its predicted divergence is within this factor of the mix's
 
 
@@ -33,9 +36,12 @@ def check_search(target: Target[Any]) -> int:
     source.require_calibration(target.recipe.name)
     if source.evaluation_samples is None:
         raise InputError("Recipe auto confirms its choice on data that it did not search on. Give --eval-data.")
-    if goals.max_size is not None and (least := ladder.smallest_bytes()) > goals.max_size:
-        nearest = math.ceil(least / 1e4) / 100
-        raise InputError(f"No mix of formats is that small. The nearest is --max-size {nearest:g}MB.")
+    if goals.max_size is not None and (least := ladder.smallest().planned()).weight_bytes > goals.max_size:
+        nearest = f"--max-size {math.ceil(least.weight_bytes / 1e4) / 100:g}MB"
+        more = ", or a little more" if least.is_estimate else ""
+        raise InputError(f"No mix of formats is that small. The nearest is {nearest}{more}.")
+    if obstacle := target.runtime(Path()).obstacle(Report.unnamed()):
+        raise InputError(f"Recipe auto measures its candidates, and cannot here, because {obstacle}.")
     return TRIALS + 1 if goals.max_size is None or not target.recipe.to else 2
 
 
@@ -93,8 +99,13 @@ class Search:
 
     def best_that_fits(self, limit: int) -> Trial:
         """The most faithful trial within `limit` bytes."""
+
+        def size(choice: np.ndarray) -> int:  # a plan's may be an estimate, so the files have the last word
+            planned = self.ladder.target(choice).planned().weight_bytes
+            return planned if planned > limit else self.try_choice(choice).nbytes
+
         allocator = self.ladder.allocator
-        choice = allocator.fit(limit, self.ladder.nbytes)
+        choice = allocator.fit(limit, size)
         rivals = [rival for rival, loss in self.ladder.rivals(limit) if loss < RIVAL * allocator.loss(choice)]
         if not rivals and self.is_measured_later:
             return self.try_choice(choice)
@@ -102,13 +113,41 @@ class Search:
 
     def smallest_that_meets_goals(self) -> Trial:
         """The smallest trial that meets every fidelity goal, or the most faithful mix if none does."""
-        best, predicted = self.goals.smallest_passing(self.ladder.allocator, self.try_choice, self.ladder.middling_rung)
-        if not self.goals.met_by(best):
+        best, predicted = self.smallest_mix()
+        if not self.goals.met_by(best.figures):
             return best
         close = (
             rival for rival, loss in self.ladder.rivals(best.nbytes - 1) if loss < RIVAL * predicted / CLOSE_ENOUGH
         )
-        return next(filter(self.goals.met_by, map(self.try_rival, close)), best)
+        return next((trial for trial in map(self.try_rival, close) if self.goals.met_by(trial.figures)), best)
+
+    def smallest_mix(self) -> tuple[Trial, float]:
+        """The smallest mix that meets every fidelity goal, or else the most faithful, and its predicted divergence.
+
+        `aim` is the predicted divergence that the allocator is asked for. Each trial shows what share of the goals'
+        allowance that really uses, and the aim is rescaled to bring the share to `MARGIN`. If that leaves the bracket
+        between the predictions known to pass and to fail, the bracket is bisected on a log scale.
+        """
+        goals, allocator, met = self.goals, self.ladder.allocator, []
+        middling = np.full(len(allocator.sizes), self.ladder.middling_rung)
+        aim = allocator.loss(middling) if goals.divergence is None else MARGIN * goals.divergence
+        too_much, too_little = math.inf, 0.0  # the least prediction that has failed, and the greatest that has passed
+        for number in range(TRIALS + 1):
+            aim = 0.0 if number == TRIALS else aim  # a last resort: the most faithful there is
+            choice = allocator.solve(enough=aim)
+            trial, predicted = self.try_choice(choice), allocator.loss(choice)
+            used = goals.used_by(trial.figures)
+            if goals.met_by(trial.figures):
+                met.append((trial, predicted))
+                too_little = max(too_little, predicted)
+            else:
+                too_much = min(too_much, predicted)
+            if met and (CLOSE_ENOUGH <= used <= 1 or number >= TRIALS - 1):
+                break
+            aim = predicted * MARGIN / max(used, 0.05)
+            if not too_little < aim < too_much:
+                aim = math.sqrt(max(too_little, too_much / 16) * min(too_much, 16 * too_little or too_much))
+        return min(met, key=lambda pair: pair[0].nbytes) if met else (trial, predicted)
 
     def try_choice(self, choice: np.ndarray) -> Trial:
         return self._trial(choice.tobytes(), self.ladder.target(choice))

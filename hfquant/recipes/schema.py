@@ -88,6 +88,7 @@ class BaseRecipe(Settings):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")] = "custom"
     description: str = ""
     to: str | None = None  # the runtime to write for; None is hfquant's own checkpoint
+    rescale_weights: bool = False  # whether the weights may leave the source's basis: see methods/rescaling
     calibration_tokens: Annotated[int, Field(ge=1)] | None = None  # None lets the effort decide
     effort: EffortName | None = None  # None chooses by the model's size and the machine
     sampled_text: bool = True  # whether a language model also calibrates on text that it writes itself
@@ -136,9 +137,8 @@ class BaseRecipe(Settings):
         raise NotImplementedError
 
     def _calibration_keys(self) -> dict[str, Any]:
-        return self.model_dump(
-            mode="json", include={"calibration_tokens", "effort", "sampled_text"}, exclude_defaults=True
-        )
+        keys = {"rescale_weights", "calibration_tokens", "effort", "sampled_text"}
+        return self.model_dump(mode="json", include=keys, exclude_defaults=True)
 
 
 class Recipe(BaseRecipe):

@@ -1,20 +1,31 @@
 """What each target provides: a `Target` that writes its files, a `Runtime` that runs them, and perhaps a `Ladder`."""
 
 from abc import ABC, abstractmethod
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+from transformers import PreTrainedModel
 
+from hfquant.checkpoint.reader import Stored
 from hfquant.common.resources import built_in_recipes
 from hfquant.errors import InputError
 from hfquant.hub.model_files import ModelFiles
+from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.allocation import Allocator
+from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.rescaling import rescale
+from hfquant.methods.rescaling.head import RoundInputs
 from hfquant.recipes.schema import BaseRecipe
 from hfquant.report.results import RECIPE_FILE, Report
 from hfquant.targets import runtime_class
 from hfquant.targets.recipes import load_for_target
 from hfquant.workbench.source_model import SourceModel
+
+CHANNEL_TOKENS = 3072
 
 OwnRecipe = TypeVar("OwnRecipe", bound=BaseRecipe)
 
@@ -56,9 +67,46 @@ class Target(ABC, Generic[OwnRecipe]):
     """One recipe on one source model, for one runtime."""
 
     subject = ""  # what an error calls the result, if not by the source's task
+    round_inputs: RoundInputs | None = None  # what the runtime does to a head's inputs, for `rescale_weights`
 
     def __init__(self, source: SourceModel, recipe: OwnRecipe) -> None:
         self.source, self.recipe = source, recipe
+
+    def with_recipe(self, recipe: OwnRecipe) -> Self:
+        """A trial of this target's search. It shares what has been worked out, such as the rescaled weights."""
+        trial = copy(self)
+        trial.recipe = recipe
+        return trial
+
+    @property
+    def rescales(self) -> bool:
+        return self.recipe.rescale_weights
+
+    @cached_property
+    def rescaled(self) -> dict[str, Stored]:
+        """The tensors that `rescale_weights` changes."""
+        return rescale(self.source.float_weights, self.brief_calibration, self.round_inputs) if self.rescales else {}
+
+    @property
+    def weights(self) -> FloatWeights:
+        """The float weights to round."""
+        own = self.source.float_weights
+        return replace(own, tensors=own.tensors | self.rescaled)
+
+    def float_model(self) -> PreTrainedModel:
+        """A float32 model with `weights`, wholly in memory."""
+        model = self.source.load(self.source.files.folder)
+        for name, stored in self.rescaled.items():
+            model.get_parameter(name).detach().copy_(stored.load())
+        return model
+
+    def calibration(self, tokens: int, sampled: bool = False) -> Calibration:
+        return self.source.calibration(tokens, sampled, self.weights)
+
+    def brief_calibration(self, weights: FloatWeights) -> Calibration:
+        """A calibration on little text, which is enough to measure the channels' sizes."""
+        tokens = min(CHANNEL_TOKENS, self.recipe.calibration_tokens or CHANNEL_TOKENS)
+        return self.source.calibration(tokens, False, weights)
 
     @abstractmethod
     def check(self) -> int:
@@ -72,6 +120,11 @@ class Target(ABC, Generic[OwnRecipe]):
     @abstractmethod
     def preview(self, report: Report) -> None:
         """Gives `report` the layers and sizes that `write` would, worked out without the weights."""
+
+    def planned(self) -> Report:
+        """A report with only what `preview` gives."""
+        self.preview(report := Report.unnamed())
+        return report
 
     @abstractmethod
     def write(self, report: Report, folder: Path) -> None:
@@ -122,17 +175,13 @@ class Ladder(ABC):
     middling_rung: int  # of about five bits, where a search starts if its goal says nothing of the divergence
 
     @abstractmethod
-    def smallest_bytes(self) -> int:
-        """The size of the smallest choice, worked out without the weights."""
+    def smallest(self) -> Target[Any]:
+        """What would write the smallest choice, worked out without the weights."""
 
     @property
     @abstractmethod
     def allocator(self) -> Allocator:
         """What each weight costs on each rung. Making it measures the weights' sensitivity."""
-
-    @abstractmethod
-    def nbytes(self, choice: np.ndarray) -> int:
-        """The exact size of the weight files."""
 
     @abstractmethod
     def target(self, choice: np.ndarray) -> Target[Any]:

@@ -78,7 +78,7 @@ def test_the_allocation_is_close_to_the_best_of_all():
     random = np.random.default_rng(0)
     bits = np.array([2, 3, 4, 4.2, 5, 6, 8, 32])
     allocator = Allocator(
-        [None] * 4, (random.integers(50, 99, (4, 1)) * bits).astype(int), random.lognormal(size=(4, 1)) * 4.0**-bits
+        (random.integers(50, 99, (4, 1)) * bits).astype(int), random.lognormal(size=(4, 1)) * 4.0**-bits
     )
     every = [
         (allocator.size(choice), allocator.loss(choice))
@@ -93,7 +93,7 @@ def test_the_allocation_is_close_to_the_best_of_all():
 def test_a_large_weight_gets_its_rung_before_the_small_ones_use_up_the_bytes():
     sizes = np.array([[100, 200, 9999], *[[10, 20, 9999 // 10]] * 4])
     losses = np.array([[90.0, 0, 0], *[[10.0, 0, 0]] * 4])  # by the byte, the small ones come first
-    allocator = Allocator([None] * 5, sizes, losses)
+    allocator = Allocator(sizes, losses)
     assert allocator.solve(240).tolist() == allocator.solve(enough=40).tolist() == [1, 0, 0, 0, 0]
 
 

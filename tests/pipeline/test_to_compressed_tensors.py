@@ -37,7 +37,7 @@ def test_gates_apply_to_the_export_and_not_to_the_checkpoint(source, converted, 
 
 def test_what_the_layout_cannot_hold_is_refused_before_the_work(source, run):
     assert "can express no layer" in run("convert", source("llama"), *TO, "--recipe", "pq-2bit", code=2).err
-    assert "lacks" in run("convert", source("llama"), *TO, "--recipe", "auto", "--max-size", "1MB", code=2).err
+    assert "nearest" in run("convert", source("llama"), *TO, "--recipe", "auto", "--max-size", "1kB", code=2).err
     assert not list(Path().iterdir())
 
 

@@ -149,7 +149,7 @@ def test_auto_aims_at_a_kind_of_text_or_at_a_drop(model, run, goal, bound):
 )
 def test_a_mistake_is_found_before_anything_is_written(model, run, monkeypatch, options, message):
     Path("short.txt").write_text("The ferry leaves at noon.")
-    monkeypatch.setattr(build, "write_files", None)
+    monkeypatch.setattr(build.Encoder, "write", None)
     assert message in run("convert", model("llama"), *TO, *options, code=2).err
     assert [path.name for path in Path().iterdir()] == ["short.txt"]
 

@@ -190,7 +190,7 @@ def test_a_convolutional_network_takes_fixed_ranges(graph, converted, run, monke
         ("llama", (), "--to gguf"),
         ("t5", (), "only for encoders"),
         ("bert", ("--recipe", "int4"), "method int4, which has no form in ONNX"),
-        ("bert", ("--recipe", "auto", "--max-size", "1MB"), "formats that ONNX lacks"),
+        ("bert", ("--recipe", "auto", "--max-size", "1kB"), "MB, or a little more"),
         ("bert", ("--recipe", "pq-iterative"), "fine-tunes"),
         ("bert", ("--recipe", "mixed.yaml"), "method pq"),
         ("bert", ("--require", "memory_megabytes<=1"), "no figure memory_megabytes"),

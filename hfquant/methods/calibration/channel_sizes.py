@@ -1,4 +1,4 @@
-"""The sizes of a matrix's input channels, and what llama.cpp's rounding of those inputs to 8 bits costs."""
+"""The sizes of a matrix's input channels."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from hfquant.common.progress import track
-from hfquant.formats.base import split_columns
 from hfquant.methods.calibration.batches import Calibration, without_padding
 
 
@@ -25,13 +24,3 @@ def input_squares(calibration: Calibration, modules: dict[str, nn.Module]) -> di
         for batch in track(calibration.batches, "Measuring each channel's size"):
             calibration.run(batch)
     return sums
-
-
-def rounding_noise(squares: Tensor, width: int) -> float:
-    """Returns the mean squared error of rounding `width` inputs with one step, over the median channel's square.
-
-    llama.cpp rounds as many inputs together as the matrix's type has in a super-block: 256 or 32. The largest of them
-    sets the step, and an error is uniform within a step.
-    """
-    steps_squared = split_columns(squares, width).amax(-1) / 127**2
-    return float(steps_squared.mean() / 12 / squares.median().clamp(min=1e-30))

@@ -28,7 +28,7 @@ from hfquant.common.progress import track
 from hfquant.formats import Parts
 from hfquant.formats.rotated import rotate
 from hfquant.layers.convolution import patches
-from hfquant.methods.base import Job
+from hfquant.methods.base import Job, Method
 from hfquant.methods.basis import Basis
 from hfquant.methods.calibration.batches import Calibration, observable, with_batch_axis
 from hfquant.methods.calibration.gradients import OutputGradients
@@ -50,6 +50,10 @@ class Sensitivity:
     rounded: float = 0.0  # for weights that are rounded to nearest
     with_gptq: float = 0.0  # for weights whose rounding errors GPTQ compensates
     rounded_inputs: float = 0.0  # for the layer's activations, whose errors differ from token to token
+
+    def to(self, method: Method) -> float:
+        """The sensitivity to the errors of this method."""
+        return self.with_gptq if method.observes else self.rounded
 
     def __add__(self, other: "Sensitivity") -> "Sensitivity":
         return Sensitivity(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

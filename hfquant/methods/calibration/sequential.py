@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hfquant.formats import Matrix, Parts
+from hfquant.formats import Parts
 from hfquant.formats.rotated import RotatedFormat
 from hfquant.kernels.cpu import backend
 from hfquant.layers.view import WeightView
@@ -122,8 +122,7 @@ def _encode_from_inputs(
 @without_autocast()
 def _quantized_weight(job: Job, parts: Parts) -> Tensor:
     """Returns a WeightView that multiplies in an integer kernel, as the loaded model will, or else decoded values."""
-    encoding = job.encoding
-    matrix = Matrix(encoding.format, encoding.rows, encoding.columns, parts)
+    encoding, matrix = job.encoding, job.matrix(parts)
     has_kernel = isinstance(encoding.format, RotatedFormat) and work_device().type == "cpu" and backend() is not None
     if has_kernel and "conv" not in job.weight.kinds and encoding.rows * encoding.columns >= KERNEL_PAYS_FROM:
         return WeightView(matrix, encoding)

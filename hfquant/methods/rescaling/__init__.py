@@ -8,30 +8,45 @@ from collections.abc import Callable
 import torch
 
 from hfquant.architectures import architecture_of
+from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.rescaling.channel_scales import scale_channels
 from hfquant.methods.rescaling.edits import Edits
-from hfquant.methods.rescaling.head import cap_tied_inputs, center_head
+from hfquant.methods.rescaling.head import RoundInputs, cap_tied_inputs, center_head
 from hfquant.tasks.language.causal import CausalLanguage
 from hfquant.tasks.outputs import divergence
 
+CAVEAT = (
+    "Scales were moved between the tensors of the quantized files (rescale_weights), so a LoRA adapter made for the "
+    "source does not fit them. Their logits may be shifted, which changes the effect of a repetition penalty. A "
+    "language model's last hidden state may be scaled."
+)
 SAME_FUNCTION = 1e-5  # the KL, or one minus the cosine, that float32's rounding stays well under
 
 
-def easier_weights(floats: FloatWeights, calibrate: Callable[[FloatWeights], Calibration]) -> FloatWeights:
-    """The edited weights, which are read lazily. They are run beside the originals before they are trusted."""
+def rescale(
+    floats: FloatWeights, calibrate: Callable[[FloatWeights], Calibration], round_inputs: RoundInputs | None
+) -> dict[str, Stored]:
+    """The tensors that change, in float32 and read lazily. They are run beside the originals before they are trusted.
+
+    `round_inputs` is what the runtime does to a head's inputs, if it rounds them.
+    """
     if (family := architecture_of(floats.model)) is None:
-        return floats
+        log.warning("hfquant has no description of this architecture, so its weights are not rescaled.")
+        return {}
     calibration, edits = calibrate(floats), Edits(floats)
     has_head = "final_norm" in family.after and isinstance(calibration.task, CausalLanguage)
     scale_channels(edits, family, calibration)
     if has_head:
         center_head(edits, family)
+    easier = edits.weights
     with torch.no_grad():
-        before, after = (one.run(calibration.batches[0]) for one in (calibration, calibrate(edits.weights)))
+        before, after = (one.run(calibration.batches[0]) for one in (calibration, calibrate(easier)))
     if not divergence(before, after) < SAME_FUNCTION:
-        log.info("This model is not wired as its architecture usually is, so its channels are not rescaled")
-        return floats
-    return cap_tied_inputs(edits.weights, family, calibrate) if has_head else edits.weights
+        log.warning("This model is not wired as its architecture usually is, so its weights are not rescaled.")
+        return {}
+    if has_head and round_inputs:
+        easier = cap_tied_inputs(easier, family, calibrate, round_inputs)
+    return {name: stored for name, stored in easier.tensors.items() if stored is not floats.tensors[name]}

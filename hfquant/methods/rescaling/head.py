@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfquant.architectures.base import Architecture
-from hfquant.formats.base import split_columns
-from hfquant.formats.ggml import SUPER_BLOCK
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.channel_sizes import input_squares
@@ -17,6 +15,8 @@ from hfquant.tasks.outputs import divergence
 
 MEAN_MUST_SAVE = 0.04  # of the head's squared norm
 CAPS = (16, 64)  # to try for the head's largest input channels, as multiples of the median channel
+
+RoundInputs = Callable[[Tensor], Tensor]  # [..., columns] to what a runtime multiplies by in their place
 
 
 def center_head(edits: Edits, family: Architecture) -> None:
@@ -40,11 +40,14 @@ def center_head(edits: Edits, family: Architecture) -> None:
 
 @torch.no_grad()
 def cap_tied_inputs(
-    floats: FloatWeights, family: Architecture, calibrate: Callable[[FloatWeights], Calibration]
+    floats: FloatWeights,
+    family: Architecture,
+    calibrate: Callable[[FloatWeights], Calibration],
+    round_inputs: RoundInputs,
 ) -> FloatWeights:
     """Moves the largest channels' scales from the last norm into a tied head, if that is measured to pay.
 
-    llama.cpp rounds up to 256 activations with one step. gpt2's head has inputs 400 times the median, which leave
+    A runtime rounds many activations with one step. gpt2's head has inputs 400 times the median, which leave
     nothing of their neighbours. Unlike other channel scales this one is not exact, since it also scales those columns
     of the embedding. But where an input is that large, the column is usually next to zero.
     """
@@ -66,7 +69,7 @@ def cap_tied_inputs(
 
     def cost(weights: FloatWeights) -> float:
         changed = calibrate(weights)
-        with _head_module(changed).register_forward_pre_hook(lambda _, inputs: _as_llama_cpp_rounds(inputs[0])):
+        with _head_module(changed).register_forward_pre_hook(lambda _, inputs: round_inputs(inputs[0])):
             return float(divergence(expected, changed.run(batch)))
 
     return min(candidates, key=cost)
@@ -86,9 +89,3 @@ def _in_trunk(floats: FloatWeights, path: str) -> nn.Module:
 
 def _head_module(calibration: Calibration) -> nn.Module:
     return calibration.model.get_output_embeddings()  # type: ignore[operator]
-
-
-def _as_llama_cpp_rounds(x: Tensor) -> Tensor:
-    blocks = split_columns(x, 32 if x.shape[-1] % SUPER_BLOCK else SUPER_BLOCK)
-    step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((blocks / step).round() * step).flatten(-2)[..., : x.shape[-1]]

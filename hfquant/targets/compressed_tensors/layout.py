@@ -136,6 +136,13 @@ def compressed_layout(
     return layout
 
 
+def sharing_a_scheme(skeleton: PreTrainedModel, task: Task, names: list[str]) -> list[list[str]]:
+    """The sets of these weights that need one scheme if they are packed: those that vLLM fuses, or else all."""
+    if _must_decode_on_load(skeleton, task, dict.fromkeys(names, WEIGHT_ONLY_INT8)):
+        return [names]
+    return [[f"{layer}.weight" for layer in group] for group in vllm_rules.fused_groups(skeleton)]
+
+
 def _must_decode_on_load(skeleton: PreTrainedModel, task: Task, schemes: dict[str, Scheme]) -> bool:
     """Whether the model's usual client needs the config's `dequantize`, under which transformers knows only one scheme.
 

@@ -11,37 +11,31 @@ from transformers import PreTrainedModel
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored
 from hfquant.checkpoint.writer import file_bytes
-from hfquant.errors import InputError
 from hfquant.hub.model_files import ModelFiles, locate, not_fetched
 from hfquant.report.results import FloatLayer, Packaging, Report
-from hfquant.targets.compressed_tensors.layout import compressed_layout
+from hfquant.targets.base import Ladder
+from hfquant.targets.compressed_tensors.layout import compressed_layout, sharing_a_scheme
 from hfquant.targets.decoded.file_names import under_file_names
 from hfquant.targets.decoded.target import Tensors, slots_of, write_model
+from hfquant.targets.ladders import UniformLadder
 from hfquant.targets.native.target import Checkpoint
 from hfquant.tasks import Task
 
 
 class CompressedTensors(Checkpoint):
     def check(self) -> int:
-        if self.recipe.search:
-            raise InputError(
-                f"Recipe {self.recipe.name} chooses among formats that compressed-tensors lacks. "
-                "Use a cuda- recipe or int4-uniform."
-            )
-        return super().check() + self._planned_bytes(Report.unnamed())
+        return super().check() + self.planned().weight_bytes
 
     def preview(self, report: Report) -> None:
         super().preview(report)
-        report.weight_bytes = self._planned_bytes(report) + self.source.module_bytes
-
-    def _planned_bytes(self, report: Report) -> int:
         source = self.source
         plan = self.plan(source.outline())
         manifest = plan.manifest(source.files.provenance)
         dtype, floats = getattr(torch, manifest.source.dtype), dict(plan.float_weights.tensors)
         floats |= {name: Stored(floats[name].shape, dtype, not_fetched) for name in manifest.weights}
         tensors, _ = _repack(report, manifest, {}, floats, source.skeleton, source.task)
-        return file_bytes(slots_of(under_file_names(source.skeleton, tensors, report.caveats)))
+        tensors = under_file_names(source.skeleton, tensors, report.caveats)
+        report.weight_bytes = file_bytes(slots_of(tensors)) + source.module_bytes
 
     def write(self, report: Report, folder: Path) -> None:
         (checkpoint := folder.parent / "checkpoint").mkdir()
@@ -51,6 +45,10 @@ class CompressedTensors(Checkpoint):
 
     def finishes(self, benchmark: bool) -> bool:
         return False  # the layout has no place for the embedding codec's ranges
+
+    def ladder(self, scratch: Path) -> Ladder:
+        shared = partial(sharing_a_scheme, self.source.skeleton, self.source.task)
+        return UniformLadder(self, ("row-int8", {"weight_only": True}), shared)
 
     @classmethod
     def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:

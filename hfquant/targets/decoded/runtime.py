@@ -24,7 +24,7 @@ class InTransformers(Runtime):
         return ("memory_megabytes", *super().figures)
 
     def obstacle(self, report: Report) -> str | None:
-        return None if fits_in_memory(self.source.float_weights, 4) else TOO_LARGE  # it is loaded in float32
+        return None if fits_in_memory(self.source.outline(), 4) else TOO_LARGE  # it is loaded in float32
 
     def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
         log.info("Reloading the checkpoint")

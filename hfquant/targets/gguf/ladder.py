@@ -1,16 +1,14 @@
 """The tensor types that `auto` chooses among for a GGUF file, with each one's measured error."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.methods.allocation import Allocator
-from hfquant.methods.base import Job
 from hfquant.methods.calibration.effort import TOKENS_PER_BATCH
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.ggml import relative_error
@@ -25,27 +23,21 @@ LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands
 
 
 class TypeLadder(Ladder):
-    """ggml's types, as rungs for each matrix.
-
-    `outline` serves before the download. `encoder` makes the one encoder that all trials share.
-    """
+    """ggml's types, as rungs for each matrix. All trials share the encoder."""
 
     middling_rung = LADDER.index("Q5_0")
 
-    def __init__(
-        self, outline: Contents, encoder: Callable[[], Encoder], writer: Callable[[Encoder, FilePlan], Target[Any]]
-    ) -> None:
-        self.outline, self.encoder, self.writer = outline, cache(encoder), writer
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
 
-    def smallest_bytes(self) -> int:
-        layout = self.outline
-        smallest = {t.name: fitting_type(LADDER[0], t.shape[-1]) for t in layout.tensors if is_quantizable(t)}
-        return FilePlan("auto", MIXES[-1], layout, types_of(layout, MIXES[-1]) | smallest).nbytes
+    def smallest(self) -> Target[Any]:
+        layout = self.encoder.target.outline
+        return self._trial(layout, {tensor: 0 for tensor in layout.tensors if is_quantizable(tensor)})
 
     @cached_property
     def _cut_from(self) -> dict[str, list[FileTensor]]:
         """For each of the model's matrices, the file's tensors that hold its rows."""
-        found, encoder = defaultdict(list), self.encoder()
+        found, encoder = defaultdict(list), self.encoder
         for tensor in filter(is_quantizable, encoder.layout.tensors):
             if tensor.source in encoder.weights:
                 found[str(tensor.source)].append(tensor)
@@ -53,22 +45,18 @@ class TypeLadder(Ladder):
 
     @cached_property
     def allocator(self) -> Allocator:
-        return _allocator(self.encoder(), self._cut_from)
-
-    def nbytes(self, choice: np.ndarray) -> int:
-        return self._plan(choice).nbytes
+        return _allocator(self.encoder, self._cut_from)
 
     def target(self, choice: np.ndarray) -> Target[Any]:
-        """What writes a choice. The file is named after the mix of the nearest size."""
-        plan = self._plan(choice)
-        size = plan.nbytes
-        label = min(MIXES, key=lambda mix: abs(plan_mix(plan.layout, mix).nbytes - size))
-        return self.writer(self.encoder(), replace(plan, label=label))
+        chosen = zip(self._cut_from.values(), choice, strict=True)
+        return self._trial(self.encoder.layout, {tensor: rung for tensors, rung in chosen for tensor in tensors})
 
-    def _plan(self, choice: np.ndarray) -> FilePlan:
-        layout, chosen = self.encoder().layout, zip(self._cut_from.values(), choice, strict=True)
-        types = {t.name: fitting_type(LADDER[rung], t.shape[-1]) for tensors, rung in chosen for t in tensors}
-        return FilePlan("auto", "F16", layout, types_of(layout, MIXES[-1]) | types)
+    def _trial(self, layout: Contents, rungs: dict[FileTensor, int]) -> Target[Any]:
+        """The file is named after the mix of the nearest size."""
+        types = {tensor.name: fitting_type(LADDER[rung], tensor.shape[-1]) for tensor, rung in rungs.items()}
+        plan = FilePlan("auto", "F16", layout, types_of(layout, MIXES[-1]) | types)
+        label = min(MIXES, key=lambda mix: abs(plan_mix(layout, mix).tensor_bytes - plan.tensor_bytes))
+        return self.encoder.target.trial(self.encoder, replace(plan, label=label))
 
 
 def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Allocator:
@@ -77,9 +65,9 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
     Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
     """
     encoder.effort.announce_search(list(encoder.weights.values()), encoder.tokens, SEARCH_BATCHES * TOKENS_PER_BATCH)
-    floats = encoder.to_round
-    jobs: list[Job] = [encoder.job(name, "Q8_0", floats, calibrates=True) for name in cut_from]
-    sensitivity = measure_sensitivity(jobs, encoder.calibration(floats).thinned(SEARCH_BATCHES))
+    floats = encoder.target.weights
+    jobs = [encoder.job(name, "Q8_0", calibrates=True) for name in cut_from]
+    sensitivity = measure_sensitivity(jobs, encoder.calibration().thinned(SEARCH_BATCHES))
     sizes, losses = np.zeros((2, len(jobs), len(LADDER)))
     for i, (job, tensors) in enumerate(zip(jobs, cut_from.values(), strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]
@@ -91,4 +79,4 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
         sizes[i] = [sum(tensor_bytes(tensor.shape, type) for tensor in tensors) for type in types]
         factor = own.rounded if "embedding" in job.weight.kinds else own.with_gptq
         losses[i] = [errors.get(type, 0) * factor for type in types]
-    return Allocator(jobs, sizes, losses)
+    return Allocator(sizes, losses)

@@ -9,6 +9,7 @@ from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.report.results import Layer
 from hfquant.targets.gguf.file.contents import Contents
 from hfquant.targets.gguf.file.mixes import tensor_bytes, types_of
+from hfquant.targets.gguf.file.reader import aligned
 from hfquant.targets.gguf.file.writer import file_bytes
 
 
@@ -33,6 +34,11 @@ class FilePlan:
     @property
     def nbytes(self) -> int:
         return file_bytes(self.metadata, self.slots)
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The size without the header, which is the same for every plan of a layout and slower to count."""
+        return sum(aligned(tensor_bytes(t.shape, self.types[t.name])) for t in self.layout.tensors)
 
     @property
     def needs_data(self) -> bool:

@@ -11,10 +11,6 @@ from hfquant.recipes.schema import BaseRecipe, OneOrMany, Recipe
 from hfquant.targets.gguf import ABOUT, GGUF_TYPES
 
 CHECKPOINT_KEYS = ("extends", *(key for key in Recipe.model_fields if key not in BaseRecipe.model_fields))
-RESCALED = (
-    "Scales were moved between the tensors of the quantized files (rescale_weights), so a LoRA adapter made for the "
-    "source does not fit them. Their logits may be shifted, which changes the effect of a repetition penalty."
-)
 
 
 def _known_types(given: list[str]) -> list[str]:
@@ -44,7 +40,6 @@ class GgufRecipe(BaseRecipe):
         str(ABOUT.default_recipe)
     ]
     gguf_base: str | None = None  # a float GGUF of the same model, which gives the metadata and the layout
-    rescale_weights: bool = False  # whether the file may leave the source's basis: see methods/rescaling
 
     @model_validator(mode="before")
     @classmethod
@@ -79,18 +74,12 @@ class GgufRecipe(BaseRecipe):
     def searches(self) -> bool:
         return self.types == ["auto"]
 
-    @property
-    def caveats(self) -> list[str]:
-        """The card's lines on how the files behave unlike their source."""
-        return [RESCALED] if self.rescale_weights and self.types != ["F16"] else []
-
     def default_expectations(self, type_name: str) -> list[str]:
         """What a file of this type is expected to meet, unless the recipe has an `expect` of its own."""
         return [] if "expect" in self.model_fields_set else list(GGUF_TYPES[type_name].expect)
 
     def resolved(self) -> dict[str, Any]:
-        rescaled = {"rescale_weights": True} if self.rescale_weights else {}
-        return {"name": self.name, "to": self.to, "types": self.types, **rescaled, **self._calibration_keys()}
+        return {"name": self.name, "to": self.to, "types": self.types, **self._calibration_keys()}
 
 
 RECIPE = GgufRecipe

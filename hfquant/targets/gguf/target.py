@@ -5,8 +5,9 @@ from pathlib import Path
 
 from hfquant.errors import InputError
 from hfquant.hub.licences import copy_licences
-from hfquant.report.results import RECIPE_FILE, Layer, Packaging, Report, Variant
+from hfquant.report.results import RECIPE_FILE, Packaging, Report, Variant
 from hfquant.targets.base import Ladder, Target
+from hfquant.targets.gguf.activations import round_inputs
 from hfquant.targets.gguf.file.base_file import layout_from_base
 from hfquant.targets.gguf.file.client_settings import is_embedder, with_client_settings
 from hfquant.targets.gguf.file.contents import Contents
@@ -16,7 +17,7 @@ from hfquant.targets.gguf.plan import FilePlan, plan_mix
 from hfquant.targets.gguf.recipe import GgufRecipe
 from hfquant.targets.gguf.runtime.measure import LlamaCpp, lead_with_recommended
 from hfquant.targets.gguf.runtime.speed import BASELINE
-from hfquant.targets.gguf.write import Encoder, write_files
+from hfquant.targets.gguf.write import Encoder
 from hfquant.workbench.lineage import convert_command
 
 PACKAGING = Packaging(
@@ -29,9 +30,20 @@ PACKAGING = Packaging(
 
 class GgufFiles(Target[GgufRecipe]):
     subject = "A GGUF file of this model"
+    round_inputs = staticmethod(round_inputs)
+    chosen: tuple[Encoder, FilePlan] | None = None  # in a trial of a search
+
+    def trial(self, encoder: Encoder, plan: FilePlan) -> "GgufFiles":
+        trial = self.with_recipe(self.recipe)
+        trial.chosen = encoder, plan
+        return trial
+
+    @property
+    def rescales(self) -> bool:
+        return self.recipe.rescale_weights and self.recipe.types != [BASELINE]
 
     @cached_property
-    def _outline(self) -> Contents:
+    def outline(self) -> Contents:
         """The contents, before the download. A base file is compared with the weights, so that fetches them."""
         if self.recipe.gguf_base is None:
             self._outlined = self.source.outline()
@@ -45,67 +57,61 @@ class GgufFiles(Target[GgufRecipe]):
     @cached_property
     def layout(self) -> Contents:
         """The contents, from the weights themselves. Unlike their headers, they tell whether a head is really tied."""
-        outline, weights = self._outline, self.source.float_weights
+        outline, weights = self.outline, self.source.float_weights
         is_same = weights.groups == self._outlined.groups and weights.tensors.keys() == self._outlined.tensors.keys()
         return outline if is_same else describe(weights, self.source.client, self.source.files.name)
 
     def _plans(self, layout: Contents) -> list[FilePlan]:
+        if self.chosen:
+            return [self.chosen[1]]
         return [plan_mix(layout, name) for name in ([BASELINE] if self.recipe.searches else self.recipe.types)]
 
     def check(self) -> int:
-        baseline = 0 if BASELINE in self.recipe.types else plan_mix(self._outline, BASELINE).nbytes  # to time against
-        return baseline if self.recipe.searches else baseline + sum(plan.nbytes for plan in self._plans(self._outline))
+        baseline = 0 if BASELINE in self.recipe.types else plan_mix(self.outline, BASELINE).nbytes  # to time against
+        return baseline if self.recipe.searches else baseline + sum(plan.nbytes for plan in self._plans(self.outline))
 
     @property
     def uses_calibration(self) -> bool:
-        return any(plan.needs_data for plan in self._plans(self._outline))
+        return any(plan.needs_data for plan in self._plans(self.outline))
 
     def preview(self, report: Report) -> None:
-        self._describe(report, [(plan, plan.nbytes, plan.layers()) for plan in self._plans(self._outline)])
+        self._describe(report, self._plans(self.outline))
 
     def write(self, report: Report, folder: Path) -> None:
-        source, recipe = self.source, self.recipe
-        written = self._write_files(folder)
-        self._describe(report, [(plan, path.stat().st_size, layers) for path, (plan, layers) in written.items()])
-        report.calibration = source.calibrated_on if any(plan.needs_data for plan, _ in written.values()) else None
-        report.caveats += [*self.layout.caveats, *recipe.caveats]
+        source, recipe, plans = self.source, self.recipe, self._plans(self.layout)
+        encoder = self.chosen[0] if self.chosen else Encoder(self, folder.parent)
+        plans = plans if self.chosen else list(map(encoder.with_fitting_head, plans))
+        self._describe(report, plans)
+        for plan, variant in zip(plans, report.variants, strict=True):
+            variant.layers = encoder.write(plan, folder / variant.file)
+        report.calibration = source.calibrated_on if any(plan.needs_data for plan in plans) else None
+        report.caveats += self.layout.caveats
         report.command = convert_command(source, self.options(recipe.effort))
         if is_embedder(source.skeleton, source.client) and report.metadata.get("pipeline_tag") != "sentence-similarity":
             report.metadata["pipeline_tag"] = "feature-extraction"
         report.usage = self.runtime(folder.parent).usage(report)
         copy_licences(source.files, folder)
 
-    def _write_files(self, folder: Path) -> dict[Path, tuple[FilePlan, list[Layer]]]:
-        places = {self._path(folder, plan): plan for plan in self._plans(self.layout)}
-        layers = write_files(self.source, self.recipe, places)
-        return {path: (plan, layers[path]) for path, plan in places.items()}
-
-    def _path(self, folder: Path, plan: FilePlan) -> Path:
-        return folder / self.recipe.file_name(self.source.files.name, plan.label)
-
-    def _describe(self, report: Report, files: list[tuple[FilePlan, int, list[Layer]]]) -> None:
+    def _describe(self, report: Report, plans: list[FilePlan]) -> None:
         report.packaging = PACKAGING
         report.variants = [
             Variant(
                 name=plan.name,
                 label=plan.label,
-                file=self._path(Path(), plan).name,
-                bytes=size,
-                layers=layers,
+                file=self.recipe.file_name(self.source.files.name, plan.label),
+                bytes=plan.nbytes,
+                layers=plan.layers(),
                 expect=self.recipe.default_expectations(plan.name),
             )
-            for plan, size, layers in files
+            for plan in plans
         ]
         lead_with_recommended(report)
 
     def runtime(self, scratch: Path) -> LlamaCpp:
-        return LlamaCpp(self.source, scratch, self._outline, lambda: self.layout)
+        return LlamaCpp(self.source, scratch, lambda: self.layout)
 
     def ladder(self, scratch: Path) -> Ladder:
-        def encoder() -> Encoder:
-            return Encoder(self.source, self.recipe, self.layout, scratch)
-
-        return TypeLadder(self._outline, encoder, lambda shared, plan: _Mixed(self, shared, plan))
+        return TypeLadder(Encoder(self, scratch))
 
     def options(self, effort: str | None) -> list[str]:
         recipe = self.recipe
@@ -115,18 +121,6 @@ class GgufFiles(Target[GgufRecipe]):
         options += ["--effort", effort] if effort else []
         options += [] if recipe.sampled_text else ["--no-sampled-text"]
         return options + (["--gguf-base", Path(recipe.gguf_base).name] if recipe.gguf_base else [])
-
-
-class _Mixed(GgufFiles):
-    """One trial of a search. All trials share an encoder, and so its calibration and its output Hessians."""
-
-    def __init__(self, asked: GgufFiles, encoder: Encoder, plan: FilePlan) -> None:
-        vars(self).update(vars(asked))
-        self.encoder, self.plan = encoder, plan
-
-    def _write_files(self, folder: Path) -> dict[Path, tuple[FilePlan, list[Layer]]]:
-        path = self._path(folder, self.plan)
-        return {path: (self.plan, self.encoder.write(self.plan, path))}
 
 
 TARGET = GgufFiles

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import gguf
 import torch
@@ -15,28 +16,27 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
-from hfquant.formats import Matrix
 from hfquant.formats.base import row_chunks
 from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
-from hfquant.methods.calibration.channel_sizes import input_squares, rounding_noise
+from hfquant.methods.calibration.channel_sizes import input_squares
 from hfquant.methods.calibration.effort import Effort, choose_effort
 from hfquant.methods.calibration.output_hessian import output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
-from hfquant.methods.rescaling import easier_weights
 from hfquant.report.results import Layer
+from hfquant.targets.gguf.activations import rounding_noise
 from hfquant.targets.gguf.file.blocks import pack
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
 from hfquant.targets.gguf.file.writer import GgufWriter
 from hfquant.targets.gguf.plan import FilePlan
-from hfquant.targets.gguf.recipe import GgufRecipe
-from hfquant.workbench.source_model import SourceModel
 
-CHANNEL_TOKENS = 3072
+if TYPE_CHECKING:
+    from hfquant.targets.gguf.target import GgufFiles
+
 TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
 # Where 256 of a head's inputs cannot share a step, it takes this type: the widest in blocks of 32 that is no larger
 # than Q6_K. Its weights add about 0.001 more to the relative squared error, so the inputs must save well over that.
@@ -44,24 +44,20 @@ HEAD_FOR_OUTLIERS, OUTLIER_NOISE = "Q5_1", 0.01
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
 
 
-def write_files(source: SourceModel, recipe: GgufRecipe, plans: dict[Path, FilePlan]) -> dict[Path, list[Layer]]:
-    """Writes each file, and returns its matrices' sizes and errors. All have one layout, and share one calibration."""
-    first = next(iter(plans))
-    with TemporaryDirectory(dir=first.parent, prefix=".") as scratch:
-        encoder = Encoder(source, recipe, plans[first].layout, Path(scratch))
-        return {path: encoder.write(encoder.with_fitting_head(plan), path) for path, plan in plans.items()}
-
-
 @dataclass
 class Encoder:
-    source: SourceModel
-    recipe: GgufRecipe
-    layout: Contents
+    """Chooses the codes of any number of a model's files, which share its calibration and its output Hessians."""
+
+    target: "GgufFiles"
     scratch: Path
+
+    @property
+    def layout(self) -> Contents:
+        return self.target.layout
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        floats = self.source.float_weights
+        floats = self.target.source.float_weights
         return {weight.name: weight for weight in find_weights(floats.model, floats.groups)[0]}
 
     def shares_rows(self, tensor: FileTensor) -> bool:
@@ -74,31 +70,19 @@ class Encoder:
 
     @cached_property
     def effort(self) -> Effort:
-        return choose_effort(self.recipe.effort, list(self.weights.values()))
+        return choose_effort(self.target.recipe.effort, list(self.weights.values()))
 
     @property
     def tokens(self) -> int:
-        return self.recipe.calibration_tokens or self.effort.tokens(list(self.weights.values()))
+        return self.target.recipe.calibration_tokens or self.effort.tokens(list(self.weights.values()))
 
-    def calibration(self, weights: FloatWeights | None = None) -> Calibration:
-        return self.source.calibration(self.tokens, self.recipe.sampled_text, weights)
-
-    def short_calibration(self, weights: FloatWeights) -> Calibration:
-        """A calibration on little text, which is enough to measure the channels' sizes."""
-        tokens = min(CHANNEL_TOKENS, self.recipe.calibration_tokens or CHANNEL_TOKENS)
-        return self.source.calibration(tokens, False, weights)
-
-    @cached_property
-    def to_round(self) -> FloatWeights:
-        """The source's own weights, unless the recipe has them rescaled."""
-        self.source.require_calibration(self.recipe.name)
-        floats = self.source.float_weights
-        return easier_weights(floats, self.short_calibration) if self.recipe.rescale_weights else floats
+    def calibration(self) -> Calibration:
+        return self.target.calibration(self.tokens, self.target.recipe.sampled_text)
 
     @cached_property
     def input_squares(self) -> dict[str, Tensor]:
         """For each matrix whose inputs can be observed, the sum of each input channel's squares."""
-        calibration = self.short_calibration(self.to_round)
+        calibration = self.target.brief_calibration(self.target.weights)
         layers = {name: use.layer for name, weight in self.weights.items() for use in weight.uses if observable(use)}
         modules = {name: calibration.model.get_submodule(layer) for name, layer in layers.items()}
         return {name: sums for name, sums in input_squares(calibration, modules).items() if sums.isfinite().all()}
@@ -135,43 +119,62 @@ class Encoder:
             return {}
         sources = (str(t.source) for t in self.layout.tensors if TWO_SIDED.search(t.name) and self.shares_rows(t))
         weights = [self.weights[name] for name in dict.fromkeys(sources)]
-        return output_hessians(weights, self.calibration(self.to_round).thinned(batches), self.scratch)
+        return output_hessians(weights, self.calibration().thinned(batches), self.scratch)
 
-    def job(self, name: str, type: str, floats: FloatWeights, calibrates: bool) -> Job:
+    def job(self, name: str, type: str, calibrates: bool) -> Job:
         weight = self.weights[name]
-        return Job(weight, RoundGgml(type=type, feedback=calibrates).for_weight(weight), floats.tensors[name])
+        method = RoundGgml(type=type, feedback=calibrates).for_weight(weight)
+        return Job(weight, method, self.target.weights.tensors[name])
 
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:
+        """Writes one file, and returns its matrices' sizes and errors."""
+        if not plan.needs_data:
+            return write_file(plan, path, self.target.source.float_weights)
         if plan.uses_gptq:
             self.effort.announce(list(self.weights.values()), self.tokens)
-        floats = self.to_round if plan.needs_data else self.source.float_weights
-        writer = GgufWriter(path, plan.metadata, plan.slots)
-        encoded = self._encoded(plan, floats, self.output_hessians if plan.uses_gptq else {})
-        for name, data in track(encoded, f"Writing {plan.name}", len(self.layout.tensors)):
-            writer.write(name, data)
-        writer.finish()
-        return _checked(path, plan, floats)
+        hessians, cut_from = self.output_hessians if plan.uses_gptq else {}, self.cut_from(plan)
+        served = {tensor.name for tensors in cut_from.values() for tensor in tensors}
+        return write_file(plan, path, self.target.weights, served, self._calibrated(plan, hessians))
 
-    def _encoded(
-        self, plan: FilePlan, floats: FloatWeights, hessians: dict[str, Stored]
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor's name and bytes."""
-        cut_from: dict[str, list[FileTensor]] = defaultdict(list)
+    def cut_from(self, plan: FilePlan) -> dict[str, list[FileTensor]]:
+        """For each of the model's matrices, the quantized tensors that hold its rows."""
+        found = defaultdict(list)
         for tensor in self.layout.tensors:
             if plan.types[tensor.name] in GGML_FORMATS and self.shares_rows(tensor):
-                cut_from[str(tensor.source)].append(tensor)
-            else:
-                yield tensor.name, _without_calibration(tensor, tensor.read(floats.tensors), plan.types[tensor.name])
-        jobs = [self.job(name, plan.types[some[0].name], floats, plan.uses_gptq) for name, some in cut_from.items()]
+                found[str(tensor.source)].append(tensor)
+        return found
+
+    def _calibrated(self, plan: FilePlan, hessians: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
+        cut_from = self.cut_from(plan)
+        jobs = [self.job(name, plan.types[some[0].name], plan.uses_gptq) for name, some in cut_from.items()]
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
         if plan.uses_gptq:
-            rounded = encode_jobs(jobs, lambda: self.calibration(floats), self.effort.corrects_drift)
+            rounded = encode_jobs(jobs, self.calibration, self.effort.corrects_drift)
         else:
             rounded = ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
         for job, parts in rounded:
-            packed = pack(Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts))
+            packed = pack(job.matrix(parts))
             for tensor in cut_from[job.weight.name]:
                 yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
+
+
+def write_file(
+    plan: FilePlan,
+    path: Path,
+    floats: FloatWeights,
+    served: Container[str] = (),
+    calibrated: Iterable[tuple[str, Tensor]] = (),
+) -> list[Layer]:
+    """`calibrated` gives the name and the bytes of each tensor in `served`. The others are rounded to nearest."""
+    writer, others = (
+        GgufWriter(path, plan.metadata, plan.slots),
+        (t for t in plan.layout.tensors if t.name not in served),
+    )
+    plain = ((t.name, _without_calibration(t, t.read(floats.tensors), plan.types[t.name])) for t in others)
+    for name, data in track(chain(plain, calibrated), f"Writing {plan.name}", len(plan.layout.tensors)):
+        writer.write(name, data)
+    writer.finish()
+    return _checked(path, plan, floats)
 
 
 def _without_calibration(tensor: FileTensor, values: Tensor, type: str) -> Tensor:

@@ -1,11 +1,12 @@
 """Writes a checkpoint: a plan gives each weight a method, and the codes stream to disk a tensor at a time."""
 
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
 
 from hfquant.checkpoint.manifest import Manifest
+from hfquant.checkpoint.reader import Stored
 from hfquant.codec import fit_ranges
 from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.loader.float_weights import FloatWeights
@@ -27,6 +28,11 @@ RANGE_TOKENS = 32768  # calibration tokens for fitting the embedding ranges, unl
 
 
 class Checkpoint(Target[Recipe]):
+    @cached_property
+    def rescaled(self) -> dict[str, Stored]:
+        """They keep the source's dtypes, since those that stay float are saved as they are."""
+        return {name: own.to(self.source.float_weights.tensors[name].dtype) for name, own in super().rescaled.items()}
+
     def plan(self, weights: FloatWeights) -> Plan:
         return make_plan(weights, self.recipe, self.source.data.calibration is not None)
 
@@ -48,12 +54,9 @@ class Checkpoint(Target[Recipe]):
         report.weight_bytes = plan.nbytes + self.source.module_bytes
 
     def encode(self) -> tuple[Plan, Encoded]:
-        source = self.source
-        plan = self.plan(source.float_weights)
-        weights = plan.float_weights
+        plan = self.plan(weights := self.weights)
         weights.require_finite(weights.tensors if plan.needs_data else plan.plain_tensors())
-        calibrate = cache(partial(source.calibration, sampled=plan.samples_text))
-        return encode(plan, calibrate, lambda: source.load(source.files.folder))
+        return encode(plan, cache(partial(self.calibration, sampled=plan.samples_text)), self.float_model)
 
     def help_to_train(self) -> None:
         self.encode()
@@ -97,7 +100,7 @@ class Checkpoint(Target[Recipe]):
         report.calibration = report.calibration or samples.name
 
     def ladder(self, scratch: Path) -> Ladder:
-        return FormatLadder(self.source, self.recipe, partial(Checkpoint, self.source))
+        return FormatLadder(self)
 
 
 TARGET = Checkpoint

@@ -70,7 +70,7 @@ def export_onnx(checkpoint: ModelFiles, decoded: SourceModel, report: Report, fo
         batches, name = calibration
         is_new = report.calibration not in (None, name)
         report.calibration = f"{report.calibration} as a checkpoint, and on {name} as a graph" if is_new else name
-    write_repo(source, choices, batches, report, folder)
+    write_repo(source, lambda: source.load(source.files.folder), choices, batches, report, folder)
     for layer in report.layers:
         layer.error = None  # it is of the checkpoint's decoded weights, and not of the source's
     caveats = head_caveats(decoded)

@@ -117,8 +117,6 @@ def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
 
 def _methods_of(recipe: Recipe) -> set[str]:
     """Raises for what a graph cannot follow, so that no setting is ignored."""
-    if recipe.search:
-        raise InputError(f"Recipe {recipe.name} chooses among formats that ONNX lacks. {ADVICE}")
     if recipe.finetune:
         raise InputError(
             f"Recipe {recipe.name} fine-tunes, which --to onnx does not. Convert without --to, then run "

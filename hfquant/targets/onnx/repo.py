@@ -1,6 +1,7 @@
 """Fills a folder with a checked graph and the files that its clients read, and describes it in a report."""
 
 import shutil
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 
@@ -37,10 +38,15 @@ def require_memory(source: SourceModel, weights: FloatWeights) -> None:
 
 
 def write_repo(
-    source: SourceModel, choices: dict[str, Choice], calibration: list[Batch], report: Report, folder: Path
+    source: SourceModel,
+    load: Callable[[], nn.Module],
+    choices: dict[str, Choice],
+    calibration: list[Batch],
+    report: Report,
+    folder: Path,
 ) -> None:
-    """`source` is the part to export. What is written is added to `report`."""
-    model, task, path = source.load(source.files.folder), source.task, folder / GRAPH
+    """`source` is the part to export, and `load` gives its float model. What is written is added to `report`."""
+    model, task, path = load(), source.task, folder / GRAPH
     rounded = {name: _decoded(model, name, choice) for name, choice in choices.items() if isinstance(choice, Matrix)}
     probes = run_probes(model, task, rounded, calibration)
     del rounded

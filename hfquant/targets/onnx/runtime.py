@@ -34,5 +34,8 @@ class OnnxRuntime(Runtime):
             raise CheckpointError(f"ONNX Runtime cannot load {GRAPH}: {str(error)[:300]}") from None
         report.measurements = source.bench.measure(session, speed)
 
+    def quality(self, report: Report, folder: Path, parts: bool) -> dict[str, float]:
+        return self.source.bench.quality(Session(folder / GRAPH, self.source.task), parts)
+
 
 RUNTIME = OnnxRuntime

@@ -15,8 +15,9 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer, Report
-from hfquant.targets.base import Target
+from hfquant.targets.base import Ladder, Target
 from hfquant.targets.decoded.target import write_model
+from hfquant.targets.ladders import UniformLadder
 from hfquant.targets.onnx.calibration import graph_calibration
 from hfquant.targets.onnx.export import export_onnx, require_encoder
 from hfquant.targets.onnx.graph.write import Choice
@@ -42,8 +43,7 @@ class OnnxRepo(Target[Recipe]):
         if self.plan(source.outline()).needs_data:
             source.require_calibration(self.recipe.name)
         require_memory(source, source.outline())
-        self.preview(planned := Report.unnamed())
-        return 2 * planned.weight_bytes  # the graph has two names
+        return 2 * self.planned().weight_bytes  # the graph has two names
 
     @property
     def uses_calibration(self) -> bool:
@@ -69,15 +69,15 @@ class OnnxRepo(Target[Recipe]):
 
     @torch.inference_mode(False)  # calibration may take gradients
     def write(self, report: Report, folder: Path) -> None:
-        source, weights = self.source, self.source.float_weights
+        source, weights = self.source, self.weights
         plan = self.plan(weights)
         weights.require_finite(weights.tensors)
         choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
         choices |= self._encode_int4(plan)
         batches, report.calibration = self._calibration(plan)
-        self._describe(report, plan, weights)
+        self._describe(report, plan, source.float_weights)
         report.command = convert_command(source, self.options(self.recipe.effort))
-        write_repo(source, choices, batches, report, folder)
+        write_repo(source, self.float_model, choices, batches, report, folder)
 
     def _calibration(self, plan: GraphPlan) -> tuple[list[Batch], str | None]:
         """The batches that the graph is calibrated on, and the name that the card gives all the data that shaped it."""
@@ -88,19 +88,18 @@ class OnnxRepo(Target[Recipe]):
         return batches, source.calibrated_on if plan.needs_data else None
 
     def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
-        if not plan.int4:
-            return {}
-        encoded = encode_jobs(plan.int4, lambda: self.source.calibration(plan.calibration_tokens))
-        return {
-            job.weight.name: Matrix(job.encoding.format, job.encoding.rows, job.encoding.columns, parts)
-            for job, parts in track(encoded, f"Quantizing {len(plan.int4)} layers", len(plan.int4))
-        }
+        encoded = encode_jobs(plan.int4, lambda: self.calibration(plan.calibration_tokens))
+        tracked = track(encoded, f"Quantizing {len(plan.int4)} layers", len(plan.int4)) if plan.int4 else ()
+        return {job.weight.name: job.matrix(parts) for job, parts in tracked}
 
     def _describe(self, report: Report, plan: GraphPlan, weights: FloatWeights) -> None:
         lacks_static = self.recipe.method == "int8-static" and not plan.has_static
         report.caveats += [*self.head_caveats, *([ALL_DYNAMIC] if lacks_static else [])]
         report.source_bytes = source_bytes(self.source, weights)
         report.float_layers = float_layers(weights, plan.kept_float)
+
+    def ladder(self, scratch: Path) -> Ladder:
+        return UniformLadder(self, ("int8", {}))
 
     @classmethod
     def check_export(cls, checkpoint: ModelFiles, trust_remote_code: bool) -> None:

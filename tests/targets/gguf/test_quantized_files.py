@@ -11,13 +11,13 @@ from hfquant.hub.model_files import locate
 from hfquant.methods.ggml import round_matrix
 from hfquant.pipeline.build import Build
 from hfquant.source.client import Client
-from hfquant.targets.gguf.file.base_file import layout_from_base
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.file.mixes import MIXES
 from hfquant.targets.gguf.plan import plan_mix
 from hfquant.targets.gguf.recipe import GgufRecipe
+from hfquant.targets.gguf.target import GgufFiles
 from hfquant.targets.gguf.write import Encoder
 from hfquant.tasks.outputs import divergence
 from hfquant.workbench.source_model import DataOptions, open_source
@@ -29,18 +29,16 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 def encoder_of(folder, **options):
     source = open_source(locate(folder), folder, DataOptions(), False)
-    return Encoder(
-        source, RECIPE.model_copy(update=options), describe(source.float_weights, Client(folder), "tiny"), folder
-    )
+    return Encoder(GgufFiles(source, RECIPE.model_copy(update=options)), folder)
 
 
 def outputs(encoder, weights=None):
-    calibration = encoder.calibration(weights)
+    calibration = encoder.target.source.calibration(encoder.tokens, weights=weights)
     return calibration.run(calibration.batches[-1])
 
 
 def decoded(encoder, path):
-    floats = encoder.source.float_weights
+    floats = encoder.target.source.float_weights
     return type(floats)(floats.model, decoded_weights(path, encoder.layout, floats), floats.groups)
 
 
@@ -52,7 +50,7 @@ def types_in(path):
 def test_rescaling_changes_the_weights_and_not_the_function(family, tmp_path):
     gguf_models.save(tmp_path, family, pooling="mean" if "bert" in family else None)
     encoder = encoder_of(tmp_path, rescale_weights=True)
-    floats, easier = encoder.source.float_weights.tensors, encoder.to_round.tensors
+    floats, easier = encoder.target.source.float_weights.tensors, encoder.target.weights.tensors
     changed = {
         tensor.name.split(".")[-2]
         for tensor in encoder.layout.tensors
@@ -61,7 +59,7 @@ def test_rescaling_changes_the_weights_and_not_the_function(family, tmp_path):
     held = {tensor.name.split(".")[-2] for tensor in encoder.layout.tensors}
     assert changed >= held & {"attn_norm", "attn_v", "attn_qkv", "attn_output", "ffn_norm"}
     assert ("ffn_down" in changed) == (family not in ("bert", "xlm-roberta", "gpt2"))
-    assert divergence(outputs(encoder), outputs(encoder, encoder.to_round)) < 1e-6
+    assert divergence(outputs(encoder), outputs(encoder, encoder.target.weights)) < 1e-6
 
 
 def test_a_rescaled_tied_head_loses_its_mean_row_and_its_outlying_inputs(tmp_path):
@@ -91,7 +89,7 @@ def test_llama_cpp_computes_what_the_gguf_package_decodes(wide, mix, tmp_path):
     wide.write(plan, path)
     assert path.stat().st_size == plan.nbytes and types_in(path) == plan.types
     ids, found = llama_cpp_tools.last_logits(path, gguf_models.PROSE)
-    expected = wide.source.runnable(torch.device("cpu"), decoded(wide, path))(torch.tensor([ids])).logits[0, -1]
+    expected = wide.target.source.runnable(torch.device("cpu"), decoded(wide, path))(torch.tensor([ids])).logits[0, -1]
     # Rounding a product's inputs to 8 bits under a peak of 4 sigma costs 4 / 127 / sqrt(12) = 0.9%, and there are 8.
     assert tiny.error(found, expected) < 8**0.5 * 0.009 * 1.5
 
@@ -147,7 +145,7 @@ def mixture(tmp_path_factory):
     counts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
     metadata = layout.metadata | {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
     base = gguf_models.write_float(folder / "base.gguf", Contents("llama", metadata, tensors), source.float_weights)
-    return Encoder(source, RECIPE, layout_from_base(base, source.float_weights), folder), base
+    return Encoder(GgufFiles(source, RECIPE.model_copy(update={"gguf_base": str(base)})), folder), base
 
 
 def test_eight_experts_have_llama_quantizes_types(mixture):
@@ -168,7 +166,7 @@ def test_stacked_experts_are_calibrated(mixture, tmp_path):
     def error(weights):
         return tiny.error(torch.func.functional_call(experts, weights, inputs), expected)
 
-    floats, written = encoder.source.float_weights.tensors, decoded(encoder, path).tensors
+    floats, written = encoder.target.source.float_weights.tensors, decoded(encoder, path).tensors
     keys = {name: f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
     values = {name: floats[key].load() for name, key in keys.items()}
     nearest = {name: round_matrix("Q4_0", one.flatten(0, 1)).decode().view_as(one) for name, one in values.items()}
@@ -182,10 +180,10 @@ def kl_of(encoder):
 def searched(encoder, folder, require=(), max_size=None):
     """The file that `auto` writes for a goal, its entry in the report, and the size of the smallest that it could."""
     recipe = RECIPE.model_copy(update={"types": ["auto"]}).requiring(require, max_size)
-    build = Build(encoder.source, recipe, benchmark=False)
+    build = Build(encoder.target.source, recipe, benchmark=False)
     (folder := folder / "result").mkdir(parents=True)
     [variant] = build.run(folder).variants
-    return folder / variant.file, variant, build.target.ladder(folder).smallest_bytes()
+    return folder / variant.file, variant, build.target.ladder(folder).smallest().planned().weight_bytes
 
 
 def test_auto_gives_bytes_to_the_matrices_that_matter(tmp_path):

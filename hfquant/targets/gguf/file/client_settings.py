@@ -10,7 +10,7 @@ from gguf import Keys
 from transformers import PreTrainedModel
 
 from hfquant.source.client import Client
-from hfquant.targets.gguf.file.contents import Contents
+from hfquant.targets.gguf.file.contents import Contents, setting
 from hfquant.targets.gguf.file.embedder import add_pooling, within_length
 from hfquant.targets.gguf.file.header import Header
 from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
@@ -29,8 +29,7 @@ def with_client_settings(layout: Contents, model: PreTrainedModel, client: Clien
     if client.unread_step:
         raise NotInLlamaCppError(f"llama.cpp cannot reproduce its {client.unread_step}")
     header, tensors, embeds = Header(layout.architecture), layout.tensors, is_embedder(model, client)
-    declared = layout.metadata.get(Keys.LLM.CONTEXT_LENGTH.format(arch=layout.architecture))
-    context_length = declared.value if declared else None
+    context_length = setting(layout.metadata, Keys.LLM.CONTEXT_LENGTH)
     if client.sentence:
         add_pooling(header, client.sentence)
         if lengths := [length for length in (client.sentence.max_length, context_length) if length]:

@@ -2,11 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from gguf import GGUFValue
+from gguf import GGUFValue, Keys
 from torch import Tensor
 
 from hfquant.checkpoint.reader import Stored
+
+Metadata = Mapping[str, GGUFValue]
+
+
+def setting(metadata: Metadata, key: str) -> Any:
+    """The value under a key of `gguf.Keys`, which may hold `{arch}`, or None."""
+    entry = metadata.get(key.format(arch=metadata[Keys.General.ARCHITECTURE].value))
+    return entry.value if entry else None
 
 
 @dataclass(frozen=True, eq=False)

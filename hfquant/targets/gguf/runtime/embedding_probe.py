@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hfquant.data.samples import Sample
 from hfquant.errors import HfquantError, InputError
 from hfquant.source.texts import overlong_text
+from hfquant.targets.gguf.file.contents import Metadata, setting
 from hfquant.targets.gguf.file.reader import read_gguf
 from hfquant.targets.gguf.runtime import llama_cpp
 from hfquant.targets.gguf.runtime.fidelity import Probe, Quality
@@ -21,7 +22,6 @@ from hfquant.tasks.inputs.modalities import Processor, Text
 from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs
 from hfquant.tasks.retrieval.embedding import Embedding
-from hfquant.workbench.source_model import SourceModel
 
 Embed = Callable[[list[Sample]], Tensor]  # to [samples, width]
 
@@ -30,9 +30,9 @@ class EmbeddingProbe(Probe):
     program = llama_cpp.EMBEDDING
     figures = ("cosine", "single_speedup", "speedup")
 
-    def __init__(self, source: SourceModel, pooling: list[str]) -> None:
-        super().__init__(source)
-        self.task, self.pooling = cast(Embedding, source.task), pooling
+    @property
+    def task(self) -> Embedding:
+        return cast(Embedding, self.source.task)
 
     @cached_property
     def texts(self) -> list[Sample]:
@@ -50,14 +50,17 @@ class EmbeddingProbe(Probe):
         return self._source[1]
 
     def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:
+        metadata = read_gguf(path).metadata
+        pooling = pooling_options(metadata)
+
         def embed(texts: list[Sample]) -> Tensor:
-            vectors = llama_cpp.embeddings(path, [text.value for text in texts], self.limit, self.pooling, scratch)
+            vectors = llama_cpp.embeddings(path, [text.value for text in texts], self.limit, pooling, scratch)
             if (width := vectors.shape[1]) != (expected := self._source[0].shape[1]):
                 raise HfquantError(f"{path.name} gives vectors of {width} values, and its source of {expected}.")
             return vectors
 
         found = self._quality(embed)
-        return replace(found, parts=self._long_in_llama_cpp(path, scratch)) if parts else found
+        return replace(found, parts=self._long_in_llama_cpp(path, metadata, scratch)) if parts else found
 
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality:
         found = self._quality(partial(self.task.embed, model))
@@ -70,16 +73,17 @@ class EmbeddingProbe(Probe):
     def _source(self) -> tuple[Tensor, dict[str, Score]]:
         return self._measured(partial(self.task.embed, self.source.bench.reference))
 
-    def _long_in_llama_cpp(self, path: Path, scratch: Path) -> dict[str, float]:
+    def _long_in_llama_cpp(self, path: Path, metadata: Metadata, scratch: Path) -> dict[str, float]:
         """The file's cosine on a text beyond the model's limit.
 
         The source's client cuts a long text itself. For llama.cpp it is cut where the file says, as Ollama would.
         """
         task = self.task.at_full_length()
         limit = cast(Text, task.inputs).limit
-        length = _context_length(path) if task.sentence and task.sentence.max_length == limit else limit
+        is_declared = task.sentence and task.sentence.max_length == limit
+        length = setting(metadata, gguf.Keys.LLM.CONTEXT_LENGTH) if is_declared else limit
         whole, cut = _with_clean_cut(self.inputs.processor, overlong_text(self.inputs.processor, limit), length)
-        vectors = llama_cpp.embeddings(path, [cut], length, self.pooling, scratch)
+        vectors = llama_cpp.embeddings(path, [cut], length, pooling_options(metadata), scratch)
         return self._long_figures(task.batch([Sample(whole)]), Outputs(vectors=vectors))
 
     def _long_figures(self, batch: Batch, found: Outputs) -> dict[str, float]:
@@ -135,7 +139,6 @@ def _with_clean_cut(tokenizer: Processor, text: str, length: int) -> tuple[str, 
     return whole, cut
 
 
-def _context_length(path: Path) -> int:
-    metadata = read_gguf(path).metadata
-    architecture = metadata[gguf.Keys.General.ARCHITECTURE].value
-    return int(metadata[gguf.Keys.LLM.CONTEXT_LENGTH.format(arch=architecture)].value)
+def pooling_options(metadata: Metadata) -> list[str]:
+    """What an embedder's file needs on llama.cpp's command line to give one vector for a text."""
+    return [] if setting(metadata, gguf.Keys.LLM.POOLING_TYPE) else ["--pooling", "mean"]

@@ -29,14 +29,13 @@ from hfquant.targets.gguf.file.contents import Contents
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.plan import plan_mix
-from hfquant.targets.gguf.recipe import GgufRecipe
 from hfquant.targets.gguf.runtime import llama_cpp
-from hfquant.targets.gguf.runtime.embedding_probe import EmbeddingProbe
+from hfquant.targets.gguf.runtime.embedding_probe import EmbeddingProbe, pooling_options
 from hfquant.targets.gguf.runtime.fidelity import Probe, Quality
 from hfquant.targets.gguf.runtime.language_probe import LanguageProbe
 from hfquant.targets.gguf.runtime.speed import BASELINE, time_files
 from hfquant.targets.gguf.runtime.usage import gguf_usage
-from hfquant.targets.gguf.write import write_files
+from hfquant.targets.gguf.write import write_file
 from hfquant.tasks.language.causal import CausalLanguage
 from hfquant.tasks.retrieval.embedding import Embedding
 from hfquant.workbench.memory import fits_in_memory
@@ -52,13 +51,7 @@ IN_BLAS = (
 )
 
 
-def pooling_options(layout: Contents) -> list[str]:
-    """What an embedder's file needs on llama.cpp's command line to give one vector for a text."""
-    pooling = layout.metadata.get(f"{layout.architecture}.pooling_type")
-    return [] if pooling and pooling.value else ["--pooling", "mean"]
-
-
-def probe_for(source: SourceModel, layout: Contents) -> Probe:
+def probe_for(source: SourceModel) -> Probe:
     task, name = source.task, source.files.name
     if isinstance(task, CausalLanguage):
         return LanguageProbe(source)
@@ -66,24 +59,18 @@ def probe_for(source: SourceModel, layout: Contents) -> Probe:
         raise InputError(f"hfquant writes GGUF for language models and text embedders, and {name} is for {task.name}.")
     if source.module_bytes:
         raise InputError(f"{name} has weights after its pooling, such as a Dense module, which the file would lack.")
-    return EmbeddingProbe(source, pooling_options(layout))
+    return EmbeddingProbe(source)
 
 
 class LlamaCpp(Runtime):
     """Measures GGUF files in llama.cpp, or where that is not installed, decoded in transformers.
 
-    A conversion gives the files' contents, as an `outline` and then `exact`. Otherwise they are described anew.
+    A conversion gives the files' contents, through `exact`. Otherwise they are described anew.
     """
 
-    def __init__(
-        self,
-        source: SourceModel,
-        scratch: Path,
-        outline: Contents | None = None,
-        exact: Callable[[], Contents] | None = None,
-    ) -> None:
+    def __init__(self, source: SourceModel, scratch: Path, exact: Callable[[], Contents] | None = None) -> None:
         super().__init__(source, scratch)
-        self.outline, self.exact = outline, exact
+        self.exact = exact
 
     @cached_property
     def layout(self) -> Contents:
@@ -92,7 +79,7 @@ class LlamaCpp(Runtime):
 
     @cached_property
     def probe(self) -> Probe:
-        return probe_for(self.source, self.outline or self.layout)
+        return probe_for(self.source)
 
     @property
     def in_llama_cpp(self) -> bool:
@@ -111,7 +98,7 @@ class LlamaCpp(Runtime):
     def usage(self, report: Report) -> str:
         """The card's commands, for the file that it recommends."""
         embeds, chats = isinstance(self.probe, EmbeddingProbe), "tokenizer.chat_template" in self.layout.metadata
-        return gguf_usage(recommend(report).variant, embeds, chats, pooling_options(self.layout))
+        return gguf_usage(recommend(report).variant, embeds, chats, pooling_options(self.layout.metadata))
 
     def _require_measurable(self, report: Report, result: ModelFiles) -> None:
         """Raises unless the files of an earlier conversion can be measured here."""
@@ -223,7 +210,7 @@ class LlamaCpp(Runtime):
     def _speeds(self, paths: dict[str, Path]) -> dict[Path, Speed]:
         if (baseline := paths.get(BASELINE)) is None:
             baseline = self.scratch / "source-F16.gguf"
-            write_files(self.source, GgufRecipe(), {baseline: plan_mix(self.layout, BASELINE)})
+            write_file(plan_mix(self.layout, BASELINE), baseline, self.source.float_weights)
         return time_files(list(paths.values()), baseline, self.probe.limit, isinstance(self.probe, EmbeddingProbe))
 
 

@@ -1,0 +1,127 @@
+"""Ladders whose rungs are a recipe's methods, so that what `auto` chooses is saved as an ordinary recipe."""
+
+import glob
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hfquant.methods.allocation import Allocator, relative_error
+from hfquant.methods.base import Job
+from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
+from hfquant.recipes.plan import Plan, make_plan
+from hfquant.recipes.schema import Recipe, build_method
+from hfquant.targets.base import Ladder, Target
+from hfquant.tasks.language.causal import CausalLanguage
+
+SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on
+CAUSAL_SEARCH_TOKENS = 4096  # a language model needs less, since each of its tokens is a prediction
+GROUPS = (128, 64, 32)  # of int4-uniform
+
+Rung = tuple[str, dict[str, Any]]  # a method and its options
+
+
+class RecipeLadder(Ladder):
+    """`rungs` go about from the smallest up, and after the last comes float. Each unit of weights takes one."""
+
+    def __init__(self, asked: Target[Recipe], rungs: tuple[Rung, ...]) -> None:
+        self.asked, self.rungs = asked, rungs
+
+    @abstractmethod
+    def units(self, jobs: list[Job]) -> list[list[Job]]:
+        """The sets of weights that must share a rung. A weight that is in none stays float."""
+
+    @abstractmethod
+    def costs(self, units: list[list[Job]], sensitivity: dict[str, Sensitivity] | None) -> Allocator:
+        """What each unit costs on each rung. Without sensitivities, no weight is read and all losses are zero."""
+
+    def rung_for(self, unit: list[Job], number: int) -> int:
+        """The rung that stands in for `number`, if the runtime cannot hold this unit on that one."""
+        return number
+
+    def following(self, rung: Rung, rules: list[Any]) -> Target[Recipe]:
+        """The target with a recipe that does not search. The skips of the user's recipe come last, and so hold."""
+        recipe = self.asked.recipe
+        changes = {"method": rung[0], "options": rung[1], "rules": [*rules, *recipe.rules], "search": False}
+        return self.asked.with_recipe(Recipe.model_validate(dict(recipe) | changes))
+
+    @cached_property
+    def widest(self) -> Target[Recipe]:
+        return self.following(self.rungs[-1], [])
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.asked.weights, self.widest.recipe)
+
+    @cached_property
+    def allocator(self) -> Allocator:
+        plan, recipe = self.plan, self.asked.recipe
+        most = CAUSAL_SEARCH_TOKENS if isinstance(self.asked.source.task, CausalLanguage) else SEARCH_TOKENS
+        tokens = min(most, recipe.calibration_tokens or most)
+        plan.effort.announce_search([job.weight for job in plan.jobs], plan.calibration_tokens, tokens)
+        sensitivity = measure_sensitivity(plan.jobs, self.asked.calibration(tokens, recipe.sampled_text))
+        return self.costs(self.units(plan.jobs), sensitivity)
+
+    def smallest(self) -> Target[Recipe]:
+        jobs = make_plan(self.asked.source.outline(), self.widest.recipe).jobs
+        return self._target(jobs, self.costs(self.units(jobs), None).solve())
+
+    def target(self, choice: np.ndarray) -> Target[Recipe]:
+        return self._target(self.plan.jobs, choice)
+
+    def _target(self, jobs: list[Job], choice: np.ndarray) -> Target[Recipe]:
+        """The recipe has a rule for each rung, which names its weights."""
+        actions = [*({"method": method, "options": options} for method, options in self.rungs), {"skip": True}]
+        chosen = dict.fromkeys((job.weight.name for job in jobs), len(self.rungs))
+        for unit, number in zip(self.units(jobs), choice.tolist(), strict=True):
+            chosen |= dict.fromkeys((job.weight.name for job in unit), self.rung_for(unit, number))
+        rules = [
+            {"name": [f"^{glob.escape(name)}" for name in chosen if chosen[name] == number], **actions[number]}
+            for number in sorted(set(chosen.values()))
+        ]
+        return self.following(self.rungs[-1], rules)
+
+
+class UniformLadder(RecipeLadder):
+    """int4-uniform in each size of group, and then a runtime's own `int8`.
+
+    `shared` takes the names of the weights that the runtime can hold quantized, and returns the sets of them that it
+    needs in one format.
+    """
+
+    middling_rung = len(GROUPS) - 1
+
+    def __init__(
+        self, asked: Target[Recipe], int8: Rung, shared: Callable[[list[str]], list[list[str]]] = lambda names: []
+    ) -> None:
+        super().__init__(asked, (*(("int4-uniform", {"group": group}) for group in GROUPS), int8))
+        self.shared = shared
+
+    def units(self, jobs: list[Job]) -> list[list[Job]]:
+        held = {layer.name for layer in self.widest.planned().layers}
+        left = {job.weight.name: job for job in jobs if job.weight.name in held}
+        units = [[left.pop(name) for name in names if name in left] for names in self.shared(list(left))]
+        return [*filter(None, units), *([job] for job in left.values())]
+
+    def rung_for(self, unit: list[Job], number: int) -> int:
+        """int4 is for linear layers whose rows are whole groups."""
+        if number >= len(GROUPS):
+            return number
+        fits = all(job.weight.kinds == {"linear"} and job.weight.geometry.columns % GROUPS[number] == 0 for job in unit)
+        return number if fits else len(GROUPS)
+
+    def costs(self, units: list[list[Job]], sensitivity: dict[str, Sensitivity] | None) -> Allocator:
+        """Without a rotation, matrices differ in how heavy their tails are. So each one's errors are measured."""
+        sizes, losses = np.zeros((2, len(units), len(self.rungs) + 1))
+        for i, unit in enumerate(units):
+            sizes[i, -1] = sum(job.stored.nbytes for job in unit)
+            for number in range(len(self.rungs)):
+                method = build_method(*self.rungs[self.rung_for(unit, number)])
+                for job in (replace(job, method=method) for job in unit):
+                    sizes[i, number] += job.encoding.nbytes
+                    if sensitivity is not None:
+                        losses[i, number] += relative_error(job) * sensitivity[job.weight.name].to(method)
+        return Allocator(sizes, losses)
