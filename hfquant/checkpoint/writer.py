@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hfquant.checkpoint.reader import DTYPES, Stored
+from hfquant.errors import HfquantError, some
 from hfquant.formats import Slot
 
 SHARD_BYTES = 2_000_000_000
@@ -59,32 +60,49 @@ def file_bytes(slots: dict[str, Slot]) -> int:
     return headers + sum(slot.nbytes for slot in slots.values())
 
 
-class ShardWriter:
-    """Writes the headers for `slots` at once, then takes each tensor through `write`, in any order."""
+class TensorWriter:
+    """Takes each tensor once, in any order, and writes it to its place: a file, an offset and a size.
 
-    def __init__(self, folder: Path, slots: dict[str, Slot]) -> None:
-        self.slots, self.unwritten = slots, set(slots)
-        self.places: dict[str, tuple[Path, int]] = {}
-        shards = plan_shards(slots)
-        for file, shard in shards.items():
-            header, starts = plan_header(shard)
-            (folder / file).write_bytes(header)
-            self.places |= {name: (folder / file, start) for name, start in starts.items()}
-        if len(shards) > 1:
-            total = sum(slot.nbytes for slot in slots.values())
-            weight_map = {name: path.name for name, (path, _) in self.places.items()}
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-            write_json(folder / "model.safetensors.index.json", index)
+    It holds no file open between calls, so an abandoned one needs no closing.
+    """
+
+    def __init__(self, places: dict[str, tuple[Path, int, int]]) -> None:
+        self.unwritten = places
 
     def write(self, name: str, tensor: Tensor | Stored) -> None:
-        stored = tensor if isinstance(tensor, Stored) else Stored.of(tensor)
-        slot, (path, start) = self.slots[name], self.places[name]
-        assert (stored.shape, stored.dtype) == (slot.shape, slot.dtype), name
+        if name not in self.unwritten:
+            raise HfquantError(f"{name} was written twice, or has no place in the file.")
+        stored, (path, start, size) = tensor if isinstance(tensor, Stored) else Stored.of(tensor), self.unwritten[name]
+        if stored.nbytes != size:
+            raise HfquantError(f"{name} is {stored.nbytes:,} bytes, but its place in {path.name} holds {size:,}.")
         with path.open("r+b") as file:
             file.seek(start)
             for piece in stored.pieces():
                 file.write(piece.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        self.unwritten.remove(name)
+        del self.unwritten[name]
 
     def finish(self) -> None:
-        assert not self.unwritten, self.unwritten
+        if self.unwritten:
+            raise HfquantError(f"The file still lacks {some(self.unwritten)}.")
+
+
+class ShardWriter(TensorWriter):
+    """Writes the headers for `slots` at once."""
+
+    def __init__(self, folder: Path, slots: dict[str, Slot]) -> None:
+        super().__init__({})
+        self.slots = slots
+        shards = plan_shards(slots)
+        for file, shard in shards.items():
+            header, starts = plan_header(shard)
+            (folder / file).write_bytes(header)
+            self.unwritten |= {name: (folder / file, start, slots[name].nbytes) for name, start in starts.items()}
+        if len(shards) > 1:
+            total = sum(slot.nbytes for slot in slots.values())
+            weight_map = {name: path.name for name, (path, _, _) in self.unwritten.items()}
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_json(folder / "model.safetensors.index.json", index)
+
+    def write(self, name: str, tensor: Tensor | Stored) -> None:
+        assert (tensor.shape, tensor.dtype) == (self.slots[name].shape, self.slots[name].dtype), name
+        super().write(name, tensor)

@@ -81,8 +81,8 @@ class RoundStatic(SmoothingMethod[Observation]):
         if self.feedback and observed.hessian is not None:
             gptq = Gptq.prepare(observed.hessian * gains * gains[:, None], 1, DAMPING)
 
-        def scales(rows: Tensor) -> Tensor:  # rounding can add 1 to the sum of a pair of codes
-            return snap_up(torch.maximum(rows.abs().amax(1) / 127, format.pair_sums(rows) / (PAIR_LIMIT - 1)))
+        def scales(rows: Tensor) -> Tensor:
+            return snap_up(pair_scales(rows, format))
 
         tensor_scale = None if self.per_channel else max(float(scales(rows / gains).max()) for rows in job.chunks())
 
@@ -95,6 +95,11 @@ class RoundStatic(SmoothingMethod[Observation]):
 
         ranges = {"input_gain": gain, "input_zero": torch.tensor([round(-low / step)])}
         return job.gather(ranges, map(encode_rows, job.chunks()))
+
+
+def pair_scales(rows: Tensor, format: StaticInt8) -> Tensor:
+    """Each row's least scale that keeps codes within 127, and pairs' sums, which rounding raises by 1, in bounds."""
+    return torch.maximum(rows.abs().amax(1) / 127, format.pair_sums(rows) / (PAIR_LIMIT - 1))
 
 
 def round_pairs_with_gptq(gptq: Gptq, rows: Tensor, channels: int) -> Tensor:

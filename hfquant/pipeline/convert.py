@@ -135,7 +135,7 @@ class Converted:
     """A finished folder, whose requirements have not yet been enforced."""
 
     folder: Path
-    report: Report  # of this conversion. The folder's own report also lists the earlier GGUF files that it kept
+    report: Report  # of this conversion. The folder's own report also lists the earlier variants that it kept
     destination: Destination | None
 
     def gate_and_push(self) -> Pushed | None:

@@ -20,7 +20,7 @@ LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 def result_folder(output: Path, overwrite: bool, source: Path, planned: Report | None = None) -> Iterator[Path]:
     """Yields a folder to build a result in, which then replaces `output`.
 
-    What a person added to the card is kept, and so are GGUF files of other types from the `planned` result's source.
+    What a person added to the card is kept, and so are variants of other types from the `planned` result's source.
     """
     check = partial(check_output, output, overwrite, source, planned)
     with staged(output, check, partial(_carry_over, output)) as folder:
@@ -37,7 +37,7 @@ def _carry_over(output: Path, folder: Path) -> None:
 
 
 def _earlier_report(output: Path) -> Report | None:
-    """The folder's report, without the GGUF files that were deleted since."""
+    """The folder's report, without the variants that were deleted since."""
     if report := Report.read(output):
         report.variants = [variant for variant in report.variants if (output / variant.file).is_file()]
     return report

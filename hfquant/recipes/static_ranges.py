@@ -5,19 +5,14 @@ The statistics are cached on disk if the model has a fingerprint, so another cli
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import torch
-from huggingface_hub import cached_assets_path
 from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hfquant.checkpoint.manifest import Activation
 from hfquant.checkpoint.reader import Stored
-from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
 from hfquant.layers.folding import KEPT
 from hfquant.loader.float_weights import FloatWeights
@@ -25,6 +20,7 @@ from hfquant.methods.base import Job
 from hfquant.methods.calibration.batch_norm import find_folds, scale_and_shift
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import fingerprint
+from hfquant.methods.calibration.saved import Saved
 from hfquant.methods.calibration.statistics import Observation, Place, Smoother, observe
 from hfquant.methods.smoothing import SmoothingMethod
 from hfquant.methods.static import RoundStatic
@@ -47,8 +43,9 @@ def settle_ranges(plan: Plan, calibration: Calibration) -> Plan:
     convolutions = [name for name in methods if isinstance(model.get_submodule(name), nn.Conv1d | nn.Conv2d)]
     static = {name: cast(RoundStatic, methods[name]) for name in convolutions}  # only int8-static observes convolutions
     foldable = [name for name in convolutions if static[name].fold_batch_norm]
-    path = _statistics_path(plan, calibration, (foldable, {name: method.smoothing for name, method in methods.items()}))
-    statistics = _read(path) if path else None
+    settings = foldable, {name: method.smoothing for name, method in methods.items()}
+    saved = Saved("statistics", fingerprint(plan.float_weights, calibration, settings))
+    statistics = _read(saved)
     folds = statistics.folds if statistics else find_folds(calibration, foldable)
     float_weights = _folded(plan.float_weights, model, folds)
     jobs = [replace(job, stored=float_weights.tensors[job.weight.name]) for job in plan.jobs]
@@ -62,8 +59,7 @@ def settle_ranges(plan: Plan, calibration: Calibration) -> Plan:
                 places[job.weight.layer, "input"] = methods[job.weight.layer].smoother(job)
                 tied[job.weight.layer, "input"] = [use.layer for use in job.weight.uses]
         statistics = Statistics(folds=folds, observations=list(observe(calibration, places, tied).items()))
-        if path:
-            _write(statistics, path)
+        _write(statistics, saved)
     observed = dict(statistics.observations)
     activations = []
     if convolutions and (first := observed.get((convolutions[0], "input"))):
@@ -115,31 +111,20 @@ def _kind(module: nn.Module) -> str:
     return next(known, type(module)).__name__
 
 
-def _statistics_path(plan: Plan, calibration: Calibration, settings: object) -> Path | None:
-    key = fingerprint(plan.float_weights, calibration, settings)
-    return cached_assets_path("hfquant", "statistics") / f"{key}.safetensors" if key else None
-
-
-def _read(path: Path) -> Statistics | None:
+def _read(saved: Saved) -> Statistics | None:
+    hessians, text = saved.read() or ({}, "")
     try:
-        with safe_open(path, "pt") as file:
-            found, names = Statistics.model_validate_json(file.metadata()["statistics"]), set(file.keys())
-            for i, (place, seen) in enumerate(found.observations):
-                if str(i) in names:
-                    found.observations[i] = place, replace(seen, hessian=file.get_tensor(str(i)))
-    except (OSError, SafetensorError, ValidationError):
+        found = Statistics.model_validate_json(text)
+    except ValidationError:
         return None
     log.info("Reusing the statistics of this model on this data")
+    for i, (place, seen) in enumerate(found.observations):
+        found.observations[i] = place, replace(seen, hessian=hessians.get(str(i)))
     return found
 
 
-def _write(statistics: Statistics, path: Path) -> None:
-    """Hessians are saved as tensors, keyed by their observation's index, and the rest as JSON in the metadata."""
+def _write(statistics: Statistics, saved: Saved) -> None:
+    """Hessians are saved as tensors, keyed by their observation's index, and the rest as JSON."""
     hessians = {str(i): seen.hessian for i, (_, seen) in enumerate(statistics.observations) if seen.hessian is not None}
     rest = [(place, replace(seen, hessian=None)) for place, seen in statistics.observations]
-    header = {"statistics": Statistics(folds=statistics.folds, observations=rest).model_dump_json()}
-    try:
-        with replacing(path) as partial:
-            save_file(hessians, partial, header)
-    except (OSError, SafetensorError) as error:
-        log.warning("The statistics could not be saved for reuse: %s", error)
+    saved.write(hessians, Statistics(folds=statistics.folds, observations=rest).model_dump_json())

@@ -74,7 +74,8 @@ class RecipeLadder(Ladder):
 
     def _target(self, jobs: list[Job], choice: np.ndarray) -> Target[Recipe]:
         """The recipe has a rule for each rung, which names its weights."""
-        actions = [*({"method": method, "options": options} for method, options in self.rungs), {"skip": True}]
+        actions: list[dict[str, Any]] = [{"method": method, "options": options} for method, options in self.rungs]
+        actions.append({"skip": True})
         chosen = dict.fromkeys((job.weight.name for job in jobs), len(self.rungs))
         for unit, number in zip(self.units(jobs), choice.tolist(), strict=True):
             chosen |= dict.fromkeys((job.weight.name for job in unit), self.rung_for(unit, number))

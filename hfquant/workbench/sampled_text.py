@@ -5,14 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import cached_assets_path
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hfquant import __version__
-from hfquant.common.atomic import replacing
 from hfquant.common.progress import log
 from hfquant.data.samples import Samples, counted, digest
 from hfquant.engine.attach import attach_engine
@@ -21,7 +17,8 @@ from hfquant.formats.base import ceil_div
 from hfquant.layers.swap import install
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import sampling
-from hfquant.methods.calibration.fingerprint import is_library_code
+from hfquant.methods.calibration.fingerprint import is_library_code, weights_digest
+from hfquant.methods.calibration.saved import Saved
 from hfquant.methods.static import RoundStatic
 from hfquant.recipes.load import built_in_recipe
 from hfquant.recipes.plan import Plan, make_plan
@@ -102,43 +99,25 @@ def complete_in_int8(float_weights: FloatWeights, runnable: Callable[[], PreTrai
 
     `runnable` gives a float model whose matrices are still on disk.
     """
-    path = _saved_path(float_weights, given)
-    if path and (saved := _read(path, given)) is not None:
+    saved = Saved("sampled", _key(float_weights, given))
+    if (found := saved.read()) and _completes(found[0].get("ids"), given):
         log.info("Reusing the text that this model wrote earlier")
-        return saved
+        return found[0]["ids"]
     model = runnable()
     for job in make_plan(float_weights, built_in_recipe("int8-dynamic")).jobs:
         install(model, [use.name for use in job.weight.uses], job.encoding, job.method.encode(job, None))
     attach_engine(model)
-    ids = sampling.complete(model, given)
-    if path:
-        try:
-            with replacing(path) as partial:
-                save_file({"ids": ids}, partial)
-        except (OSError, HfquantError) as error:
-            log.info("The sampled text could not be kept for later conversions: %s", error)
+    saved.write({"ids": (ids := sampling.complete(model, given))})
     return ids
 
 
-def _saved_path(float_weights: FloatWeights, given: Tensor) -> Path | None:
-    """Where this model's sampled text is cached.
-
-    None for a model with code of its own, whose output its files do not determine.
-    """
+def _key(float_weights: FloatWeights, given: Tensor) -> str | None:
+    """None for a model with code of its own, whose output its files do not determine."""
     if not is_library_code(float_weights.model):
         return None
-    weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in float_weights.tensors.items()}
     settings = float_weights.model.config.to_dict() | {"_name_or_path": ""}  # type: ignore[union-attr, operator]
-    key = digest((__version__, Path(sampling.__file__), repr(settings), weights, given))
-    try:
-        return cached_assets_path("hfquant", "sampled") / f"{key}.safetensors"
-    except OSError:
-        return None
+    return digest((__version__, Path(sampling.__file__), repr(settings), weights_digest(float_weights), given))
 
 
-def _read(path: Path, given: Tensor) -> Tensor | None:
-    try:
-        ids = load_file(path)["ids"].clone()
-    except (OSError, KeyError, SafetensorError):
-        return None
-    return ids if ids.shape == given.shape and bool(((ids == given) | (given < 0)).all()) else None
+def _completes(ids: Tensor | None, given: Tensor) -> bool:
+    return ids is not None and ids.shape == given.shape and bool(((ids == given) | (given < 0)).all())

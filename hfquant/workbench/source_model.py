@@ -175,6 +175,12 @@ class SourceModel:
     def float_weights(self) -> FloatWeights:
         return FloatWeights.on_disk(self.skeleton, open_tensors(self.files.fetch(self.files.weight_names())))
 
+    def memory_needed(self, bytes_per_weight: int) -> float:
+        return HEADROOM * bytes_per_weight * sum(prod(tensor.shape) for tensor in self.outline().tensors.values())
+
+    def fits_in_memory(self, bytes_per_weight: int) -> bool:
+        return self.memory_needed(bytes_per_weight) < free_memory()
+
     def runnable(self, device: torch.device, weights: FloatWeights | None = None) -> PreTrainedModel:
         """A float model that leaves its matrices on disk, and reads each one when an operation needs it."""
         model = build_skeleton(self.config, self.trust_remote_code)
@@ -206,8 +212,7 @@ class SourceModel:
         return Calibration(model, self.task, batches)
 
     def _complete(self, given: torch.Tensor) -> torch.Tensor:
-        needed = HEADROOM * sum(prod(stored.shape) for stored in self.float_weights.tensors.values())
-        if needed > free_memory():
+        if (needed := self.memory_needed(1)) > free_memory():
             raise MemoryError(f"its int8 copy takes {needed / 1e9:.1f} GB")
         return complete_in_int8(self.float_weights, lambda: self.runnable(torch.device("cpu")), given)
 
@@ -229,9 +234,8 @@ class SourceModel:
     @cached_property
     def bench(self) -> Bench:
         dtype = self.float_weights.dtype
-        count = self.float_weights.nbytes / getattr(torch, dtype).itemsize
         # Bytes per weight: the float32 reference, the quantized model, and a half-precision baseline if one is timed.
-        needed = HEADROOM * count * (4 + 1 + (0 if dtype == "float32" else 2))
+        needed = self.memory_needed(4 + 1 + (0 if dtype == "float32" else 2))
         if needed < free_memory():
             return Bench(self.task, self.evaluation_samples, lambda name: self.load(self.files.folder, name), dtype)
         bench = Bench(self.task, self.evaluation_samples, lambda name: self.runnable(torch.device("cpu")), dtype)

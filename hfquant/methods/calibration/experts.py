@@ -37,7 +37,7 @@ def routed_hessians(jobs: list[Job], calibration: Calibration) -> Iterator[tuple
     for job in jobs:
         waiting[calibration.model.get_submodule(job.weight.layer)].append(job)
     order = {module: i for i, module in enumerate(calibration.model.modules())}
-    with pausing_at(waiting), started(calibration, calibration.batches if jobs else []) as runners:
+    with pausing_at(waiting), started(calibration.run, calibration.batches if jobs else []) as runners:
         while waiting and (inputs := [runner.waiting for runner in runners if runner.waiting]):
             experts = min((given.module for given in inputs), key=order.__getitem__)
             routing = Routing.of(experts, [given for given in inputs if given.module is experts])

@@ -26,12 +26,15 @@ def fingerprint(float_weights: FloatWeights, calibration: Calibration, settings:
     is_from_files = any(parameter.is_meta for parameter in float_weights.model.parameters())  # it is a skeleton
     if not (is_from_files and is_library_code(model)) or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return None
-    weights = {name: [digest(piece) for piece in stored.pieces()] for name, stored in float_weights.tensors.items()}
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _libraries_of(model)}
     placement = sorted({f"{parameter.device.type} {parameter.dtype}" for parameter in model.parameters()})
     structure = repr(model), model.config.to_json_string(), dict(model.named_buffers()), placement  # type: ignore[union-attr, operator]
     code = _own_code(), versions, _activations(calibration)
-    return digest((code, structure, weights, data_digest(calibration), settings))
+    return digest((code, structure, weights_digest(float_weights), data_digest(calibration), settings))
+
+
+def weights_digest(float_weights: FloatWeights) -> str:
+    return digest({name: list(map(digest, stored.pieces())) for name, stored in float_weights.tensors.items()})
 
 
 def data_digest(calibration: Calibration) -> str:

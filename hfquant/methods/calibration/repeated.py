@@ -5,7 +5,7 @@ come from the float model instead, summed over every call.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import is_library_code
-from hfquant.methods.calibration.hessian import HessianSum, LayerInput, within_memory
-from hfquant.methods.calibration.runner import pausing_at, started
+from hfquant.methods.calibration.hessian import HessianSum, within_memory
+from hfquant.methods.calibration.runner import each_input
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.tasks import Batch
 
@@ -28,7 +28,7 @@ def find_repeated(job_of: dict[nn.Module, Job], calibration: Calibration) -> lis
     layers by their config or their input's size, so for them the largest batch is enough.
     """
     batches = [max(calibration.batches, key=_elements)] if is_library_code(calibration.model) else calibration.batches
-    traces = [_trace(job_of, calibration, batch) for batch in batches]
+    traces = [deque(given.module for given in each_input(job_of, calibration.run, [batch])) for batch in batches]
     order = {module: i for i, module in enumerate(calibration.model.modules())}
     seen, repeated = set(), {}
     while traces := [trace for trace in traces if trace]:
@@ -48,30 +48,11 @@ def hessians_over_all_calls(
     for group in within_memory(jobs, lambda job: job.encoding.columns, HESSIAN_BYTES):
         sums = {job.weight.name: HessianSum() for job in group}
         sum_of = {module: sums[job.weight.name] for module, job in job_of.items() if job.weight.name in sums}
-
-        def add(given: LayerInput, sum_of: dict[nn.Module, HessianSum] = sum_of) -> None:
+        for given in each_input(sum_of, calibration.run, calibration.batches):
             with without_autocast():
                 sum_of[given.module].add(given)
-
-        for batch in calibration.batches:
-            _visit_calls(list(sum_of), calibration, batch, add)
         for job in group:
             yield job, sums[job.weight.name].mean(job.weight.name)
-
-
-def _trace(job_of: dict[nn.Module, Job], calibration: Calibration, batch: Batch) -> deque[nn.Module]:
-    called: deque[nn.Module] = deque()
-    _visit_calls(list(job_of), calibration, batch, lambda given: called.append(given.module))
-    return called
-
-
-def _visit_calls(
-    modules: list[nn.Module], calibration: Calibration, batch: Batch, visit: Callable[[LayerInput], None]
-) -> None:
-    with pausing_at(modules), started(calibration, [batch]) as (runner,):
-        while runner.waiting:
-            visit(runner.waiting)
-            runner.advance()
 
 
 def _elements(batch: Batch) -> int:

@@ -67,8 +67,8 @@ def _encode_sequentially(
     hessians = HessianCache()
     with (
         pausing_at(job_of),
-        started(calibration, batches) as quantized,
-        started(calibration, float_batches) as unquantized,
+        started(calibration.run, batches) as quantized,
+        started(calibration.run, float_batches) as unquantized,
     ):
         while waiting := _inputs(quantized):
             # Batches may pause at different layers, as with experts. The one defined first goes first.

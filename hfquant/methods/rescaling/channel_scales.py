@@ -33,8 +33,7 @@ class Channels:
 
 def scale_channels(edits: Edits, family: Architecture, calibration: Calibration) -> None:
     by_reader = {edits.paths[channels.readers[0]]: channels for channels in _channels(edits, family)}
-    squares = input_squares(calibration, {path: calibration.model.get_submodule(path) for path in by_reader})
-    for path, sums in squares.items():
+    for path, sums in input_squares(calibration, by_reader).items():
         channels = by_reader[path]
         scales = _best_scales(channels, sums, edits)
         for reader in channels.readers:

@@ -51,10 +51,11 @@ def cap_tied_inputs(
     nothing of their neighbours. Unlike other channel scales this one is not exact, since it also scales those columns
     of the embedding. But where an input is that large, the column is usually next to zero.
     """
-    (head, is_tied), calibration = _head(Edits(floats)), calibrate(floats)
+    head, is_tied = _head(unedited := Edits(floats))
     if not is_tied:
         return floats
-    sizes = input_squares(calibration, {"head": _head_module(calibration)})["head"].sqrt()
+    calibration, path = calibrate(floats), unedited.paths[head]
+    sizes = input_squares(calibration, [path])[path].sqrt()
     candidates = [floats]
     for cap in CAPS:
         if (scales := (sizes / (cap * sizes.median())).nan_to_num(1, 1).clamp(min=1)).max() > 1:
@@ -69,7 +70,7 @@ def cap_tied_inputs(
 
     def cost(weights: FloatWeights) -> float:
         changed = calibrate(weights)
-        with _head_module(changed).register_forward_pre_hook(lambda _, inputs: round_inputs(inputs[0])):
+        with changed.model.get_submodule(path).register_forward_pre_hook(lambda _, inputs: round_inputs(inputs[0])):
             return float(divergence(expected, changed.run(batch)))
 
     return min(candidates, key=cost)
@@ -85,7 +86,3 @@ def _head(edits: Edits) -> tuple[nn.Module, bool]:
 def _in_trunk(floats: FloatWeights, path: str) -> nn.Module:
     model: PreTrainedModel = floats.model
     return model.base_model.get_submodule(path)
-
-
-def _head_module(calibration: Calibration) -> nn.Module:
-    return calibration.model.get_output_embeddings()  # type: ignore[operator]

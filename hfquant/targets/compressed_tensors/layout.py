@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,8 +22,10 @@ from hfquant.formats.uniform_int4 import UniformInt4
 from hfquant.layers.find import tied_groups
 from hfquant.layers.geometry import Encoding, part_name
 from hfquant.methods.rowwise import RoundRowInt8
+from hfquant.report.results import FloatLayer, Report
 from hfquant.targets.compressed_tensors import vllm_rules
 from hfquant.targets.decoded.file_names import published, renamings
+from hfquant.targets.decoded.target import Tensors
 from hfquant.tasks import Task
 from hfquant.tasks.retrieval.embedding import Embedding
 from hfquant.tasks.retrieval.reranking import Reranking
@@ -47,18 +48,6 @@ FP8 = Scheme("float-quantized", BY_ROW | {"type": "float"}, PER_TOKEN | {"type":
 # A group that matches no layer. transformers decompresses each tensor that it stacks or splits on loading, even an
 # ignored one, by the group whose pattern mentions experts. Only under fp8 does it let float tensors through.
 FLOAT_EXPERTS = FP8._asdict() | {"targets": ["re:^experts_stay_float$"]}
-
-
-@dataclass
-class Export:
-    """An export's tensors and `quantization_config`, and what its card must say about them."""
-
-    tensors: dict[str, Stored]
-    config: dict[str, Any] = field(default_factory=dict)
-    formats: dict[str, str] = field(default_factory=dict)  # of each weight that stayed quantized
-    left_float: dict[str, str] = field(default_factory=dict)  # the reason for each weight that was decoded to float
-    rounded_again: int = 0  # how many weights were decoded and quantized a second time
-    caveats: list[str] = field(default_factory=list)
 
 
 def scheme_for(encoding: Encoding) -> Scheme | str:
@@ -92,48 +81,58 @@ def has_own_codes(encoding: Encoding, scheme: Scheme) -> bool:
 
 
 def compressed_layout(
-    manifest: Manifest, stored: dict[str, Stored], floats: dict[str, Stored], skeleton: PreTrainedModel, task: Task
-) -> Export:
-    """The export of a checkpoint whose decoded tensors are `floats`. Its tensors keep the model's names."""
-    layout, renamed = Export(dict(floats)), renamings(skeleton, floats)
-    schemes: dict[str, Scheme] = {}
+    report: Report, manifest: Manifest, stored: Tensors, floats: Tensors, skeleton: PreTrainedModel, task: Task
+) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors and the `quantization_config` of a checkpoint's export. The report's layers become the export's.
+
+    `floats` are the checkpoint's tensors, decoded. The export's keep the model's names.
+    """
+    tensors, renamed = dict(floats), renamings(skeleton, floats)
     choices = _choose_schemes(manifest, skeleton, renamed)
     chosen = {name: scheme for name, scheme in choices.items() if isinstance(scheme, Scheme)}
     must_decode = _must_decode_on_load(skeleton, task, chosen)
     if must_decode and len(set(map(json.dumps, chosen.values()))) > 1:
-        choices |= dict.fromkeys(chosen, WEIGHT_ONLY_INT8)
-        layout.caveats.append(
+        chosen = dict.fromkeys(chosen, WEIGHT_ONLY_INT8)
+        report.caveats.append(
             "Every quantized layer is weight-only int8, whatever the recipe chose, since transformers runs this kind "
             "of model only if they share one format."
         )
-    for name, scheme in choices.items():
-        if isinstance(scheme, str):
-            layout.left_float[name] = scheme
-            continue
-        layer, encoding = name.removesuffix(".weight"), manifest.weights[name]
-        del layout.tensors[name]
-        tensors = _tensors(name, encoding, scheme, stored, floats)
-        layout.tensors |= {f"{layer}.{key}": value for key, value in tensors.items()}
-        layout.formats[name] = f"{scheme.weights['type']}{scheme.weights['num_bits']}"
-        layout.rounded_again += not has_own_codes(encoding, scheme)
-        schemes[layer] = scheme
-    if not schemes:
+    if not chosen:
         raise InputError(
             f"compressed-tensors can express no layer of this checkpoint: {some(dict.fromkeys(choices.values()))}. "
             "It holds nn.Linear layers that are quantized by a cuda- recipe or int4-uniform."
         )
-    layout.config = _config(schemes, skeleton, floats, renamed)
+    report.layers = [layer for layer in report.layers if layer.name in chosen]
+    report.float_layers += [
+        FloatLayer(name=name, bytes=floats[name].nbytes, reason=why)
+        for name, why in choices.items()
+        if isinstance(why, str)
+    ]
+    sizes = {}
+    for name, scheme in chosen.items():
+        own = _tensors(name, manifest.weights[name], scheme, stored, floats)
+        del tensors[name]
+        tensors |= {name.removesuffix("weight") + key: tensor for key, tensor in own.items()}
+        sizes[name] = sum(tensor.nbytes for key, tensor in own.items() if key != "weight_shape")
+    for layer in report.layers:
+        layer.format = "{type}{num_bits}".format(**chosen[layer.name].weights)
+        layer.bytes, layer.error = sizes[layer.name], None
+
+    schemes = {name.removesuffix(".weight"): scheme for name, scheme in chosen.items()}
+    config = _config(schemes, skeleton, floats, renamed)
     rounds_activations = any(scheme.input_activations for scheme in schemes.values())
     # With one weight-only scheme, decoding on load changes no result, and lets any client run the model.
-    is_harmless = not rounds_activations and len(layout.config["config_groups"]) == 1 and not skeleton.can_generate()
+    is_harmless = not rounds_activations and len(config["config_groups"]) == 1 and not skeleton.can_generate()
     if must_decode or is_harmless:
-        layout.config["dequantize"] = True
+        config["dequantize"] = True
     if must_decode and rounds_activations:
-        layout.caveats.append(
+        report.caveats.append(
             "transformers decodes the weights as it loads, and leaves the activations in float, so the figures here "
             "are for the weights alone. vLLM also rounds the activations, which adds to the error."
         )
-    return layout
+    if count := sum(not has_own_codes(manifest.weights[name], scheme) for name, scheme in chosen.items()):
+        report.caveats.append(f"{count} layers were rounded a second time, to plain int8 with a scale per row.")
+    return tensors, config
 
 
 def sharing_a_scheme(skeleton: PreTrainedModel, task: Task, names: list[str]) -> list[list[str]]:
@@ -200,7 +199,7 @@ def _choose_schemes(manifest: Manifest, skeleton: PreTrainedModel, renamed: dict
 
 
 def _config(
-    schemes: dict[str, Scheme], skeleton: PreTrainedModel, floats: dict[str, Stored], renamed: dict[str, str]
+    schemes: dict[str, Scheme], skeleton: PreTrainedModel, floats: Tensors, renamed: dict[str, str]
 ) -> dict[str, Any]:
     """The `quantization_config` that gives each layer in `schemes` its scheme, and leaves every other in float.
 
@@ -225,9 +224,8 @@ def _config(
     by_scheme: dict[str, list[str]] = defaultdict(list)
     for layer, scheme in schemes.items():
         by_scheme[json.dumps(scheme)].append(layer)
-    *rarer, commonest = sorted(
-        by_scheme.values(), key=len
-    )  # last, since some readers take the first group that matches
+    # The commonest goes last, since some readers take the first group that matches.
+    *rarer, commonest = sorted(by_scheme.values(), key=len)
     groups = [
         schemes[layers[0]]._asdict() | {"targets": [name for layer in layers for name in names[layer]]}
         for layers in rarer
@@ -247,9 +245,7 @@ def _config(
     }
 
 
-def _tensors(
-    name: str, encoding: Encoding, scheme: Scheme, stored: dict[str, Stored], floats: dict[str, Stored]
-) -> dict[str, Stored]:
+def _tensors(name: str, encoding: Encoding, scheme: Scheme, stored: Tensors, floats: Tensors) -> Tensors:
     rows, columns, bits, dtype = encoding.rows, encoding.columns, scheme.weights["num_bits"], floats[name].dtype
 
     def part(which: str, row_slice: slice) -> Tensor:

@@ -11,7 +11,6 @@ from hfquant.recipes.figures import SPEEDS
 from hfquant.report.machine_load import BusyError
 from hfquant.report.results import Report
 from hfquant.targets.base import Runtime
-from hfquant.workbench.memory import fits_in_memory
 
 TOO_LARGE = "the model does not fit in the memory of the machine that converted it"
 
@@ -24,7 +23,7 @@ class InTransformers(Runtime):
         return ("memory_megabytes", *super().figures)
 
     def obstacle(self, report: Report) -> str | None:
-        return None if fits_in_memory(self.source.outline(), 4) else TOO_LARGE  # it is loaded in float32
+        return None if self.source.fits_in_memory(4) else TOO_LARGE  # it is loaded in float32
 
     def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
         log.info("Reloading the checkpoint")

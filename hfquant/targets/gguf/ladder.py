@@ -14,7 +14,8 @@ from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.ggml import relative_error
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
-from hfquant.targets.gguf.file.mixes import MIXES, fitting_type, is_quantizable, tensor_bytes, types_of
+from hfquant.targets.gguf.file.mixes import MIXES, fitting_type, is_quantizable, types_of
+from hfquant.targets.gguf.file.reader import tensor_bytes
 from hfquant.targets.gguf.plan import FilePlan, plan_mix
 from hfquant.targets.gguf.write import Encoder
 
@@ -55,7 +56,7 @@ class TypeLadder(Ladder):
         """The file is named after the mix of the nearest size."""
         types = {tensor.name: fitting_type(LADDER[rung], tensor.shape[-1]) for tensor, rung in rungs.items()}
         plan = FilePlan("auto", "F16", layout, types_of(layout, MIXES[-1]) | types)
-        label = min(MIXES, key=lambda mix: abs(plan_mix(layout, mix).tensor_bytes - plan.tensor_bytes))
+        label = min(MIXES, key=lambda mix: abs(plan_mix(layout, mix).nbytes - plan.nbytes))
         return self.encoder.target.trial(self.encoder, replace(plan, label=label))
 
 

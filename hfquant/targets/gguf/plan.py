@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from math import prod
+from weakref import WeakKeyDictionary
 
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValue, GGUFValueType, Keys, LlamaFileType
 
 from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.report.results import Layer
 from hfquant.targets.gguf.file.contents import Contents
-from hfquant.targets.gguf.file.mixes import tensor_bytes, types_of
-from hfquant.targets.gguf.file.reader import aligned
-from hfquant.targets.gguf.file.writer import file_bytes
+from hfquant.targets.gguf.file.mixes import types_of
+from hfquant.targets.gguf.file.reader import tensor_bytes
+from hfquant.targets.gguf.file.writer import data_bytes, header_bytes
+
+# Packing a large vocabulary takes a second, and a search asks for the sizes of many plans of one layout.
+_header_sizes: WeakKeyDictionary[Contents, int] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,9 @@ class FilePlan:
 
     @property
     def nbytes(self) -> int:
-        return file_bytes(self.metadata, self.slots)
-
-    @property
-    def tensor_bytes(self) -> int:
-        """The size without the header, which is the same for every plan of a layout and slower to count."""
-        return sum(aligned(tensor_bytes(t.shape, self.types[t.name])) for t in self.layout.tensors)
+        if self.layout not in _header_sizes:
+            _header_sizes[self.layout] = header_bytes(self.metadata, self.slots)
+        return _header_sizes[self.layout] + data_bytes(self.slots)
 
     @property
     def needs_data(self) -> bool:

@@ -82,10 +82,9 @@ class Encoder:
     @cached_property
     def input_squares(self) -> dict[str, Tensor]:
         """For each matrix whose inputs can be observed, the sum of each input channel's squares."""
-        calibration = self.target.brief_calibration(self.target.weights)
         layers = {name: use.layer for name, weight in self.weights.items() for use in weight.uses if observable(use)}
-        modules = {name: calibration.model.get_submodule(layer) for name, layer in layers.items()}
-        return {name: sums for name, sums in input_squares(calibration, modules).items() if sums.isfinite().all()}
+        sums = input_squares(self.target.brief_calibration(self.target.weights), layers.values())
+        return {name: sums[layer] for name, layer in layers.items() if layer in sums and sums[layer].isfinite().all()}
 
     @cached_property
     def head(self) -> str | None:

@@ -41,18 +41,13 @@ def run_probes(model: nn.Module, task: Task, rounded: dict[str, Tensor], calibra
     is_text = isinstance(task.inputs, Text)
     probes, replaced = [], {PREFIX + name: weight for name, weight in rounded.items()}
     for description, arguments in _texts(task) if is_text else _images(task, calibration):
-        exported = _Named(model, task, list(arguments))
+        exported = Exported(model, task, list(arguments))
         try:
             probes.append(Probe(description, arguments, functional_call(exported, replaced, tuple(arguments.values()))))
         except (RuntimeError, IndexError, ValueError) as error:
             if not probes:  # past the first, it is a shape that the source does not take either
                 raise InputError(f"{type(model).__name__} cannot be exported, as a batch fails: {error}") from error
     return probes
-
-
-class _Named(Exported):
-    def forward(self, *tensors: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
-        return self.named_outputs(*tensors)
 
 
 def _texts(task: Task) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -8,34 +8,23 @@ from hfquant.checkpoint.reader import open_tensors
 from hfquant.checkpoint.verify import stored_matrix
 from hfquant.errors import InputError
 from hfquant.formats.uniform_int4 import UniformInt4
-from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles
 from hfquant.layers.find import find_weights
-from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.report.inspection import read_manifest
 from hfquant.report.results import Report
 from hfquant.targets.onnx.calibration import graph_calibration
-from hfquant.targets.onnx.graph.trace import require_exportable
 from hfquant.targets.onnx.graph.write import Choice
 from hfquant.targets.onnx.plan import FLOAT_CONVOLUTION, exported_part, head_caveats, is_convolutional, is_unused
 from hfquant.targets.onnx.repo import float_layers, require_memory, write_repo
-from hfquant.tasks import Batch, task_for
+from hfquant.tasks import Batch
 from hfquant.workbench.source_model import SourceModel
-
-
-def require_encoder(checkpoint: ModelFiles, trust_remote_code: bool) -> None:
-    """Refuses a generative model before its weights are downloaded and decoded."""
-    modules = [name for names in module_weights(checkpoint).values() for name in names]
-    checkpoint.fetch([*companion_names(checkpoint, trust_remote_code), *modules])
-    skeleton = build_skeleton(read_config(checkpoint.folder, trust_remote_code), trust_remote_code)
-    require_exportable(skeleton, task_for(skeleton, checkpoint.folder, trust_remote_code))
 
 
 @torch.inference_mode(False)  # calibration may take gradients
 def export_onnx(checkpoint: ModelFiles, decoded: SourceModel, report: Report, folder: Path) -> None:
     """`decoded` is the checkpoint's float export, and `report` that export's, which is made into the graph's."""
     manifest, source = read_manifest(checkpoint.folder), exported_part(decoded)
-    require_memory(source, source.float_weights)
+    require_memory(source)
     weights, kept_float = find_weights(source.skeleton, source.float_weights.groups)
     if is_convolutional(weights):
         raise InputError(

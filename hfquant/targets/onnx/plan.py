@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from math import prod
-from typing import Literal
 
 from hfquant.checkpoint.reader import sentence_modules
 from hfquant.errors import InputError, some
@@ -62,23 +61,20 @@ def is_convolutional(weights: list[Weight]) -> bool:
 class GraphPlan:
     """The jobs of a recipe's plan, by the form that each takes in the graph."""
 
-    int8: list[tuple[Job, Literal["dynamic", "static"]]] = field(default_factory=list)
+    kept_float: dict[str, str]
+    calibration_tokens: int
+    dynamic: list[Job] = field(default_factory=list)  # int8
+    static: list[Job] = field(default_factory=list)  # int8, with fixed ranges
     int4: list[Job] = field(default_factory=list)
-    kept_float: dict[str, str] = field(default_factory=dict)
-    calibration_tokens: int = 0
-
-    @property
-    def has_static(self) -> bool:
-        return any(kind == "static" for _, kind in self.int8)
 
     @property
     def calibrates_products(self) -> bool:
         """Whether data improves its int8 products. A convolutional network's data goes to its convolutions alone."""
-        return not self.has_static and any(job.weight.kinds == {"linear"} for job, _ in self.int8)
+        return not self.static and any(job.weight.kinds == {"linear"} for job in self.dynamic)
 
     @property
     def needs_data(self) -> bool:
-        return self.has_static or any(job.method.observes for job in self.int4)
+        return bool(self.static) or any(job.method.observes for job in self.int4)
 
 
 def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
@@ -93,7 +89,7 @@ def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
             "Use --recipe int8-static, and give --calibration a folder of 100 or so images."
         )
     kept_float = {name: why for name, why in plan.kept_float.items() if name in own}
-    found = GraphPlan(kept_float=kept_float, calibration_tokens=plan.calibration_tokens)
+    found = GraphPlan(kept_float, plan.calibration_tokens)
     for job in jobs:
         # A plan gives int8 to the grouped convolutions of int8-static, which ONNX Runtime does run with fixed ranges.
         is_grouped = getattr(job.weight.uses[0].module, "groups", 1) > 1 and isinstance(job.method, RoundInt8)
@@ -103,14 +99,14 @@ def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
             if isinstance(job.method, RoundUniformInt4) and job.weight.kinds == {"linear"}:
                 found.int4.append(job)
             else:
-                found.int8.append((job, "dynamic"))
+                found.dynamic.append(job)
         elif not convolutional:
             kept_float[job.weight.name] = FLOAT_CONVOLUTION
         elif job.method.observes == "ranges" or is_grouped:
-            found.int8.append((job, "static"))
+            found.static.append(job)
         else:
             kept_float[job.weight.name] = "in ONNX, only int8-static quantizes a convolution"
-    if not (found.int8 or found.int4):
+    if not (found.dynamic or found.static or found.int4):
         raise InputError(f"Recipe {recipe.name} would quantize nothing that this model's ONNX graph uses.")
     return found
 

@@ -25,15 +25,14 @@ from hfquant.tasks import Batch
 from hfquant.tasks.inputs.modalities import Text
 from hfquant.tasks.inputs.sentence_text import SentenceText
 from hfquant.tasks.retrieval.embedding import Embedding
-from hfquant.workbench.memory import fits_in_memory
 from hfquant.workbench.source_model import SourceModel
 
 BYTES_PER_WEIGHT = 6  # in memory: the float32 model, and the graph that is made from it
 SHOWN_OUTPUTS = ("sentence_embedding", "pooler_output")  # the snippets print these, or else the graph's first
 
 
-def require_memory(source: SourceModel, weights: FloatWeights) -> None:
-    if not fits_in_memory(weights, BYTES_PER_WEIGHT):
+def require_memory(source: SourceModel) -> None:
+    if not source.fits_in_memory(BYTES_PER_WEIGHT):
         raise InputError(f"{source.files.name} must be loaded whole, in float32, to export it. It does not fit here.")
 
 

@@ -10,8 +10,10 @@ import torch
 
 from hfquant.common.progress import track
 from hfquant.formats import Matrix
+from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.loader.skeleton import build_skeleton, read_config
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer, Report
@@ -19,11 +21,12 @@ from hfquant.targets.base import Ladder, Target
 from hfquant.targets.decoded.target import write_model
 from hfquant.targets.ladders import UniformLadder
 from hfquant.targets.onnx.calibration import graph_calibration
-from hfquant.targets.onnx.export import export_onnx, require_encoder
+from hfquant.targets.onnx.export import export_onnx
+from hfquant.targets.onnx.graph.trace import require_exportable
 from hfquant.targets.onnx.graph.write import Choice
 from hfquant.targets.onnx.plan import GraphPlan, exported_part, head_caveats, is_unused, plan_graph, source_bytes
 from hfquant.targets.onnx.repo import float_layers, require_memory, write_repo
-from hfquant.tasks import Batch
+from hfquant.tasks import Batch, task_for
 from hfquant.workbench.lineage import convert_command
 from hfquant.workbench.source_model import SourceModel
 
@@ -42,7 +45,7 @@ class OnnxRepo(Target[Recipe]):
         source = self.source
         if self.plan(source.outline()).needs_data:
             source.require_calibration(self.recipe.name)
-        require_memory(source, source.outline())
+        require_memory(source)
         return 2 * self.planned().weight_bytes  # the graph has two names
 
     @property
@@ -55,13 +58,11 @@ class OnnxRepo(Target[Recipe]):
         source, weights = self.source, self.source.outline()
         plan = self.plan(weights)
         self._describe(report, plan, weights)
-        for job, kind in plan.int8:
-            count, label = prod(job.weight.geometry.shape), "int8" if kind == "dynamic" else "int8-static"
-            size = count + 4 * job.weight.geometry.rows
-            report.layers.append(Layer(name=job.weight.name, format=label, weights=count, bytes=size))
-        for job in plan.int4:
-            count, label = prod(job.weight.geometry.shape), job.encoding.format.label
-            report.layers.append(Layer(name=job.weight.name, format=label, weights=count, bytes=job.encoding.nbytes))
+        for jobs, label in ((plan.dynamic, "int8"), (plan.static, "int8-static"), (plan.int4, None)):
+            for job in jobs:
+                count, encoding = prod(job.weight.geometry.shape), job.encoding
+                format, size = (label, count + 4 * encoding.rows) if label else (encoding.format.label, encoding.nbytes)
+                report.layers.append(Layer(name=job.weight.name, format=format, weights=count, bytes=size))
         used = [names[0] for names in weights.groups if not is_unused(names[0], source.task)]
         in_float32 = 4 * sum(prod(weights.tensors[name].shape) for name in used) + source.module_bytes
         saved = sum(4 * layer.weights - layer.bytes for layer in report.layers)
@@ -72,7 +73,8 @@ class OnnxRepo(Target[Recipe]):
         source, weights = self.source, self.weights
         plan = self.plan(weights)
         weights.require_finite(weights.tensors)
-        choices: dict[str, Choice] = {job.weight.name: kind for job, kind in plan.int8}
+        choices: dict[str, Choice] = {job.weight.name: "dynamic" for job in plan.dynamic}
+        choices |= {job.weight.name: "static" for job in plan.static}
         choices |= self._encode_int4(plan)
         batches, report.calibration = self._calibration(plan)
         self._describe(report, plan, source.float_weights)
@@ -84,7 +86,7 @@ class OnnxRepo(Target[Recipe]):
         source, tokens = self.source, self.recipe.calibration_tokens
         if plan.calibrates_products and (found := graph_calibration(source, source.calibration_samples, tokens)):
             return found
-        batches = source.calibration(plan.calibration_tokens).batches if plan.has_static else []
+        batches = source.calibration(plan.calibration_tokens).batches if plan.static else []
         return batches, source.calibrated_on if plan.needs_data else None
 
     def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
@@ -93,7 +95,7 @@ class OnnxRepo(Target[Recipe]):
         return {job.weight.name: job.matrix(parts) for job, parts in tracked}
 
     def _describe(self, report: Report, plan: GraphPlan, weights: FloatWeights) -> None:
-        lacks_static = self.recipe.method == "int8-static" and not plan.has_static
+        lacks_static = self.recipe.method == "int8-static" and not plan.static
         report.caveats += [*self.head_caveats, *([ALL_DYNAMIC] if lacks_static else [])]
         report.source_bytes = source_bytes(self.source, weights)
         report.float_layers = float_layers(weights, plan.kept_float)
@@ -103,7 +105,11 @@ class OnnxRepo(Target[Recipe]):
 
     @classmethod
     def check_export(cls, checkpoint: ModelFiles, trust_remote_code: bool) -> None:
-        require_encoder(checkpoint, trust_remote_code)
+        """Refuses a generative model before its weights are downloaded and decoded."""
+        modules = [name for names in module_weights(checkpoint).values() for name in names]
+        checkpoint.fetch([*companion_names(checkpoint, trust_remote_code), *modules])
+        skeleton = build_skeleton(read_config(checkpoint.folder, trust_remote_code), trust_remote_code)
+        require_exportable(skeleton, task_for(skeleton, checkpoint.folder, trust_remote_code))
 
     @classmethod
     def export(cls, checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:

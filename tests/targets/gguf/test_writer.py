@@ -13,7 +13,7 @@ from hfquant.errors import HfquantError, InputError
 from hfquant.targets.gguf.file import decode
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.file.reader import read_gguf
-from hfquant.targets.gguf.file.writer import GgufWriter, file_bytes
+from hfquant.targets.gguf.file.writer import GgufWriter, data_bytes, header_bytes
 
 METADATA = {
     "general.architecture": GGUFValue("llama", GGUFValueType.STRING),
@@ -43,7 +43,7 @@ def test_tensors_may_come_in_any_order(order, tmp_path):
         writer.write(name, tensors[name])
     writer.finish()
 
-    assert path.stat().st_size == file_bytes(METADATA, SLOTS)
+    assert path.stat().st_size == header_bytes(METADATA, SLOTS) + data_bytes(SLOTS)
     reference = gguf.GGUFReader(path)
     assert {t.name: (tuple(t.shape[::-1]), t.tensor_type) for t in reference.tensors} == SLOTS
     for tensor in reference.tensors:
@@ -97,7 +97,7 @@ def test_quantized_tensors_are_decoded(tmp_path):
         writer.write(tensor.name, torch.from_numpy(raw))
     writer.finish()
 
-    for key, stored in decode.decoded_weights(writer.path, layout, source).items():
+    for key, stored in decode.decoded_weights(tmp_path / "file.gguf", layout, source).items():
         kind = Type.Q4_0 if len(stored.shape) == 2 else Type.F32
         expected = gguf.dequantize(gguf.quantize(source.tensors[key].load().numpy(), kind), kind)
         np.testing.assert_array_equal(stored.load(), expected)

@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 from hfquant.source.client import Client
 from hfquant.targets.gguf.file.contents import Contents, setting
 from hfquant.targets.gguf.file.embedder import add_pooling, within_length
-from hfquant.targets.gguf.file.header import Header
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.sampling import add_sampling
 from hfquant.targets.gguf.file.special_tokens import add_special_tokens
 from hfquant.targets.gguf.file.tokenizer import tokenizer_of

@@ -42,7 +42,7 @@ class FileTensor:
         return ((values if self.rows is None else values[self.rows]) + self.offset).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contents:
     architecture: str  # as llama.cpp names it
     metadata: dict[str, GGUFValue]  # all but general.file_type and general.quantization_version

@@ -7,16 +7,15 @@ from transformers import PreTrainedModel
 
 from hfquant.architectures import architecture_of, architectures
 from hfquant.architectures.base import Architecture, LlamaCpp
-from hfquant.errors import InputError
+from hfquant.errors import InputError, some
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.source.client import Client
 from hfquant.targets.gguf.file.client_settings import is_embedder, with_client_settings
 from hfquant.targets.gguf.file.contents import Contents
-from hfquant.targets.gguf.file.header import Header
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.hyperparameters import add_hyperparameters
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
 from hfquant.targets.gguf.file.rope import add_rope
-from hfquant.targets.gguf.file.tensor_names import file_tensors, require_every_weight
+from hfquant.targets.gguf.file.tensor_names import file_tensors, left_out
 from hfquant.targets.gguf.file.tokenizer import add_tokenizer
 
 
@@ -29,7 +28,8 @@ def describe(float_weights: FloatWeights, client: Client, name: str) -> Contents
 
     add_hyperparameters(header, model.config, family)
     tensors = file_tensors(float_weights, family, embeds)
-    require_every_weight(float_weights, tensors, embeds)
+    if lost := left_out(float_weights, tensors, embeds):
+        raise NotInLlamaCppError(f"llama.cpp has no place for {some(lost)}, which {type(model).__name__} uses")
     header.add_size_label(gguf.size_label(sum(prod(tensor.shape) for tensor in tensors), 0, 0, 0))
     tensors += add_rope(header, model.config, runtime)
     add_tokenizer(header, client, name)

@@ -7,8 +7,7 @@ import torch
 from gguf import PoolingType
 
 from hfquant.targets.gguf.file.contents import FileTensor
-from hfquant.targets.gguf.file.header import Header
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 
 if TYPE_CHECKING:
     from hfquant.source.sentence_model import SentenceModel

@@ -2,6 +2,8 @@
 
 from gguf import GGUFValue, GGUFWriter
 
+from hfquant.errors import InputError
+
 
 class Header(GGUFWriter):
     """The gguf package's writer with no file, for its typed `add_` methods."""
@@ -13,3 +15,10 @@ class Header(GGUFWriter):
     @property
     def metadata(self) -> dict[str, GGUFValue]:
         return self.kv_data[0]
+
+
+class NotInLlamaCppError(InputError):
+    """The one wording for a model that llama.cpp would run too differently for a caveat."""
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(f"This model cannot be written as GGUF: {cause}. {cure}".strip())

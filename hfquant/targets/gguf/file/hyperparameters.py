@@ -3,8 +3,7 @@
 from transformers import PreTrainedConfig
 
 from hfquant.architectures.base import Architecture, LlamaCpp
-from hfquant.targets.gguf.file.header import Header
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 
 # Options that llama.cpp has no key for, with the value that it behaves as. They are checked wherever a config has them.
 FIXED_OPTIONS = {

@@ -5,13 +5,11 @@ theirs by the same name.
 """
 
 import re
-from math import prod
-from typing import TYPE_CHECKING
+
+from gguf import Keys
 
 from hfquant.formats.ggml import GGML_FORMATS
-
-if TYPE_CHECKING:
-    from hfquant.targets.gguf.file.contents import Contents, FileTensor
+from hfquant.targets.gguf.file.contents import Contents, FileTensor, setting
 
 MIXES = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "Q3_K_M", "Q2_K")
 FALLBACKS = {"IQ4_XS": "IQ4_NL", "Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -25,7 +23,7 @@ QUANTIZABLE = re.compile(
 )
 
 
-def is_quantizable(tensor: "FileTensor") -> bool:
+def is_quantizable(tensor: FileTensor) -> bool:
     return len(tensor.shape) > 1 and not tensor.float32 and bool(QUANTIZABLE.fullmatch(tensor.name))
 
 
@@ -37,13 +35,7 @@ def fitting_type(wanted: str, columns: int) -> str:
     return "F16"
 
 
-def tensor_bytes(shape: tuple[int, ...], type: str) -> int:
-    if type in GGML_FORMATS:
-        return GGML_FORMATS[type].nbytes(prod(shape[:-1]), shape[-1])
-    return prod(shape) * {"F32": 4, "F16": 2}[type]
-
-
-def types_of(layout: "Contents", mix: str) -> dict[str, str]:
+def types_of(layout: Contents, mix: str) -> dict[str, str]:
     """Each tensor's type, by the tensor's name."""
     names = {tensor.name for tensor in layout.tensors}
     head = "output.weight" if "output.weight" in names else "token_embd.weight"
@@ -80,10 +72,9 @@ def _promotion(mix: str, role: str, layer: int, layers: int, queries_per_key: in
     return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K"}.get(mix) if role == "attn_output" else None
 
 
-def _large_model_promotion(layout: "Contents", mix: str, role: str, layers: int, wanted: str) -> str | None:
+def _large_model_promotion(layout: Contents, mix: str, role: str, layers: int, wanted: str) -> str | None:
     """With eight experts, or at 70B, attention is so small a part of the file that it gets wider types still."""
-    experts = layout.metadata.get(f"{layout.architecture}.expert_count")
-    if experts and experts.value == 8 and mix != "F16":
+    if setting(layout.metadata, Keys.LLM.EXPERT_COUNT) == 8 and mix != "F16":
         if role in (*VALUES, "attn_k"):
             return "Q8_0"
         if role == "attn_output" and mix in ("Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS"):
@@ -92,7 +83,7 @@ def _large_model_promotion(layout: "Contents", mix: str, role: str, layers: int,
     return "Q5_K" if is_70b and role in VALUES and wanted in ("Q3_K", "Q4_K") else None
 
 
-def _queries_per_key(layout: "Contents") -> int:
-    keys = (f"{layout.architecture}.attention.{name}" for name in ("head_count", "head_count_kv"))
-    queries, shared = (layout.metadata[key].value if key in layout.metadata else None for key in keys)
+def _queries_per_key(layout: Contents) -> int:
+    keys = Keys.Attention.HEAD_COUNT, Keys.Attention.HEAD_COUNT_KV
+    queries, shared = (setting(layout.metadata, key) for key in keys)
     return queries // shared if isinstance(queries, int) and isinstance(shared, int) and shared else 1

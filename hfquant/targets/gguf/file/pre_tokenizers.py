@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import NotInLlamaCppError
 
 Step = dict[str, Any]
 

@@ -30,9 +30,9 @@ def aligned(size: int, alignment: int = gguf.GGUF_DEFAULT_ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
 
 
-def tensor_bytes(shape: tuple[int, ...], kind: GGMLQuantizationType) -> int:
+def tensor_bytes(shape: tuple[int, ...], kind: GGMLQuantizationType | str) -> int:
     """The size of a tensor's data. Raises ValueError if the rows do not divide into the type's blocks."""
-    return prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    return prod(gguf.quant_shape_to_byte_shape(shape, GGMLQuantizationType[kind] if isinstance(kind, str) else kind))
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hfquant.architectures.base import LlamaCpp
 from hfquant.targets.gguf.file.contents import FileTensor
-from hfquant.targets.gguf.file.header import Header
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.hyperparameters import head_dim
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
 
 FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 

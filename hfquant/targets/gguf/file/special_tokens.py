@@ -7,8 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hfquant.errors import InputError
 from hfquant.source.client import Client
-from hfquant.targets.gguf.file.header import Header
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.tokenizer import tokenizer_of
 from hfquant.targets.gguf.file.vocabulary import SPACE, WORDPIECE
 

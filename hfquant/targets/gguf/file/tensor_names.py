@@ -1,4 +1,4 @@
-"""Gives each of a model's weights its name and its order of rows in the file, and refuses to leave one out."""
+"""Gives each of a model's weights its name and its order of rows in the file, and finds any that is left out."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,11 +8,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hfquant.architectures.base import Architecture, LlamaCpp, Role
-from hfquant.errors import some
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.targets.gguf.file.contents import FileTensor
+from hfquant.targets.gguf.file.header import NotInLlamaCppError
 from hfquant.targets.gguf.file.hyperparameters import first_position, head_dim
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
 
 FLOAT32_TABLES = ("position_embd.weight", "token_types.weight")
 NAMES: dict[Role, str] = {  # llama.cpp's name for each role
@@ -111,9 +110,3 @@ def left_out(float_weights: FloatWeights, tensors: Iterable[FileTensor], is_embe
         if id(parameter) in inside and not (is_embedder and "pooler" in name.split("."))
     }
     return [names[0] for names in float_weights.groups if names[0] not in written and used.intersection(names)]
-
-
-def require_every_weight(float_weights: FloatWeights, tensors: list[FileTensor], is_embedder: bool) -> None:
-    if lost := left_out(float_weights, tensors, is_embedder):
-        kind = type(float_weights.model).__name__
-        raise NotInLlamaCppError(f"llama.cpp has no place for {some(lost)}, which {kind} uses")

@@ -7,8 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hfquant.errors import InputError, some
 from hfquant.source.client import Client
-from hfquant.targets.gguf.file.header import Header
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.vocabulary import WORDPIECE, add_vocabulary
 
 PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)

@@ -11,9 +11,8 @@ from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from hfquant.errors import some
-from hfquant.targets.gguf.file.header import Header
+from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.pre_tokenizers import Step, merge_pairs, pre_tokenizer_name, steps
-from hfquant.targets.gguf.file.refusal import NotInLlamaCppError
 
 SPACE = "▁"  # SentencePiece's mark for a space
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")

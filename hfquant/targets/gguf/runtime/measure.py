@@ -17,7 +17,6 @@ from hfquant.common.progress import log
 from hfquant.data import built_in_text
 from hfquant.errors import HfquantError, InputError, some
 from hfquant.hub.model_files import ModelFiles
-from hfquant.loader.skeleton import build_skeleton
 from hfquant.recipes.figures import SPEEDS, metric_figures
 from hfquant.report.chance import unfit_metrics
 from hfquant.report.intervals import paired_intervals, paired_metrics
@@ -38,7 +37,6 @@ from hfquant.targets.gguf.runtime.usage import gguf_usage
 from hfquant.targets.gguf.write import write_file
 from hfquant.tasks.language.causal import CausalLanguage
 from hfquant.tasks.retrieval.embedding import Embedding
-from hfquant.workbench.memory import fits_in_memory
 from hfquant.workbench.source_model import SourceModel
 
 DECODED = (
@@ -194,16 +192,14 @@ class LlamaCpp(Runtime):
         """The source's model with the file's weights. If they do not fit in memory, each is decoded at every use."""
         source = self.source
         tensors = decoded_weights(path, self.layout, source.float_weights)
-        if fits_in_memory(source.float_weights, 8):  # in float32, and the source beside it
+        if source.fits_in_memory(8):  # in float32, and the source beside it
             tensors = {name: Stored.of(tensor.load()) for name, tensor in tensors.items()}
-        model = build_skeleton(source.config, source.trust_remote_code)
-        replace(source.float_weights, tensors=tensors).fill(model, torch.device("cpu"))
-        return model
+        return source.runnable(torch.device("cpu"), replace(source.float_weights, tensors=tensors))
 
     def cannot_time(self) -> str | None:
         if not llama_cpp.is_installed(llama_cpp.BENCH):
             return f"{llama_cpp.BENCH} was not installed"
-        if not fits_in_memory(self.source.outline(), 2):
+        if not self.source.fits_in_memory(2):
             return f"the {BASELINE} file that it is compared with does not fit in this machine's memory"
         return None
 

@@ -11,10 +11,9 @@ It is coarser than a token's own step, though. GPTQ on the weights wins that bac
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import cast
 
 import torch
@@ -23,6 +22,7 @@ from torch import Tensor, nn
 from hfquant.common.progress import log
 from hfquant.errors import InputError
 from hfquant.methods.calibration.hessian import HEAVIEST_TOKEN, HessianSum, LayerInput, token_weights
+from hfquant.methods.calibration.runner import each_input
 from hfquant.targets.onnx.graph.fragile import NoisyEncoder, Reference
 from hfquant.targets.onnx.graph.products import Observed, rotate
 from hfquant.tasks import Batch, Task
@@ -49,16 +49,13 @@ def observe_inputs(model: nn.Module, task: Task, names: set[str], calibration: l
     peaks: dict[str, list[Tensor]] = defaultdict(list)
     sums: dict[str, HessianSum] = defaultdict(HessianSum)
     states: list[Tensor] = []
-
-    def record(name: str, given: LayerInput) -> None:
-        x = rotate(given.x * gains.get(name, 1.0))
-        peaks[name].append(x.abs().amax(-1).flatten())
-        if x.shape[-1] <= MOST_COLUMNS:
-            sums[name].add(replace(given, x=x))
-
     log.info("Calibrating the graph")
     with encoder.register_forward_hook(lambda _, inputs, outputs: states.append(outputs[0])):
-        _run(model, layers, calibration, record)
+        for name, given in _inputs(model, layers, calibration):
+            x = rotate(given.x * gains.get(name, 1.0))
+            peaks[name].append(x.abs().amax(-1).flatten())
+            if x.shape[-1] <= MOST_COLUMNS:
+                sums[name].add(replace(given, x=x))
     hessians = {}
     for name in list(sums):
         with suppress(InputError):  # inputs that are not finite: the weight is then rounded to nearest
@@ -75,20 +72,9 @@ def observe_inputs(model: nn.Module, task: Task, names: set[str], calibration: l
     return Observed(gains, ranges, hessians, fragile)
 
 
-def _run(
-    model: nn.Module, layers: dict[str, nn.Linear], batches: list[Batch], record: Callable[[str, LayerInput], None]
-) -> None:
-    """Runs the batches, and calls `record` with each input of each layer."""
-
-    def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        for x in inputs:
-            record(name, LayerInput(layer, x, batch))
-
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(hook, name)))
-        for batch in batches:
-            batch.run(model)
+def _inputs(model: nn.Module, layers: dict[str, nn.Linear], batches: list[Batch]) -> Iterator[tuple[str, LayerInput]]:
+    names: dict[nn.Module, str] = {layer: name for name, layer in layers.items()}
+    return ((names[given.module], given) for given in each_input(names, lambda batch: batch.run(model), batches))
 
 
 def _gains(model: nn.Module, layers: dict[str, nn.Linear], batches: list[Batch]) -> dict[str, Tensor]:
@@ -99,12 +85,9 @@ def _gains(model: nn.Module, layers: dict[str, nn.Linear], batches: list[Batch])
     that is small on these batches may not be on others.
     """
     squares: dict[str, Tensor] = {}
-
-    def record(name: str, given: LayerInput) -> None:
+    for name, given in _inputs(model, layers, batches):
         rows = given.rows()
         squares[name] = squares.get(name, 0) + (rows.square() * token_weights(rows, HEAVIEST_TOKEN)).sum(0)
-
-    _run(model, layers, batches, record)
     gains = {}
     for name, square in squares.items():
         gain = (square.sqrt().mean() / square.sqrt()).clamp(max=1).sqrt()

@@ -20,10 +20,10 @@ from torch import Tensor
 from hfquant.formats import Matrix
 from hfquant.formats.base import split_columns
 from hfquant.formats.rotated import CPU_HADAMARD
-from hfquant.formats.static import PAIR_LIMIT, StaticInt8
+from hfquant.formats.static import StaticInt8
 from hfquant.formats.uniform_int4 import UniformInt4
 from hfquant.methods.gptq import Gptq
-from hfquant.methods.static import round_pairs_with_gptq
+from hfquant.methods.static import pair_scales, round_pairs_with_gptq
 from hfquant.targets.onnx.graph import int10
 from hfquant.targets.onnx.graph.attention import ORT_DOMAIN
 from hfquant.targets.onnx.graph.edit import Editor, Product, added_bias, is_normalised
@@ -86,9 +86,8 @@ class Products:
         """Rewrites the products by a float matrix of [rows, columns]. Returns its rounded values, and their bytes."""
         editor, gain = self.editor, self._gain(name)
         rotated = rotate(matrix / gain)
-        # Without VNNI, a CPU adds neighbouring products in a saturating int16. Rounding can add 1 to a pair's sum.
-        scale = torch.maximum(rotated.abs().amax(1) / 127, StaticInt8().pair_sums(rotated) / (PAIR_LIMIT - 1))
-        scale = scale.clamp(min=1e-30)
+        # Without VNNI, a CPU adds neighbouring products in a saturating int16.
+        scale = pair_scales(rotated, StaticInt8()).clamp(min=1e-30)
         if (hessian := self.observed.hessians.get(name)) is None:
             codes = (rotated / scale[:, None]).round()
         else:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hfquant.formats.static import PAIR_LIMIT, StaticInt8
+from hfquant.formats.static import StaticInt8
 from hfquant.methods.gptq import Gptq
-from hfquant.methods.static import round_pairs_with_gptq
+from hfquant.methods.static import pair_scales, round_pairs_with_gptq
 from hfquant.targets.onnx.graph.qdq_grids import Grid
 from hfquant.targets.onnx.graph.qdq_plan import Product
 
@@ -35,9 +35,8 @@ def round_product(product: Product, source: Grid, target: Grid | None, hessian: 
     factors = source.factors.view(product.groups, -1).repeat_interleave(len(weight) // product.groups, 0)
     factors = factors.repeat(1, weight[0].numel() // weight.shape[-1])  # [outputs, taps * channels in a group]
     rows = weight.flatten(1) * factors
-    # Rounding can add 1 to the sum of a pair. A nearly dead row's scale must still be large enough to hold its bias.
-    bounds = rows.abs().amax(1) / 127, StaticInt8().pair_sums(rows) / (PAIR_LIMIT - 1)
-    scale = torch.stack([*bounds, bias.abs() / (source.step * BIAS_LIMIT)]).amax(0).clamp(min=SMALLEST_SCALE)
+    for_bias = bias.abs() / (source.step * BIAS_LIMIT)  # a nearly dead row's scale must still hold its bias
+    scale = pair_scales(rows, StaticInt8()).maximum(for_bias).clamp(min=SMALLEST_SCALE)
     rows /= scale[:, None]
     if hessian is None:
         codes = rows.round()

@@ -56,7 +56,7 @@ class Exported(nn.Module):
         super().__init__()
         self.model, self.task, self.inputs = model, task, inputs
 
-    def named_outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
+    def forward(self, *tensors: Tensor) -> dict[str, Tensor]:
         arguments, task = dict(zip(self.inputs, tensors, strict=True)), self.task
         options = {"use_cache": False} if getattr(task.config, "use_cache", False) else {}
         if not isinstance(task, Embedding):
@@ -70,9 +70,6 @@ class Exported(nn.Module):
             mask = arguments.get("attention_mask", torch.ones_like(result[0][:, :, 0]))
             outputs["sentence_embedding"] = task.head(result[0], mask.bool())
         return outputs
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.named_outputs(*tensors).values())
 
 
 def example_batch(task: Task) -> Batch:
@@ -94,7 +91,7 @@ def trace(model: nn.Module, task: Task) -> ir.Model:
                 exported,
                 tensors,
                 input_names=list(example),
-                output_names=list(exported.named_outputs(*tensors)),
+                output_names=list(exported(*tensors)),
                 dynamic_shapes=(tuple(free for _ in tensors),),
                 custom_translation_table={torch.ops.aten.scaled_dot_product_attention.default: translate_attention},
                 opset_version=OPSET,
