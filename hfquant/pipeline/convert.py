@@ -20,12 +20,13 @@ from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.identity import planned_report, with_base
 from hfquant.pipeline.output_folder import result_folder
 from hfquant.recipes.schema import BaseRecipe, Recipe
-from hfquant.report.inherit import UNREAD, source_metadata
+from hfquant.report.inherit import UNREAD, install_line, source_metadata
 from hfquant.report.results import Report
 from hfquant.targets.recipes import load_for_target
 from hfquant.workbench.source_model import DataOptions, SourceModel, open_source
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes of disk to allow for the tokenizer, the card and the plots
+UNDIGESTED = "given"  # stands for the digest of data or of a file, which only `sync` computes
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Conversion:
     overwrite: bool = False
     trust_remote_code: bool = False
     install: str | None = None
-    inputs: dict[str, str] = field(default_factory=dict)  # copied into the report
+    inputs: dict[str, str] = field(default_factory=dict)  # for the report, in place of `settings`
 
     def locate(self, source: str | PathLike[str] | None, revision: str | None) -> ModelFiles:
         """Finds the source's files. The recipe's `revision:` applies only to the recipe's own `source:`."""
@@ -163,6 +164,21 @@ class Conversion:
             raise InputError("Name the model to convert, on the command line or as `source:` in the recipe.")
         is_own_source = not source or str(source) == self.recipe.source
         return locate(source or str(self.recipe.source), revision or (self.recipe.revision if is_own_source else None))
+
+    def settings(self, files: ModelFiles) -> dict[str, str]:
+        """What the result depends on besides its source and recipe, by the keys of a fleet file."""
+        data = self.data
+        given = {"calibration": data.calibration, "eval_data": data.evaluation, **self.recipe.input_files}
+        settings = {
+            "base_model": base_of(files).provenance.commit if is_adapter(files) else None,
+            "column": data.column,
+            "label_column": data.label_column,
+            "encoding": data.encoding,
+            "trust_remote_code": "true" if self.trust_remote_code else None,
+            "install_line": install_line(self.install) if self.install else None,
+            **{key: UNDIGESTED for key, value in given.items() if value is not None},
+        }
+        return {key: value for key, value in settings.items() if value}
 
     def output_folder(self, files: ModelFiles, output: str | PathLike[str] | None) -> Path:
         name, to = self.recipe.name, self.recipe.to
@@ -176,14 +192,17 @@ class Conversion:
         if self.only_trains:
             self._share_training(files)
             return None
-        planned = planned_report(files, self.recipe, self.inputs)
+        inputs = self.inputs or self.settings(files) | {
+            "made_by": "convert"
+        }  # no inputs at all would mean unknown ones
+        planned = planned_report(files, self.recipe, inputs)
         if destination:
             destination.check(planned.source).check_weights(planned)
             destination.check_metadata(source_metadata(*(card for own in with_base(files) for card in cards_of(own))))
         place = self.output_folder(files, output)
         with result_folder(place, self.overwrite, files.folder, planned) as folder:
             source = open_source(files, folder.parent, self.data, self.trust_remote_code)
-            build = Build(source, self.recipe, self.benchmark, self.install, self.inputs)
+            build = Build(source, self.recipe, self.benchmark, self.install, inputs)
             require_space(folder, build.check() + FILES_BESIDE_WEIGHTS, "the result")
             report = build.run(folder)
             report.source_digest = planned.source_digest

@@ -18,7 +18,6 @@ from hfquant.hub.adapters import base_of, is_adapter
 from hfquant.hub.model_files import ModelFiles
 from hfquant.hub.network import retrying, status_of
 from hfquant.pipeline.convert import Conversion
-from hfquant.report.inherit import install_line
 from hfquant.report.results import digests
 from hfquant.workbench.source_model import SourceModel
 
@@ -33,17 +32,10 @@ class InputDigests:
         self._downloads: dict[str, Path] = {}  # by URL
 
     def of(self, conversion: Conversion, files: ModelFiles) -> dict[str, str]:
-        """Returns each given setting, or its data's digest, by its key in a fleet file. No value is a path or a URL."""
+        """Returns the conversion's settings, with the digests of its data and files. No value is a path or a URL."""
         data, base = conversion.data, base_of(files) if is_adapter(files) else None
-        inputs = {
-            "base_model": base.provenance.commit if base else None,
-            "column": data.column,
-            "label_column": data.label_column,
-            "encoding": data.encoding,
-            "trust_remote_code": "true" if conversion.trust_remote_code else None,
-            "install_line": install_line(conversion.install) if conversion.install else None,
-            **{key: _file_digest(key, name) for key, name in conversion.recipe.input_files.items()},
-        }
+        inputs = conversion.settings(files)
+        inputs |= {key: _file_digest(key, name) for key, name in conversion.recipe.input_files.items()}
         reads_media = any(name in model.listing for model in (files, base) if model for name in MEDIA_PROCESSORS)
         for key, given in (("calibration", data.calibration), ("eval_data", data.evaluation)):
             if given is None:
@@ -54,7 +46,7 @@ class InputDigests:
                 self._known[name] = _data_digest(str(self._downloads.get(name, name)))
             media = _listed_media(name, conversion, base or files) if reads_media else []
             inputs[key] = _combined([self._known[name], *media])
-        return {key: value for key, value in inputs.items() if value}
+        return inputs
 
     def with_downloads(self, conversion: Conversion) -> Conversion:
         """The conversion, set to read the copy of each URL that `of` hashed, so that its digests are of its data."""

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from hfquant.checkpoint.manifest import FORMAT_VERSION, Provenance
 from hfquant.hub.publish import Destination
+from hfquant.pipeline.convert import UNDIGESTED
 from hfquant.recipes.requirements import Requirement
 from hfquant.recipes.schema import BaseRecipe
 from hfquant.report.results import REPORT_FILE, Report
@@ -68,10 +69,12 @@ def _difference(
         return "the format changed"
     if _requirements_differ(report, recipe):
         return "the requirements changed"
-    if not report.inputs:  # only `sync` records them
+    if not report.inputs:
         return "its data and settings were not recorded"
-    changed = (name for key, name in INPUT_NAMES.items() if report.inputs.get(key) != inputs.get(key))
-    return next((f"{name} changed" for name in changed), None)
+    for key, name in INPUT_NAMES.items():
+        if (recorded := report.inputs.get(key)) != inputs.get(key):
+            return f"{name} was not recorded" if recorded == UNDIGESTED and key in inputs else f"{name} changed"
+    return None
 
 
 def _with_defaults(recorded: Any) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import tiny
 from huggingface_hub import HfApi, get_session
 
 from hfquant.data.tables import MAX_BYTES
@@ -192,8 +193,24 @@ def test_missing_or_oversized_data_fails_the_plan(fleet, run, tmp_path):
     assert "over the limit" in run("sync", fleet, "--plan", code=2).err
 
 
-def test_a_result_that_sync_did_not_make_is_converted_once(fleet, run):
+def test_what_convert_pushed_is_current_until_a_setting_changes(fleet, run):
     run("convert", "them/a", "--push", "me/a", "--no-benchmark")
+    assert reason(run, fleet) is None
+    assert reason(run, fleet, encoding="cp1251") == "the encoding changed"
+
+
+def test_a_result_whose_data_has_no_digest_is_converted_once(fleet, run, tmp_path):
+    (tmp_path / "texts.txt").write_text("The ferry leaves at noon.\nIt rains.\n")
+    run("convert", "them/a", "--push", "me/a", "--no-benchmark", "--eval-data", "texts.txt")
+    assert reason(run, fleet) == "the evaluation data changed"
+    assert reason(run, fleet, eval_data="texts.txt") == "the evaluation data was not recorded"
+    assert statuses(run, fleet) == ["pushed"] and reason(run, fleet, eval_data="texts.txt") is None
+
+
+def test_a_report_without_inputs_is_converted_once(fleet, run, tmp_path):
+    run("convert", "them/a", "-o", "old", "--no-benchmark")
+    tiny.edit_json(tmp_path / "old/hfquant_report.json", lambda report: report.pop("inputs"))
+    run("push", "old", "me/a")
     assert reason(run, fleet) == "its data and settings were not recorded"
     assert statuses(run, fleet) == ["pushed"] and reason(run, fleet) is None
 

@@ -19,6 +19,7 @@ from hfquant.data import built_in_text
 from hfquant.data.built_in import KINDS
 from hfquant.errors import HfquantError, InputError
 from hfquant.report.results import Report
+from hfquant.source.client import Client
 from hfquant.targets.gguf import target as build
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.runtime import llama_cpp
@@ -323,7 +324,7 @@ def test_benchmark_adds_llama_cpps_figures_to_a_card(model, run):
 @needs_llama_cpp
 def test_a_base_file_with_the_wrong_tokenizer_is_noticed(model, run, tmp_path):
     weights = gguf_models.float_weights(model("llama"))
-    layout = describe(weights, model("llama"), "llama")
+    layout = describe(weights, Client(model("llama")), "llama")
     layout.metadata["tokenizer.ggml.pre"] = gguf.GGUFValue("deepseek-coder", gguf.GGUFValueType.STRING)
     base = gguf_models.write_float(tmp_path / "base.gguf", layout, weights)
     done = run(

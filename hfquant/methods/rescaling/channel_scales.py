@@ -45,7 +45,7 @@ def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
     """The activations that go only into matrices, with nothing in between that a scale would not pass through."""
 
     def plain(producers: list[nn.Module], readers: list[nn.Module]) -> Iterator[Channels]:
-        if producers:
+        if producers and readers:
             yield Channels(producers[0], readers, torch.arange(edits.shape(readers[0])[1]))
 
     model: PreTrainedModel = edits.floats.model

@@ -120,7 +120,7 @@ def _is_in_odd_siglip_mlp(skeleton: PreTrainedModel, layer: str) -> bool:
 
 def fused_groups(skeleton: PreTrainedModel) -> list[list[str]]:
     """The sets of layers that must share a scheme: fused projections, and all the routed experts of a block."""
-    if family := architecture_of(skeleton):
+    if (family := architecture_of(skeleton)) and "experts" not in family.block:
         names = {module: name for name, module in skeleton.named_modules()}
         blocks = skeleton.base_model.get_submodule(family.blocks)
         return [[names[layer] for layer in family.modules(block, *roles)] for block in blocks for roles in SAME_INPUT]

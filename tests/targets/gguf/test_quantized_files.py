@@ -132,7 +132,7 @@ def mixture(tmp_path_factory):
     """The encoder of a Mixtral with eight experts, and its base file."""
     folder, sizes = tmp_path_factory.mktemp("mixture"), WIDE | {"intermediate_size": 32}
     gguf_models.save(dense := folder / "dense", "llama", **sizes)
-    layout = describe(gguf_models.float_weights(dense), dense, "tiny")
+    layout = describe(gguf_models.float_weights(dense), Client(dense), "tiny")
     gguf_models.save(folder, "llama", kind="MixtralForCausalLM", num_local_experts=8, **sizes)
     source, mlp = open_source(locate(folder), folder, DataOptions(), False), "model.layers.0.mlp"
     gate, up = torch.arange(8 * 64).view(8, 2, 32).transpose(0, 1).flatten(1)

@@ -10,6 +10,7 @@ from gguf import GGUFValue, GGUFValueType
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.errors import HfquantError, InputError
+from hfquant.source.client import Client
 from hfquant.targets.gguf.file import decode
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.file.reader import read_gguf
@@ -72,7 +73,7 @@ def test_decoding_undoes_every_move(family, tmp_path, monkeypatch):
     gguf_models.save(tmp_path, family, attention_bias=family == "llama")
     source, changed = gguf_models.float_weights(tmp_path), gguf_models.float_weights(tmp_path)
     changed.tensors = {key: Stored.of(2 * stored.load()) for key, stored in source.tensors.items()}
-    layout = describe(source, tmp_path, "tiny")
+    layout = describe(source, Client(tmp_path), "tiny")
     decoded = decode.decoded_weights(gguf_models.write_float(tmp_path / "file.gguf", layout, changed), layout, source)
 
     assert decoded.keys() == source.tensors.keys()
@@ -89,7 +90,7 @@ def test_decoding_undoes_every_move(family, tmp_path, monkeypatch):
 def test_quantized_tensors_are_decoded(tmp_path):
     gguf_models.save(tmp_path, "llama")
     source = gguf_models.float_weights(tmp_path)
-    layout = describe(source, tmp_path, "tiny")
+    layout = describe(source, Client(tmp_path), "tiny")
     slots = {tensor.name: (tensor.shape, Type.F32 if tensor.float32 else Type.Q4_0) for tensor in layout.tensors}
     writer = GgufWriter(tmp_path / "file.gguf", layout.metadata, slots)
     for tensor in layout.tensors:
@@ -108,4 +109,4 @@ def test_decoding_another_model_s_file_is_an_error(tmp_path):
     source = gguf_models.float_weights(tmp_path)
     GgufWriter(tmp_path / "other.gguf", METADATA, SLOTS)
     with pytest.raises(InputError, match="does not hold token_embd"):
-        decode.decoded_weights(tmp_path / "other.gguf", describe(source, tmp_path, "tiny"), source)
+        decode.decoded_weights(tmp_path / "other.gguf", describe(source, Client(tmp_path), "tiny"), source)
