@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,7 @@ class Reader:
                 return _lines(file)
             if suffix in (".csv", ".tsv"):
                 named = [*column_names(self.column, []), *filter(None, [self.label_column])]
-                table = read_delimited(file, "\t" if suffix == ".tsv" else ",", named)
+                table = read_delimited(file, named)
             else:
                 table = read_json(file)
         return self._table(table, path.name, path.parent)
@@ -148,10 +148,13 @@ class Reader:
             table = tables.Table.of_records(rows, tables.rest_unread(is_cut), getattr(data, "features", None))
             return self._table(table, name, Path())
         unused: set[str] = set()
-        found = [iterables.samples(item, self.modality, unused) for item in items]
+        found = [self._item(item, unused) for item in items]
         empty = [f"{counted(found.count([]), 'empty item')} skipped"] if [] in found else []
         notes = (*empty, *tables.rest_unread(is_cut))
         return Samples(name, [sample for each in found for sample in each], notes=notes, unused=tuple(sorted(unused)))
+
+    def _item(self, item: Any, unused: set[str]) -> list[Sample]:
+        return iterables.samples(item, self.modality, unused)
 
 
 def _without_broken_text(samples: Samples) -> Samples:
@@ -163,9 +166,9 @@ def _without_broken_text(samples: Samples) -> Samples:
     def is_broken(text: Any) -> bool:
         return isinstance(text, str) and not text.isascii() and bool(SURROGATE.search(text))
 
-    kept = [sample for sample in samples.items if not (is_broken(sample.value) or is_broken(sample.second))]
-    note = f"{counted(len(samples) - len(kept), 'text')} with half of a surrogate pair skipped"
-    return samples if len(kept) == len(samples) else replace(samples, items=kept, notes=(*samples.notes, note))
+    kept = samples.where(lambda sample: not (is_broken(sample.value) or is_broken(sample.second)))
+    broken = len(samples) - len(kept)
+    return kept.noting(f"{counted(broken, 'text')} with half of a surrogate pair skipped") if broken else samples
 
 
 def _lines(file: TextFile) -> Samples:

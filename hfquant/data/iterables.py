@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hfquant.data.chats.messages import is_chat
-from hfquant.data.columns import as_text, is_blank
+from hfquant.data.columns import as_text, is_blank, plain_name
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.tables import MAX_ROWS, holds_anything
 from hfquant.data.tokens import holds_ids, token_samples
@@ -136,10 +136,17 @@ def _collated(items: list[Any], is_text: bool) -> list[Any]:
 
 
 def _unbatched(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Splits a DataLoader's batch, which holds a list under each key, into rows. Any other record is one row."""
+    """Splits a DataLoader's batch, which holds a list under each key, into rows. Any other record is one row.
+
+    A sentence's words with their tags look like a batch too, and are told by their name.
+    """
     columns = [value.tolist() if hasattr(value, "tolist") else value for value in record.values()]
     is_batch = all(isinstance(column, list) and column and not isinstance(column[0], dict) for column in columns)
-    if is_batch and len(set(map(len, columns))) == 1:
+    is_sentence = is_batch and any(
+        plain_name(str(key)) in ("tokens", "words") and isinstance(column[0], str)
+        for key, column in zip(record, columns, strict=True)
+    )
+    if is_batch and not is_sentence and len(set(map(len, columns))) == 1:
         return [dict(zip(record, row, strict=True)) for row in zip(*columns, strict=True)]
     return [{key: _plain(value) for key, value in record.items()}]
 

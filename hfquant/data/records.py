@@ -10,7 +10,7 @@ from hfquant.data.chats.conversations import Conversation, find_layout
 from hfquant.data.columns import LABEL_NAMES, TRANSCRIPT_NAMES, Columns, as_text, is_blank
 from hfquant.data.files.folders import file_finder
 from hfquant.data.samples import Sample, Samples, counted, plain_text
-from hfquant.data.tables import Table, empty_rows, rest_unread
+from hfquant.data.tables import Table, rest_unread
 from hfquant.data.tokens import token_samples
 
 MAX_SEQUENCES = 1024  # the most rows of token ids that are read, since each is a batch of its own
@@ -106,13 +106,11 @@ def collect(
 
     `kind` names the inputs, such as "pairs". `inputs`, `label` and `others` are the columns that were used.
     """
-    kept = [sample for sample in samples if sample is not None]
-    origin = f"{kind} from {', '.join(repr(table.columns[i]) for i in inputs)}"
-    origin += "" if label is None else f"; labels from {table.columns[label]!r}"
-    notes = (*table.notes, *empty_rows(samples))
-    if label is not None and (unlabelled := sum(not sample.has_label for sample in kept)):
-        origin += f", of which {unlabelled:,} blank"
-    return Samples(name, kept, columns=origin, notes=notes, unused=table.unused([*inputs, label, *others]))
+    origin = f"{kind} from {table.titles(*inputs)}"
+    if label is not None:
+        blank = sum(not sample.has_label for sample in samples if sample)
+        origin += f"; labels from {table.titles(label)}" + (f", of which {blank:,} blank" if blank else "")
+    return table.samples(name, samples, origin, [*inputs, label, *others])
 
 
 def label_in(row: list[Any], position: int | None) -> Any:

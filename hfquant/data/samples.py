@@ -3,7 +3,7 @@
 import hashlib
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +71,12 @@ class Samples:
     def __len__(self) -> int:
         return len(self.items)
 
+    def noting(self, *notes: str) -> "Samples":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def where(self, is_kept: Callable[[Sample], object]) -> "Samples":
+        return replace(self, items=list(filter(is_kept, self.items)))
+
     def at_most(self, count: int) -> "Samples":
         """Returns a seeded random subset, in order. The first `count` would be biased in a file sorted by class."""
         if len(self) <= count:
@@ -89,8 +95,7 @@ class Samples:
         """
         seen = {sample.digest() for sample in other.items}
         seen |= {Sample(sample.second).digest() for sample in other.items if sample.second}
-        unseen = [s for s in self.items if s.digest() not in seen and (s.ids or Sample(s.second).digest() not in seen)]
-        return replace(self, items=unseen)
+        return self.where(lambda s: s.digest() not in seen and (s.ids or Sample(s.second).digest() not in seen))
 
     @property
     def has_text_labels(self) -> bool:
@@ -99,7 +104,7 @@ class Samples:
 
     def labelled(self) -> "Samples":
         """Returns the samples that have a label. A ready-made batch may hold its labels among its tensors."""
-        return replace(self, items=[sample for sample in self.items if sample.has_label])
+        return self.where(lambda sample: sample.has_label)
 
 
 def counted(count: int, noun: str) -> str:

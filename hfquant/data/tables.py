@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from hfquant.common.text_files import TextFile, open_text
 from hfquant.data.columns import is_blank
-from hfquant.data.samples import counted
+from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import InputError, optional_package
 
 MAX_BYTES = 500_000_000  # the largest file that is opened
@@ -27,6 +27,7 @@ class Table:
     rows: list[list[Any]]
     notes: list[str] = field(default_factory=list)  # what was left out, each as a clause
     class_names: Mapping[str, list[str]] = field(default_factory=dict)  # each ClassLabel column's names
+    dropped: tuple[str, ...] = ()  # names of the records' parts that are in no column
 
     @classmethod
     def of_records(cls, records: list[Any], notes: Iterable[str] = (), features: Any = None) -> "Table":
@@ -40,7 +41,15 @@ class Table:
         """Names the columns that hold anything and are not among `used`, for `Samples.unused`."""
         others = sorted(set(range(len(self.columns))) - set(used))
         filled = (i for i in others if any(holds_anything(row[i]) for row in self.rows))
-        return tuple(f"the column {self.columns[i]!r:.60}" for i in filled)
+        return (*self.dropped, *(f"the column {self.columns[i]!r:.60}" for i in filled))
+
+    def samples(self, name: str, found: Sequence[Sample | None], origin: str, used: Iterable[int | None]) -> Samples:
+        """Gathers each row's sample, where None is an empty row. `origin` and `used` say which columns were read."""
+        notes = (*self.notes, *empty_rows(found))
+        return Samples(name, list(filter(None, found)), columns=origin, notes=notes, unused=self.unused(used))
+
+    def titles(self, *positions: int) -> str:
+        return ", ".join(repr(self.columns[i]) for i in positions)
 
 
 def holds_anything(cell: Any) -> bool:

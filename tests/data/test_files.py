@@ -75,6 +75,26 @@ def test_one_column_keeps_its_commas(read):
     assert read("a.csv", "text\nCold, wet\nLong, dull\n") == [("Cold, wet", "None"), ("Long, dull", "None")]
 
 
+@pytest.mark.parametrize("mark", ",;\t|")
+@pytest.mark.parametrize("title", ["", "Review\n", "Exported today\nSource, the shop\n\n"])
+def test_the_header_line_sets_the_delimiter(read, title, mark):
+    rows = [(f"It rains today on ferry {i}", str(i % 2)) for i in range(4)]
+    assert read("a.csv", title + "".join(mark.join(row) + "\n" for row in [("text", "label"), *rows])) == rows
+
+
+@pytest.mark.parametrize("mark", ",;")
+def test_prose_that_may_be_a_table_is_refused_until_it_is_told(read, mark):
+    halves = [("It was cold", "and it rained."), ("We left early", "but came late."), ("Yes", "she said.")]
+    prose = "".join(f"{first}{mark} {second}\n" for first, second in halves)
+    with pytest.raises(hfquant.InputError, match=r"a\.csv may be one column .* header line.* --column"):
+        read("a.csv", prose)
+    assert read("a.csv", f"text\n{prose}") == [(line, "None") for line in prose.splitlines()]
+    assert read("a.csv", prose, column="1") == halves
+    for labels in (["0.5", "1", "2", "3"], ["good", "bad", "good", "bad"]):
+        rows = [(f"Sentence {i} is about the harbour.", label) for i, label in enumerate(labels)]
+        assert read("a.csv", "".join(f"{text}{mark} {label}\n" for text, label in rows)) == rows
+
+
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [

@@ -179,3 +179,9 @@ def test_unused_beir_fields_are_named(tmp_path):
     write(tmp_path / "queries.jsonl", [record | {"metadata": {}} for record in QUERIES])
     samples = read(tmp_path)
     assert judged(samples) == JUDGED and samples.unused == ("the field 'metadata' of corpus.jsonl",)
+
+
+def test_unused_qrels_columns_are_named(tmp_path):
+    header = ("query-id", "corpus-id", "score", "judge")
+    samples = read(beir(tmp_path, [(*row, "Ann") for row in QRELS], header=header))
+    assert judged(samples) == JUDGED and samples.unused == ("the column 'judge' of test.tsv",)

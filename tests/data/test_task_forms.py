@@ -9,9 +9,8 @@ import pytest
 from hfquant.data import Reader
 from hfquant.data.answers.parallel import ParallelSchema, Target, pairs_as_targets
 from hfquant.data.answers.questions import Answers, QuestionSchema
-from hfquant.data.answers.tagged import TagSchema, whole_sentences
+from hfquant.data.answers.tagged import TagSchema
 from hfquant.data.samples import Sample
-from hfquant.data.tables import class_names
 from hfquant.errors import InputError
 
 MODEL_TAGS = ["O", "B-LOC", "I-LOC", "B-PER", "I-PER"]
@@ -41,8 +40,7 @@ def written(folder, name, content):
 
 
 def read_tags(data, **options):
-    schema = TagSchema(MODEL_TAGS, class_names(getattr(data, "features", None)))
-    return Reader("text", schema=schema, **options).read(whole_sentences(data))
+    return Reader("text", schema=TagSchema(MODEL_TAGS), **options).read(data)
 
 
 def tagged(samples):
@@ -197,3 +195,12 @@ def test_tuples_are_targets_and_classes_are_not(tmp_path):
 def test_unused_conll_columns_are_named(tmp_path, form, numbers):
     samples = read_tags(written(tmp_path, "a.conll", word_lines(form)))
     assert tagged(samples) == SENTENCES and samples.unused == tuple(f"the column '{n}'" for n in numbers)
+
+
+def test_what_lies_beside_nested_records_is_named():
+    rows = [record | {"origin": "news", "note": ""} for record in TRANSLATIONS]
+    samples = read_pairs(rows, [("en", "de")])
+    assert paired(samples) == PAIRS and samples.unused == ("the column 'origin'",)
+    articles = [{"title": "Ferries", "paragraphs": [{"context": CONTEXT, "page": 3, "qas": QAS[:1]}]}]
+    samples = Reader("text", schema=QuestionSchema()).read(articles)
+    assert samples.items == ASKED[:1] and samples.unused == ("the field 'title'", "the field 'page'")

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 import hfquant
-from hfquant.data.built_in.pairs import built_in_pairs
+from hfquant.data.built_in import built_in_pairs
 from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
 from hfquant.report.results import Report

@@ -11,7 +11,7 @@ from hfquant.data.columns import SOURCE_NAMES, SUMMARY_NAMES, TARGET_NAMES, Colu
 from hfquant.data.records import with_unused_parts
 from hfquant.data.samples import Sample, Samples, plain_text
 from hfquant.data.schema import Schema
-from hfquant.data.tables import Table, empty_rows
+from hfquant.data.tables import Table
 from hfquant.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -57,9 +57,7 @@ class ParallelSchema(Schema):
             sources = [source]
         elif target is None and not sources and (layout := _prompts_and_answers(columns)):
             conversations = layout.read(table.rows)
-            titles = [repr(table.columns[i]) for i in layout.positions]
-            origin = f"sources from {', '.join(titles[:-1])}; targets from {titles[-1]}"
-            found = _collect(name, list(map(_answered, conversations)), origin, table, layout.positions)
+            found = _collect(table, name, list(map(_answered, conversations)), layout.positions)
             return with_unused_parts(found, conversations)
         elif not columns.has_header and len(table.columns) == 2 and len(sources) < 2:
             sources = sources or [int(target == 0)]
@@ -76,9 +74,7 @@ class ParallelSchema(Schema):
         pair = (languages[sources[0]], languages[target]) if {sources[0], target} <= languages.keys() else None
         kind = Target((), pair, target in columns.named(SUMMARY_NAMES))
         samples = [_sample([as_text(row[i]) for i in sources], row[target], kind) for row in table.rows]
-        titles = [repr(table.columns[i]) for i in sources]
-        origin = f"sources from {', '.join(titles)}; targets from {table.columns[target]!r}"
-        return _collect(name, samples, origin, table, [*sources, target])
+        return _collect(table, name, samples, [*sources, target])
 
     def _direction(
         self, name: str, languages: dict[int, str], chosen: list[int], target: int | None
@@ -114,10 +110,11 @@ def _with_languages_as_columns(table: Table) -> tuple[Table, bool]:
     if table.columns == ["1", "2"] and table.rows[1:] and all(_code(str(cell)) for cell in first):
         return Table(first, table.rows[1:], table.notes), False
     if "translation" in table.columns:
-        cells = [structure(row[table.columns.index("translation")]) for row in table.rows]
+        position = table.columns.index("translation")
+        cells = [structure(row[position]) for row in table.rows]
         opened = Table.of_records([cell if isinstance(cell, Mapping) else {} for cell in cells], table.notes)
         if opened.columns:
-            return opened, True
+            return replace(opened, dropped=table.unused([position])), True
     return table, False
 
 
@@ -166,8 +163,10 @@ def _sample(sources: list[str], cell: Any, kind: Target) -> Sample | None:
     return Sample(sources[0], sources[1] if sources[1:] else None, label) if all(sources) else None
 
 
-def _collect(name: str, samples: list[Sample | None], origin: str, table: Table, used: list[int]) -> Samples:
-    kept, notes = [sample for sample in samples if sample is not None], [*table.notes, *empty_rows(samples)]
-    if any(sample.label and len(sample.label.texts) > 1 for sample in kept):
-        notes.append("a list of targets is read as alternatives, of which the closest counts")
-    return Samples(name, kept, columns=origin, notes=tuple(notes), unused=table.unused(used))
+def _collect(table: Table, name: str, samples: list[Sample | None], used: list[int]) -> Samples:
+    """Gathers the rows' samples. `used` has the sources' columns, and then the target's."""
+    origin = f"sources from {table.titles(*used[:-1])}; targets from {table.titles(used[-1])}"
+    found = table.samples(name, samples, origin, used)
+    if any(sample.label and len(sample.label.texts) > 1 for sample in found.items):
+        return found.noting("a list of targets is read as alternatives, of which the closest counts")
+    return found

@@ -1,14 +1,14 @@
 """Questions about contexts, with their answers: SQuAD's JSON, or its rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hfquant.data.cells import structure
 from hfquant.data.columns import LABEL_NAMES, Columns, as_text, is_blank
 from hfquant.data.samples import Sample, Samples
 from hfquant.data.schema import Schema
-from hfquant.data.tables import Table, empty_rows, first_rows, rest_unread
+from hfquant.data.tables import Table, first_rows, holds_anything, rest_unread
 from hfquant.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,16 +45,20 @@ class QuestionSchema(Schema):
                 samples.append(Sample(question, context, None if texts is None else Answers(tuple(texts))))
             else:
                 samples.append(None)
-        origin = f"questions from {table.columns[inputs[0]]!r}; contexts from {table.columns[inputs[1]]!r}"
-        origin += "" if gold is None else f"; answers from {table.columns[gold]!r}"
-        kept, notes = list(filter(None, samples)), (*table.notes, *empty_rows(samples))
-        return Samples(name, kept, columns=origin, notes=notes, unused=table.unused([*inputs, gold, impossible]))
+        origin = f"questions from {table.titles(inputs[0])}; contexts from {table.titles(inputs[1])}"
+        origin += "" if gold is None else f"; answers from {table.titles(gold)}"
+        return table.samples(name, samples, origin, [*inputs, gold, impossible])
 
 
 def _flattened(table: Table, name: str) -> Table:
     """Returns a table with a row for each question. SQuAD nests questions in `qas`, in `paragraphs`, in articles."""
 
+    beside: dict[str, None] = {}  # the other fields of articles and paragraphs, such as `title`
+
     def members(record: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
+        beside.update(
+            {other: None for other in record if other not in (key, "context") and holds_anything(record[other])}
+        )
         found = [] if is_blank(record.get(key)) else structure(record[key])
         if not isinstance(found, list) or not all(isinstance(member, Mapping) for member in found):
             raise InputError(f"{name} is not in SQuAD's form: {key!r} must be a list of objects.")
@@ -67,7 +71,8 @@ def _flattened(table: Table, name: str) -> Table:
                 yield from ({"context": paragraph.get("context"), **each} for each in members(paragraph, "qas"))
 
     kept, is_cut = first_rows(questions())
-    return Table.of_records(kept, table.notes or rest_unread(is_cut))
+    dropped = tuple(f"the field {key!r:.60}" for key in beside)
+    return replace(Table.of_records(kept, table.notes or rest_unread(is_cut)), dropped=dropped)
 
 
 def _answer_texts(cell: Any, place: str) -> list[str] | None:

@@ -1,19 +1,18 @@
 """Sentences as words with a tag each, for token classifiers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import count, starmap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hfquant.data import TABLES, UNREADABLE
 from hfquant.data.cells import structure
-from hfquant.data.columns import WORD_NAMES, Columns, is_blank, plain_name
+from hfquant.data.columns import WORD_NAMES, Columns, is_blank
 from hfquant.data.files import conll
 from hfquant.data.files.folders import passed_over, visible_files
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.data.schema import Schema
-from hfquant.data.tables import MAX_ROWS, Table, first_rows, open_data, rest_unread
+from hfquant.data.tables import Table, first_rows, open_data, rest_unread
 from hfquant.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ class TaggedWords:
 @dataclass(frozen=True)
 class TagSchema(Schema):
     model_tags: Sequence[str]
-    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # the ClassLabel names of a Python Dataset
 
     def read_path(self, path: Path, reader: "Reader") -> Samples | None:
         files = visible_files(path) if path.is_dir() else [path]
@@ -87,9 +85,9 @@ class TagSchema(Schema):
             sentences = list(_word_rows(table, word, tag, sentence))
         else:
             return None
-        origin = f"words from {table.columns[word]!r}" + ("" if tag is None else f"; tags from {table.columns[tag]!r}")
-        names = None if tag is None else {**table.class_names, **self.class_names}.get(table.columns[tag])
-        used = [word, tag, *columns.named((*conll.SENTENCE_NAMES, "recordnumber"))]
+        origin = f"words from {table.titles(word)}" + ("" if tag is None else f"; tags from {table.titles(tag)}")
+        names = None if tag is None else table.class_names.get(table.columns[tag])
+        used = [word, tag, *columns.named(conll.SENTENCE_NAMES)]
         return replace(self._samples(name, sentences, origin, notes, names), unused=table.unused(used))
 
     def _samples(
@@ -112,22 +110,6 @@ class TagSchema(Schema):
             first = ", ".join(f"{i} is {tag}" for i, tag in enumerate(self.model_tags[:3]))
             notes.append(f"the tags are numbers with no names, and are assumed to be in the model's order ({first})")
         return Samples(name, samples, columns=origin, notes=tuple(notes))
-
-
-def whole_sentences(data: Any) -> Any:
-    """Adds a number to each Python record of words, since a record of lists alone would be split up as a batch."""
-
-    def numbered(number: int, item: Any) -> Any:
-        fields = item.items() if isinstance(item, Mapping) else ()
-        lists = (structure(value) for key, value in fields if plain_name(str(key)) in WORD_NAMES)
-        is_sentence = any(isinstance(words, list) and words and isinstance(words[0], str) for words in lists)
-        return {**item, "record number": number} if is_sentence else item
-
-    if hasattr(data, "columns") and hasattr(data, "to_dict"):
-        data = data.head(MAX_ROWS + 1).to_dict("records")
-    if isinstance(data, list | tuple):
-        return list(starmap(numbered, enumerate(data)))
-    return map(numbered, count(), data) if isinstance(data, Iterator) or hasattr(data, "features") else data
 
 
 def _may_be_conll(path: Path) -> bool:

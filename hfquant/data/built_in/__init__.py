@@ -23,13 +23,8 @@ def built_in_text(name: str) -> Samples:
 
 def built_in_calibration(tokenizer: Any) -> Samples:
     """Returns an encoder's calibration texts, with other languages among them if its tokenizer is multilingual."""
-    paragraphs, lines, foreign = (
-        built_in_text("calibration"),
-        _lines("calibration_english"),
-        _lines("calibration_languages"),
-    )
-    if _is_made_for(tokenizer, foreign):
-        lines += foreign
+    paragraphs, foreign = built_in_text("calibration"), _lines("calibration_languages")
+    lines = _lines("calibration_english") + (foreign if _is_made_for(tokenizer, foreign) else [])
     return replace(paragraphs, items=[*paragraphs.items, *(Sample(_unescaped(line)) for line in lines)])
 
 
@@ -55,6 +50,20 @@ def built_in_openings() -> dict[str, list[str]]:
     for kind, _, text in (line.partition("\t") for line in _lines("openings")):
         found[kind].append(_unescaped(text))
     return found
+
+
+def built_in_pairs() -> Samples:
+    """Pairs each query with its answer, a related passage that is no answer, and the next query's two passages."""
+    rows = [line.split("\t") for line in _lines("pairs")]
+    pairs = zip(rows, rows[1:] + rows[:1], strict=True)
+    items = [Sample(row[0], passage) for row, following in pairs for passage in row[1:] + following[1:]]
+    return Samples("hfquant's probe queries", items)  # not `built_in`, which would have them split into sentences
+
+
+def built_in_questions() -> Samples:
+    """Pairs each question with its context. A line of the file is a context and its questions, split by tabs."""
+    rows = (line.split("\t") for line in _lines("questions"))
+    return Samples("hfquant's probe questions", [Sample(question, row[0]) for row in rows for question in row[1:]])
 
 
 def _turns(text: str) -> tuple[Turn, ...]:

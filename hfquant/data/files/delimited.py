@@ -1,12 +1,11 @@
-"""CSV and TSV files, as people really save them. A row that could be read in two ways is refused by its line."""
+"""CSV and TSV files, as people really save them. What could be read in two ways is refused."""
 
 import csv
-import io
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 from hfquant.common.progress import log
@@ -16,9 +15,10 @@ from hfquant.data.samples import counted
 from hfquant.data.tables import MAX_ROW_CHARACTERS, MAX_ROWS, Table, first_rows, rest_unread
 from hfquant.errors import InputError
 
-DELIMITERS = ",;\t|"
+DELIMITERS = "\t|;,"  # from the rarest in prose to the commonest
 NO_DELIMITER = "\x1f"  # leaves each line a single cell
-SNIFFED_CHARACTERS = 200_000
+QUOTED = re.compile(r'(?<![^\s,;|])"((?:""|[^"])*)"')
+TITLE_ROWS = 10  # how far down a header line can set the delimiter
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 CODE_FENCE = re.compile(r"```\w{0,8}")  # around a table that was copied from a chat or a README
 TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
@@ -34,32 +34,60 @@ class StrayQuoteError(InputError):
         super().__init__(f'{name}, line {line} opens a quote that {fault}. In a quoted cell, write a quote as "".')
 
 
-def read_delimited(file: TextFile, usual_delimiter: str, wanted: list[str]) -> Table:
-    """Reads a table, and finds its delimiter and header. `wanted` has the column names that the user gave."""
+def read_delimited(file: TextFile, wanted: list[str]) -> Table:
+    """Reads a table, and finds its delimiter and header. `wanted` has the columns that the user named."""
     names = KNOWN_NAMES | {plain_name(name) for name in wanted if not name.isdigit()}
-    head = next(file.chunks(), "")[:SNIFFED_CHARACTERS]
-    with _long_cells():
-        hint = EXCEL_HINT.match(head)
-        delimiter = hint[1] if hint else _sniff(head, usual_delimiter, names)
+    delimiter = _delimiter(file, names, is_table=bool(wanted))
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)  # a setting of the whole process
+    try:
         rows, is_cut = _read_rows(file, delimiter)
-        header, body = _split_header(rows, names)
-        if header and len(header) == 1 and any(_filled(row.cells) > 1 for row in body):
-            del rows, body  # one column, whose texts hold the delimiter unquoted
-            rows, is_cut = _read_rows(file, NO_DELIMITER)
-            header, body = _split_header(rows, names)
+    finally:
+        csv.field_size_limit(limit)
+    header, body = _split_header(rows, names)
     if body and (titles := len(rows) - len(body) - bool(header)):
         log.info("Skipping %s above the table in %s", counted(titles, "line"), file.name)
     notes = rest_unread(is_cut or len(body) > MAX_ROWS)
     return _table(file.name, header, body[:MAX_ROWS], delimiter, notes)
 
 
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_ROW_CHARACTERS)  # a setting of the whole process
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
+def _delimiter(file: TextFile, names: set[str], is_table: bool) -> str:
+    """Returns the delimiter of the header line, or else the first that splits most lines into as many cells.
+
+    A header line is one that has any of the column `names`. A file with neither has one column.
+    """
+    head = next(file.chunks(), "")
+    if hint := EXCEL_HINT.match(head):
+        return hint[1]
+    unquoted = QUOTED.sub(lambda cell: re.sub(f"[{DELIMITERS}\n]", " ", cell[1]).strip(), head)
+    lines = [line for line in unquoted.split("\n", 200)[:200] if line.strip(DELIMITERS + " ")]
+    alone = "\t" if file.name.lower().endswith(".tsv") else NO_DELIMITER
+    # A title may have a column's name too, but it has fewer than the header, or a space after its comma.
+    headers = [
+        (count, f"{delimiter} " not in line, delimiter)
+        for line, delimiter in product(lines[:TITLE_ROWS], DELIMITERS)
+        if len(cells := line.split(delimiter)) > 1 and max(map(_words, cells)) <= 3 and (count := _known(cells, names))
+    ]
+    if headers:
+        return max(headers, key=lambda header: header[:2])[2]
+    if _known(lines[:TITLE_ROWS], names):
+        return alone
+    for delimiter in DELIMITERS if lines else ():
+        width = _usual([line.count(delimiter) + 1 for line in lines])
+        rows = [cells for line in lines if len(cells := line.split(delimiter)) == width]
+        if width > 1 and len(rows) >= 0.6 * len(lines):
+            if delimiter in ",;" and not is_table and _may_be_prose(rows):
+                raise InputError(
+                    f"{file.name} may be one column of texts that hold {delimiter!r}, or a table of {width}. "
+                    "Give it a header line, such as `text`, or name the table's text column with --column."
+                )
+            return delimiter
+    return alone
+
+
+def _may_be_prose(rows: list[list[str]]) -> bool:
+    """Whether a space mostly follows the delimiter, and no column is of numbers or of repeated labels."""
+    words = ({cell for cell in column if as_number(cell) is None} for column in zip(*rows, strict=True))
+    return 2 * sum(cells[1].startswith(" ") for cells in rows) > len(rows) and 2 * min(map(len, words)) > len(rows)
 
 
 def _read_rows(file: TextFile, delimiter: str) -> tuple[list[Row], bool]:
@@ -131,39 +159,6 @@ def _refuse_merged_rows(name: str, rows: list[Row], delimiter: str) -> None:
             raise StrayQuoteError(name, row.line, "takes in the rows below it")
 
 
-def _sniff(text: str, usual: str, names: set[str]) -> str:
-    """Returns the delimiter that splits a header, or else the one that gives the most rows the same width.
-
-    `csv.Sniffer` is not used, since it takes the commas of prose for delimiters.
-    """
-
-    def rows(delimiter: str) -> list[list[str]]:
-        found = []
-        with suppress(csv.Error):
-            for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True):
-                found += [cells] if _filled(cells) else []
-                if len(found) == 200:
-                    break
-        return found
-
-    def score(delimiter: str) -> tuple[bool, float, bool, int]:
-        found = rows(delimiter)
-        widths = [len(cells) for cells in found] or [1]
-        width = _usual(widths)
-        share = widths.count(width) / len(widths)
-        splits_header = any(len(cells) > 1 and _names_columns(cells, names) for cells in found[:1])
-        return splits_header, round(share, 1) if width > 1 and share >= 0.6 else 0, delimiter != ",", width
-
-    best = max(DELIMITERS, key=score)
-    if any(score(best)[:2]):
-        return best
-    for delimiter in DELIMITERS:  # a ragged table under a title
-        if any(sum(plain_name(cell) in names for cell in cells) > 1 for cells in rows(delimiter)[:10]):
-            return delimiter
-    is_one_quoted_column = all(_filled(cells) == 1 for cells in rows(usual))
-    return usual if is_one_quoted_column else NO_DELIMITER
-
-
 def _split_header(rows: list[Row], names: set[str]) -> tuple[list[str] | None, list[Row]]:
     """Returns the header's cells, or None, and the rows below it. Titles above the table are dropped."""
     if not rows:
@@ -171,9 +166,9 @@ def _split_header(rows: list[Row], names: set[str]) -> tuple[list[str] | None, l
     top = [row.cells for row in rows[:1000]]
     width = _usual([_filled(cells) for cells in top])
     start = next(i for i, cells in enumerate(top) if _filled(cells) >= width)  # titles are narrower than the table
-    named = [i for i, cells in enumerate(top[: start + 5]) if any(_is_known(cell, names) for cell in cells)]
-    is_wide = [i for i in named if i <= start and _filled(top[i]) > 1 and _names_columns(top[i], names)]
-    header = next((i for i in is_wide + named if i <= start or width == 1 or _is_header(top[i], top[i + 1 :])), None)
+    known = {i: count for i, cells in enumerate(top[: start + 5]) if (count := _known(cells, names))}
+    named = (i for i in known if i <= start or width == 1 or _is_header(top[i], top[i + 1 :]))
+    header = max(named, key=lambda i: (known[i], _filled(top[i]) > 1), default=None)
     if header is None and _is_header(top[start], top[start + 1 :]):
         header = start
     if header is not None:
@@ -234,12 +229,9 @@ def _filled(cells: list[str]) -> int:
     return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
 
 
-def _is_known(cell: str, names: set[str]) -> bool:
-    return len(cell) < 200 and plain_name(cell) in names
-
-
-def _names_columns(cells: list[str], names: set[str]) -> bool:
-    return any(_is_known(cell, names) for cell in cells) and all(_words(cell) <= 3 for cell in cells)
+def _known(cells: list[str], names: set[str]) -> int:
+    """Counts the cells that are column names."""
+    return sum(len(cell) < 200 and plain_name(cell) in names for cell in cells)
 
 
 def _words(cell: str) -> int:

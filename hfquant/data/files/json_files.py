@@ -21,7 +21,7 @@ def read_json(file: TextFile) -> Table:
     try:
         if not stream.peek():
             return Table([], [])
-        first = stream.outermost()
+        first = stream.value(levels=2)
         if (stream.is_cut and isinstance(first, list)) or not stream.peek():
             return _document(first, file.name, rest_unread(stream.is_cut))
         is_joined_arrays = isinstance(first, list) and first and isinstance(first[0], dict) and not is_chat(first)
@@ -54,30 +54,21 @@ class _Stream:
 
     def values(self) -> Iterator[Any]:
         while self.peek():
-            yield self._value()
+            yield self._parsed()
 
-    def outermost(self) -> Any:
-        """Parses the file's first value. That may be the whole file, so only the first rows in it are kept."""
-        if self.peek() == "[":
-            kept, self.is_cut = first_rows(self._value() for _ in self._members("]"))
-            return kept
-        if self.peek() == "{":
-            return dict(self._first_rows((self._key(), self._column()) for _ in self._members("}")))
-        return self._value()
-
-    def _column(self) -> Any:
-        if self.peek() == "[":
-            return self._first_rows(self._value() for _ in self._members("]"))
-        if self.peek() == "{":
-            return dict(self._first_rows((self._key(), self._value()) for _ in self._members("}")))
-        return self._value()
-
-    def _first_rows(self, rows: Iterator[Any]) -> list[Any]:
+    def value(self, levels: int = 0) -> Any:
+        """Parses the next value. Its outer `levels` may hold a whole table, so only their first rows are kept."""
+        if not levels or (opening := self.peek()) not in ("[", "{"):
+            return self._parsed()
+        if opening == "[":
+            rows: Iterator[Any] = (self._parsed() for _ in self._members("]"))
+        else:
+            rows = ((self._key(), self.value(levels - 1)) for _ in self._members("}"))
         kept, is_cut = first_rows(rows)
         self.is_cut |= is_cut
-        for _ in rows:  # the next column lies beyond them
+        for _ in rows if levels == 1 or opening == "{" else ():  # the next column lies beyond them
             pass
-        return kept
+        return kept if opening == "[" else dict(kept)
 
     def _members(self, closing: str) -> Iterator[None]:
         """Steps inside a bracket, and pauses before each member for the caller to read it."""
@@ -89,14 +80,14 @@ class _Stream:
     def _key(self) -> str:
         if self.peek() != '"':
             raise self._invalid("Expecting property name enclosed in double quotes", self.position)
-        key = self._value()
+        key = self._parsed()
         if self.peek() != ":":
             raise self._invalid("Expecting ':' delimiter", self.position)
         self.position += 1
         self.peek()
         return key
 
-    def _value(self) -> Any:
+    def _parsed(self) -> Any:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)

@@ -106,7 +106,7 @@ class MultimodalReader(Reader):
         sources = {"captions": [] if self.reads_prompts else captions, "prompts": asked}
         origin = "".join(f"; {kind} from {columns.names[some[0]]!r}" for kind, some in sources.items() if some)
         notes = [f"only the first image is read of {counted(crowded, 'row')} with several"] if crowded else []
-        return replace(samples, columns=samples.columns + origin, notes=(*samples.notes, *notes))
+        return replace(samples, columns=samples.columns + origin).noting(*notes)
 
     def _iterable(self, data: Any) -> Samples:
         if isinstance(data, Iterator):
@@ -114,25 +114,18 @@ class MultimodalReader(Reader):
             data = chain(first, data)
         else:
             first = _first_items(data)
-        if not _holds_image(first):
-            return super()._iterable(data)
-        name, (items, is_cut) = "data given in Python", iterables.take(data, "image")
-        if (rows := iterables.records(items, "image")) is not None:
-            return self._table(tables.Table.of_records(rows, tables.rest_unread(is_cut)), name, Path())
-        unused: set[str] = set()
-        found = [sample for item in items for sample in self._item_samples(item, unused)]
-        return Samples(name, found, notes=tuple(tables.rest_unread(is_cut)), unused=tuple(sorted(unused)))
+        return Reader._iterable(self._of_images if _holds_image(first) else self, data)
 
-    def _item_samples(self, item: Any, unused: set[str]) -> list[Sample]:
+    def _item(self, item: Any, unused: set[str]) -> list[Sample]:
         """Reads one item: a text, a ready-made batch, an image, or an image with its words or its class number."""
-        if not _holds_image(item):
+        if self.modality == "text" or not _holds_image(item):
             return iterables.samples(item, "text", unused)
         if not isinstance(item, list | tuple):
             item = (item,)
         if holds_pixels(item[0]):
             return iterables.samples(item, "image", unused)
         if len(item) > 1 and all(map(_holds_image, item)):
-            return [sample for image in item for sample in self._item_samples(image, unused)]
+            return [sample for image in item for sample in self._item(image, unused)]
         unused.update(iterables.extra_items(item, 2))
         value, words = Path(item[0]) if isinstance(item[0], str | PathLike) else item[0], item[1] if item[1:] else None
         if not isinstance(words, str | list | tuple):

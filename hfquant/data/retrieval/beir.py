@@ -41,12 +41,12 @@ def read_beir(folder: Path, encoding: str | None, is_calibration: bool) -> Sampl
     if not (corpus_files and query_files):
         raise InputError(f"{name} has qrels, and no {'queries' if corpus_files else 'corpus'}.jsonl beside them.")
     split = list(splits)[-1 if is_calibration else 0]
-    qrels, notes = _read_qrels(splits[split], encoding)
+    unused: set[str] = set()
+    qrels, notes = _read_qrels(splits[split], encoding, unused)
     chosen = relevance.chosen_queries(qrels)
     if is_calibration and len(splits) == 1:
         chosen = chosen[::CALIBRATION_SHARE]
         notes.append(f"one query in {CALIBRATION_SHARE} of its only split calibrates")
-    unused: set[str] = set()
     queries, _ = _read_texts(query_files, encoding, set(chosen), 0, unused)
     wanted = {document for query in queries for document in qrels[query]}
     corpus, total = _read_texts(corpus_files, encoding, wanted, max(0, relevance.MAX_DOCUMENTS - len(wanted)), unused)
@@ -83,11 +83,11 @@ def _splits(folder: Path) -> dict[str, list[Path]]:
     return {split: found[split] for split in SPLITS if split in found} or found
 
 
-def _read_qrels(files: list[Path], encoding: str | None) -> tuple[Qrels, list[str]]:
+def _read_qrels(files: list[Path], encoding: str | None, unused: set[str]) -> tuple[Qrels, list[str]]:
     rows, notes = [], []
     for file in files:
         table = _qrels_table(file, encoding)
-        judged = list(_judgements(table, file.name))
+        judged = list(_judgements(table, file.name, unused))
         if tables.rest_unread(True)[0] in table.notes:  # the last query's other judgements may lie past the cut
             judged = [row for row in judged if row[0] != judged[-1][0]]
         rows += judged
@@ -102,20 +102,21 @@ def _qrels_table(path: Path, encoding: str | None) -> tables.Table:
     with tables.open_data(path, encoding) as file:
         if suffix in (".json", *RECORDS):
             return read_json(file)
-        table = read_delimited(file, "," if suffix == ".csv" else "\t", [n for names in QRELS_COLUMNS for n in names])
+        table = read_delimited(file, [n for names in QRELS_COLUMNS for n in names])
     if len(table.columns) != 1:
         return table
     rows = [row[0].split() for row in table.rows]  # TREC's own qrels are separated by spaces
     return tables.Table([str(i + 1) for i in range(len(rows[0]))], rows, table.notes)
 
 
-def _judgements(table: tables.Table, name: str) -> Iterator[tuple[str, str, float]]:
+def _judgements(table: tables.Table, name: str, unused: set[str]) -> Iterator[tuple[str, str, float]]:
     titles = list(map(plain_name, table.columns))
     places = [titles.index(known[0]) for names in QRELS_COLUMNS if (known := [n for n in names if n in titles])]
-    if len(places) < 3 and all(map(str.isdecimal, titles)):
-        places = {3: [0, 1, 2], 4: [0, 2, 3]}.get(len(titles), [])  # TREC's second column is unused
+    if is_unnamed := len(places) < 3 and all(map(str.isdecimal, titles)):
+        places = {3: [0, 1, 2], 4: [0, 2, 3]}.get(len(titles), [])  # TREC's second column means nothing
     if table.rows and len(places) < 3:
         raise InputError(f"{name} needs the columns query-id, corpus-id and score, and has {some(table.columns)}.")
+    unused.update(f"{column} of {name}" for column in ([] if is_unnamed else table.unused(places)))
     for number, row in enumerate(table.rows, 1):
         query, document, score = (row[i] if i < len(row) else None for i in places)
         if is_blank(query) or is_blank(document) or (grade := relevance.grade_of(score)) is None:

@@ -37,7 +37,7 @@ class Collection:
     @classmethod
     def of(cls, samples: Samples) -> "Collection":
         judged = judgements(samples)
-        qrels, texts = _qrels(judged), {sample.ids[0]: sample.value for sample in judged if sample.ids}
+        qrels, texts = collect(graded(judged))[0], {sample.ids[0]: sample.value for sample in judged if sample.ids}
         chosen = chosen_queries(qrels)
         documents = samples.corpus or {sample.ids[1]: str(sample.second) for sample in judged if sample.ids}
         needed = {name for query in chosen for name in qrels[query]}
@@ -105,10 +105,6 @@ def collect(rows: Iterable[tuple[str, str, float]]) -> tuple[Qrels, list[str]]:
 
 def graded(judged: Iterable[Sample]) -> Iterable[tuple[str, str, float]]:
     return ((*s.ids, (grade_of(s.label) or 0.0) if s.has_label else 1.0) for s in judged if s.ids)
-
-
-def _qrels(judged: Iterable[Sample]) -> Qrels:
-    return collect(graded(judged))[0]
 
 
 def corpus_note(kept: int, total: int) -> list[str]:

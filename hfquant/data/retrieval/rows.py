@@ -62,24 +62,24 @@ class _Retrieval(Schema):
         negatives = [i for i in _negatives(columns) if label is None and i not in pair]
         rows = [list(_row_judgements(row, pair, label, negatives, name)) for row in table.rows]
         items, notes = [sample for row in rows for sample in row], (*table.notes, *empty_rows(rows))
-        samples = Samples(name, items, notes=notes, unused=table.unused([*pair, label, *negatives]))
-        query, passage = (repr(table.columns[i]) for i in pair)
-        origin = f"queries from {query}, passages from {passage}"
+        origin = f"queries from {table.titles(pair[0])}, passages from {table.titles(pair[1])}"
+        samples = Samples(name, items, columns=origin, notes=notes, unused=table.unused([*pair, label, *negatives]))
         if label is not None and not samples.labelled():
-            return _unranked(replace(samples, columns=origin), f"{table.columns[label]!r} is blank")
+            return _unranked(samples, f"{table.titles(label)} is blank")
         if label is not None:
-            return _with_notes(replace(samples, columns=f"{origin}; relevance from {table.columns[label]!r}"))
-        if negatives:
-            return _with_notes(replace(samples, columns=f"{origin}; negatives from {table.columns[negatives[0]]!r}"))
-        if (other := _possible_relevance(columns)) is None:
-            return _with_notes(replace(samples, columns=f"{origin}, all taken as relevant"))
-        doubt = f"{table.columns[other]!r} may be the relevance (name it with --label-column)"
-        return _unranked(replace(samples, columns=origin), doubt)
+            origin += f"; relevance from {table.titles(label)}"
+        elif negatives:
+            origin += f"; negatives from {table.titles(negatives[0])}"
+        elif (other := _possible_relevance(columns)) is not None:
+            return _unranked(samples, f"{table.titles(other)} may be the relevance (name it with --label-column)")
+        else:
+            origin += ", all taken as relevant"
+        return _with_notes(replace(samples, columns=origin))
 
 
 def _unranked(samples: Samples, reason: str) -> Samples:
     items = [replace(sample, ids=None) for sample in samples.items]
-    return replace(samples, items=items, notes=(*samples.notes, f"nothing is ranked, since {reason}"))
+    return replace(samples, items=items).noting(f"nothing is ranked, since {reason}")
 
 
 def _query_and_passage(columns: Columns, chosen: list[int]) -> list[int]:
@@ -147,5 +147,4 @@ def _by_layout(samples: Samples) -> Samples:
 def _with_notes(samples: Samples) -> Samples:
     qrels, notes = relevance.collect(relevance.graded(relevance.judgements(samples)))
     total = len({document for grades in qrels.values() for document in grades})
-    notes += relevance.corpus_note(min(total, relevance.MAX_DOCUMENTS), total)
-    return replace(samples, notes=(*samples.notes, *notes))
+    return samples.noting(*notes, *relevance.corpus_note(min(total, relevance.MAX_DOCUMENTS), total))

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.data.answers.questions import Answers, QuestionSchema
-from hfquant.data.built_in.pairs import built_in_questions
+from hfquant.data.built_in import built_in_questions
 from hfquant.data.samples import Sample, Samples
 from hfquant.tasks.base import EVALUATED, Batch, Task, class_name
 from hfquant.tasks.inputs.modalities import Text

@@ -13,10 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
-from hfquant.data import Reader
-from hfquant.data.answers.tagged import TaggedWords, TagSchema, whole_sentences
+from hfquant.data.answers.tagged import TaggedWords, TagSchema
 from hfquant.data.samples import Samples
-from hfquant.data.tables import class_names
 from hfquant.errors import some
 from hfquant.tasks.base import EVALUATED, Batch, class_name
 from hfquant.tasks.inputs.modalities import Inputs, Text
@@ -49,10 +47,7 @@ class Tagging(Classification):
         # Parts of speech make no entities, and are measured word by word.
         self.finds_entities = not self.has_names or any(re.fullmatch(r"O|[BI][-_].+", tag) for tag in self.tags)
         self.metrics = ("f1",) if self.finds_entities else ("accuracy",)
-
-    def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
-        schema = TagSchema(self.tags, class_names(getattr(data, "features", None)))
-        return replace(reader, schema=schema).read(whole_sentences(data), splits)
+        self.schema = TagSchema(self.tags)
 
     def _sentences(self, samples: Samples) -> list[TaggedWords]:
         return [sample.label for sample in samples.items if isinstance(sample.label, TaggedWords)]

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from hfquant.codec import EmbeddingCodec
 from hfquant.data import Reader
-from hfquant.data.built_in.pairs import built_in_pairs
+from hfquant.data.built_in import built_in_pairs
 from hfquant.data.retrieval.relevance import Collection
 from hfquant.data.retrieval.rows import read_retrieval
 from hfquant.data.samples import Sample, Samples
