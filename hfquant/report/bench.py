@@ -29,6 +29,7 @@ from hfquant.report.results import Measurements, Speed
 from hfquant.tasks import Batch, Task
 from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.outputs import Fidelity, Outputs
+from hfquant.tasks.retrieval.embedding import Embedding
 
 KEPT_OUTPUT_BYTES = 1 << 30  # the cache for the source's outputs; those beyond it are recomputed for each model
 
@@ -177,7 +178,10 @@ class Bench:
         return self.task.examples(self.reference, self.shown)
 
     def _scores(self, model: nn.Module, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
-        return self.task.scores(model, self.samples, codec) if self.samples and self.metric_names else {}
+        if not (self.samples and self.metric_names):
+            return {}
+        options = {"codec": codec} if isinstance(self.task, Embedding) else {}
+        return self.task.scores(model, self.samples, **options)
 
     @cached_property
     def _float_scores(self) -> dict[str, Score]:

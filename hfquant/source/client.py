@@ -29,6 +29,7 @@ class Client:
     ) -> None:
         self.location, self.trust_remote_code = str(location), trust_remote_code
         self.hub_arguments = dict(hub_arguments or {})
+        self.load_options = self.hub_arguments | {"trust_remote_code": trust_remote_code}  # for a `from_pretrained`
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -51,12 +52,11 @@ class Client:
 
     def _auto_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
-            options = self.hub_arguments | {"trust_remote_code": self.trust_remote_code}
-            return AutoTokenizer.from_pretrained(self.location, **options)
+            return AutoTokenizer.from_pretrained(self.location, **self.load_options)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             if any(Path(self.location).glob("*.model")) and not is_protobuf_available():  # the error blames tiktoken
                 raise InputError("a SentencePiece model is read with the protobuf package. Install it") from None
-            raise InputError(self._first_line(error)) from None
+            raise InputError(self.first_line(error)) from None
 
     @property
     def max_length(self) -> int | None:
@@ -73,7 +73,7 @@ class Client:
         try:
             return GenerationConfig.from_pretrained(self.location, settings, _from_model_config=not own)
         except (OSError, TypeError, ValueError) as error:
-            raise InputError(f"transformers cannot read its {settings}: {self._first_line(error)}") from None
+            raise InputError(f"transformers cannot read its {settings}: {self.first_line(error)}") from None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -88,6 +88,11 @@ class Client:
         """The folder that holds sentence-transformers' modules.json, if the repo has one."""
         return listing.parent if (listing := self._file("modules.json")) else None
 
+    @cached_property
+    def modules(self) -> list[tuple[str, str]]:
+        """The kind and the subfolder of each sentence-transformers module. Any other repo has none."""
+        return sentence_modules(self.modules_folder) if self.modules_folder else []
+
     @property
     def sentence(self) -> "SentenceModel | None":
         """The repo as sentence-transformers loads it. None for any other repo, and for one with an `unread_step`."""
@@ -100,7 +105,7 @@ class Client:
 
     @cached_property
     def _sentence(self) -> "SentenceModel | str | None":
-        if self.modules_folder is None or not (modules := sentence_modules(self.modules_folder)):
+        if self.modules_folder is None or not (modules := self.modules):
             return None
         from hfquant.source.sentence_model import CLIENTS, SentenceModel  # the library takes seconds to import
 
@@ -116,10 +121,10 @@ class Client:
         try:
             return SentenceModel(kind, **self._sentence_arguments())
         except ImportError as error:
-            return f"processor ({self._first_line(error)})"
+            return f"processor ({self.first_line(error)})"
         except Exception as error:  # each module validates its settings in its own way
             raise InputError(
-                f"sentence-transformers cannot load this model's modules: {self._first_line(error)}. Mend their files, "
+                f"sentence-transformers cannot load this model's modules: {self.first_line(error)}. Mend their files, "
                 "or remove modules.json to take the transformer alone."
             ) from None
 
@@ -139,6 +144,6 @@ class Client:
             return None
         return Path(found) if found else None
 
-    def _first_line(self, error: Exception) -> str:
-        """Without the source's path, since the words may reach a card."""
+    def first_line(self, error: Exception) -> str:
+        """Returns an error's first line without the source's path, since the words may reach a card."""
         return str(error).strip().partition("\n")[0].replace(self.location, "the source")[:200].rstrip(".")

@@ -53,29 +53,24 @@ def task_for(
 
     `hub_arguments`, such as `token`, `revision` and `subfolder`, go to every load of a tokenizer or a processor.
     """
-    if not location:
-        return _chosen(model, None)(model, inputs_for(model, None), None)
-    return task_of(model, Client(location, trust_remote_code, hub_arguments))
+    return task_of(model, Client(location, trust_remote_code, hub_arguments) if location else None)
 
 
-def task_of(model: nn.Module, client: Client) -> Task:
+def task_of(model: nn.Module, client: Client | None) -> Task:
     """Returns the task for `model`, when its users load it through `client`."""
-    location = client.modules_folder or client.location
-    chosen = _chosen(model, location)
-    is_text = getattr(model, "main_input_name", None) == "input_ids"
-    sentence = client.sentence if chosen not in (Task, ImageText) else None
-    if sentence and is_text and (chosen is Embedding or sentence.is_reranker):
+    modules = [kind for kind, _ in client.modules] if client else []
+    chosen = next(task for task in TASKS if task.fits(model, modules)) if hasattr(model, "main_input_name") else Task
+    if client is None or chosen in (Task, ImageText):
+        return chosen(model, inputs_for(model, client))
+    sentence = client.sentence
+    if sentence and model.main_input_name == "input_ids" and (chosen is Embedding or sentence.is_reranker):
         inputs: Inputs = SentenceText(model, client)
+        if sentence.is_reranker and sentence.head:
+            return ModularReranking(model, inputs)
     else:
-        inputs = inputs_for(model, client.location, client.trust_remote_code, client.hub_arguments)
-    if isinstance(inputs, SentenceText) and inputs.sentence.is_reranker and inputs.sentence.head:
-        return ModularReranking(model, inputs, location)
-    if chosen is not Embedding or client.modules_folder is None:
-        return chosen(model, inputs, location)
+        inputs = inputs_for(model, client)
+    if chosen is not Embedding:
+        return chosen(model, inputs)
     if step := client.unread_step or (sentence and missing_step(sentence, inputs.modality)):
-        return TokenEmbedding(model, inputs, location, step)
-    return Embedding(model, inputs, location, sentence)
-
-
-def _chosen(model: nn.Module, location: str | Path | None) -> type[Task]:
-    return next(task for task in TASKS if task.fits(model, location)) if hasattr(model, "main_input_name") else Task
+        return TokenEmbedding(model, inputs, step)
+    return Embedding(model, inputs, sentence)

@@ -4,14 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.data import Reader
 from hfquant.data.built_in import built_in_calibration
 from hfquant.data.columns import as_number
@@ -91,6 +89,7 @@ class Task:
     """
 
     name = "generic"
+    heads: tuple[str, ...] = ("",)  # how the names of its models' classes end
     pipeline_tag: str | None = None
     figures: tuple[str, ...] = ("cosine", "batch_speedup", "single_speedup")  # a recipe may set limits on these
     metrics: tuple[str, ...] = ()  # the task metrics, such as accuracy, that labelled data can measure
@@ -101,16 +100,16 @@ class Task:
     notes: tuple[str, ...] = ()  # for the card, on what the figures do not cover
     reads_chats = False  # whether conversations go through the model's chat template
 
-    def __init__(self, model: nn.Module, inputs: Inputs, location: str | Path | None) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.inputs, self.config = inputs, inputs.config
         self.accepts = set(inspect.signature(model.forward).parameters)
         if isinstance(inputs, Text):
             inputs.reads_chats = self.reads_chats
 
     @classmethod
-    def fits(cls, model: nn.Module, location: str | Path | None) -> bool:
-        """Whether this task is for the model. `location` is the model's folder or Hub id, if it has one."""
-        return True
+    def fits(cls, model: nn.Module, modules: list[str]) -> bool:
+        """Whether this task is for the model. `modules` are the kinds of its sentence-transformers modules, if any."""
+        return class_name(model).endswith(cls.heads)
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         return replace(reader, schema=self.schema).read(data, splits)
@@ -153,11 +152,8 @@ class Task:
 
     def encode(self, samples: Samples) -> Iterator[Batch]:
         if is_ready(samples):
-            yield from map(self.ready_batch, samples.items)
-            return
-        items, step = self.inputs.arrange(samples), self.inputs.batch_size
-        for start in range(0, len(items), step):
-            yield self.batch(items[start : start + step])
+            return map(self.ready_batch, samples.items)
+        return map(self.batch, self.inputs.batched(self.inputs.arrange(samples)))
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
         arguments = self.inputs.encode(samples)
@@ -200,17 +196,14 @@ class Task:
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
         """Returns those of `metrics` that the samples have the labels for. It runs no model, and logs nothing."""
-        return ()
+        return () if self.why_unmeasurable(samples) else self.metrics
 
     def why_unmeasurable(self, samples: Samples) -> str:
-        """Tells the user, in a sentence, why the samples' labels do not allow a task metric."""
+        """Returns a sentence on why the samples' labels do not allow a task metric, or "" if they do."""
         return f"Give --eval-data {self.labels_needed}." if self.metrics else "This kind of model has no task metric."
 
-    def scores(self, model: nn.Module, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
-        """Scores the model on each metric of `measurable(samples)`, which must not be empty.
-
-        With a `codec`, an embedder may add its scores at each precision, under names such as `binary_ndcg`.
-        """
+    def scores(self, model: nn.Module, samples: Samples) -> dict[str, Score]:
+        """Scores the model on each metric of `measurable(samples)`, which must not be empty."""
         raise NotImplementedError
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
@@ -267,28 +260,26 @@ class Task:
 
     def usage(self) -> tuple[list[str], list[str]]:
         """Returns the imports and the statements of the card's snippet, which may use `model` and `model_id`."""
-        modality, call = self.inputs.modality, "model(**inputs)"
         if self.inputs.processor is None:
             return [], ["print(model)"]
+        imports, name, loader = ["import torch"], "processor", self.inputs.loader
         if isinstance(self.inputs, Text):
-            imports, load = ["from transformers import AutoTokenizer"], "tokenizer = AutoTokenizer"
-            feed = ['inputs = tokenizer("The ferry leaves at noon.", return_tensors="pt")']
-        elif modality == "image":
-            imports, load = (
-                ["from PIL import Image", "from transformers import AutoImageProcessor"],
-                "processor = AutoImageProcessor",
-            )
+            name, feed = "tokenizer", [f'inputs = tokenizer({self.usage_texts()}, return_tensors="pt")']
+        elif self.inputs.modality == "image":
+            imports += ["from PIL import Image"]
             feed = ['image = Image.new("RGB", (640, 480), "teal")  # or Image.open("photo.jpg")']
             feed += ['inputs = processor(image, return_tensors="pt")']
         else:
-            imports, load = (
-                ["import numpy as np", "from transformers import AutoFeatureExtractor"],
-                "processor = AutoFeatureExtractor",
-            )
+            imports += ["import numpy as np"]
             feed = ["audio = np.random.randn(processor.sampling_rate) / 100  # or your own mono waveform"]
             feed += ['inputs = processor(audio, sampling_rate=processor.sampling_rate, return_tensors="pt")']
-        result = ["with torch.no_grad():", *(f"    {line}" for line in self.usage_result(call))]
-        return ["import torch", *imports], [f"{load}.from_pretrained(model_id)", *feed, *result]
+        result = ["with torch.no_grad():", *(f"    {line}" for line in self.usage_result("model(**inputs)"))]
+        load = f"{name} = {loader}.from_pretrained(model_id)"
+        return [*imports, f"from transformers import {loader}"], [load, *feed, *result]
+
+    def usage_texts(self) -> str:
+        """Returns the tokenizer's arguments in the snippet."""
+        return '"The ferry leaves at noon."'
 
     def usage_result(self, call: str) -> list[str]:
         """Returns the snippet's last statements, which print the result of `call`, the model's forward pass."""

@@ -21,6 +21,7 @@ from hfquant.data import Reader, built_in_text
 from hfquant.data.images.multimodal import MultimodalReader
 from hfquant.data.samples import Sample
 from hfquant.report.results import Report
+from hfquant.source.client import Client
 from hfquant.tasks import Task
 from hfquant.tasks.inputs.modalities import Audio, Images
 from hfquant.tasks.metrics.basic import spearman, word_errors
@@ -168,7 +169,7 @@ def test_image_folders_have_their_classes_and_skip_litter(images, source, copy_o
     assert [sample.label for sample in samples.items] == ["0"] * 16 + ["1"] * 16
     (folder / "0" / "0.png").write_bytes(b"not a picture")
     with pytest.raises(hfquant.InputError, match=r"0\.png is not a readable image"):
-        Images(None, source("vit"), False).encode(samples.items[:1])
+        Images(None, Client(source("vit"))).encode(samples.items[:1])
 
 
 def test_audio_is_mixed_down_resampled_and_labelled(tmp_path):
@@ -181,7 +182,7 @@ def test_audio_is_mixed_down_resampled_and_labelled(tmp_path):
     (sample,) = Reader("audio").read(tmp_path).items
     assert sample.label == "ONE NOTE"
     assert np.allclose(
-        Audio(None, tmp_path, False).encode([sample])["input_values"][0, 100:-100], tone(16000)[100:-100], atol=2e-3
+        Audio(None, Client(tmp_path)).encode([sample])["input_values"][0, 100:-100], tone(16000)[100:-100], atol=2e-3
     )
 
 
@@ -191,7 +192,7 @@ def test_a_long_clip_is_transcribed_to_its_end(tmp_path, caplog, monkeypatch):
     soundfile.write(tmp_path / "a.wav", np.repeat(np.arange(75) / 100, 100), 100)
     (tmp_path / "a.txt").write_text(" ".join(map(str, range(75))))
     transformers.Wav2Vec2FeatureExtractor(sampling_rate=100, do_normalize=False).save_pretrained(tmp_path)
-    task, samples = Task(torch.nn.Identity(), Audio(None, tmp_path, False), None), Reader("audio").read(tmp_path)
+    task, samples = Task(torch.nn.Identity(), Audio(None, Client(tmp_path))), Reader("audio").read(tmp_path)
 
     def transcribe(batch):
         return [" ".join(str(round(100 * level)) for level in batch.arguments["input_values"][0, 50::100].tolist())]

@@ -28,8 +28,12 @@ def pictures_in(samples: Samples) -> list[Picture]:
     return [sample for sample in samples.items if isinstance(sample, Picture)]
 
 
+def is_image(sample: Sample) -> bool:
+    return isinstance(sample, Picture) or holds_pixels(sample.value)
+
+
 def has_images(samples: Samples) -> bool:
-    return any(isinstance(sample, Picture) or holds_pixels(sample.value) for sample in samples.items)
+    return any(map(is_image, samples.items))
 
 
 def holds_pixels(value: object) -> bool:

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from hfquant.common.progress import log
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import InputError
+from hfquant.source.client import Client
 from hfquant.tasks.inputs.chat_template import ChatTemplate, conversation_findings
 from hfquant.tasks.inputs.media import MAX_SECONDS, read_image, read_waveform
 
@@ -26,6 +26,7 @@ SENTENCE_END = re.compile(r"(?<=[a-z]{2}[.?!]) (?=[A-Z])")
 
 # A tokenizer, an image processor or a feature extractor, or None if none loads. They share no typed base class.
 Processor: TypeAlias = Any
+Item = TypeVar("Item")
 
 
 class Inputs:
@@ -36,26 +37,19 @@ class Inputs:
 
     modality, unit = "tensor", "samples"
     batch_size = 1
+    loader = ""  # the transformers class that loads the processor
 
-    def __init__(
-        self,
-        model: nn.Module,
-        location: str | Path | None,
-        trust_remote_code: bool,
-        hub_arguments: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.location = location
-        self.load_options = {**(hub_arguments or {}), "trust_remote_code": trust_remote_code}
+    def __init__(self, model: nn.Module, client: Client | None) -> None:
+        self.client, self.load_options = client, client.load_options if client else {}
         self.config: transformers.PreTrainedConfig = getattr(model, "config", None)  # None for a plain nn.Module
         self.main_name = getattr(model, "main_input_name", None)
         self.processor: Processor = None
         self.missing = "it has no tokenizer or processor"  # why `processor` is None
-        if location:
+        if client and self.loader:
             try:
-                self.processor = self.load(location, **self.load_options)
+                self.processor = self.load()
             except Exception as error:  # a missing file, a missing package, or a class that is gone
-                first_line = str(error).strip().partition("\n")[0].replace(str(location), "the source")
-                self.missing += f" that loads ({first_line[:160]})"
+                self.missing += f" that loads ({client.first_line(error)})"
 
     @property
     def reads_text(self) -> bool:
@@ -65,15 +59,25 @@ class Inputs:
     @cached_property
     def tokenizer(self) -> Processor:
         """The tokenizer that decodes the output. A speech or captioning model has one besides its processor."""
-        if self.modality == "text":
-            return self.processor
-        return transformers.AutoTokenizer.from_pretrained(self.location, **self.load_options)
+        return self.processor if self.modality == "text" else self.pretrained("AutoTokenizer")
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
-        return None
+    def pretrained(self, kind: str) -> Any:
+        """Loads the source's files with the transformers class of this name."""
+        return getattr(transformers, kind).from_pretrained(self.client and self.client.location, **self.load_options)
+
+    def load(self) -> Processor:
+        return self.pretrained(self.loader)
 
     def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        raise InputError(f"This model cannot read {self.modality} data, because {self.missing}.")
+        if self.processor is None:
+            raise InputError(f"This model cannot read {self.modality} data, because {self.missing}.")
+        return dict(self._encode(samples))
+
+    def _encode(self, samples: Sequence[Sample]) -> Mapping[str, Tensor]:
+        raise NotImplementedError
+
+    def batched(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
 
     def report_unused(self, samples: Samples) -> None:
         """Logs the parts of the user's samples that cannot reach the model, such as the ends of long texts."""
@@ -90,7 +94,7 @@ class Inputs:
 
 
 class Text(Inputs):
-    modality, unit = "text", "texts"
+    modality, unit, loader = "text", "texts", "AutoTokenizer"
     batch_size = 32
     max_tokens = MAX_TOKENS
     reads_chats = False  # set by the tasks whose models are prompted through a chat template
@@ -99,8 +103,8 @@ class Text(Inputs):
     joins_pairs = True  # False for a task that reads each text of a pair by itself
     _template: ChatTemplate | None = None
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, **options)
+    def load(self) -> Processor:
+        tokenizer = super().load()
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # with no files, transformers builds an empty one
             return None
         tokenizer.pad_token = self._pad_token(tokenizer)
@@ -128,27 +132,22 @@ class Text(Inputs):
         """The BOS token's id in a list, or an empty list if the tokenizer does not begin a text with one."""
         return [token for token in self.processor("a").input_ids[:1] if token == self.processor.bos_token_id]
 
-    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        if self.processor is None:
-            return super().encode(samples)
+    def _encode(self, samples: Sequence[Sample]) -> Mapping[str, Tensor]:
         if not all(isinstance(sample.value, str) for sample in samples):
             raise InputError(f"This model takes text, not {type(samples[0].value).__name__}.")
         cut: dict[str, Any] = {"truncation": True, "max_length": self.limit}
         padded = {"padding": self.padding, "return_tensors": "pt"}
         firsts, seconds = [self._clipped(s.value) for s in samples], [self._clipped(s.second) for s in samples]
         if not any(chats := [self.chat_text(sample) for sample in samples]):
-            return dict(self.processor(firsts, seconds if any(seconds) else None, **cut, **padded))
+            return self.processor(firsts, seconds if any(seconds) else None, **cut, **padded)
         rows = [  # a template writes its own special tokens
             self.processor(self._clipped(chat), add_special_tokens=False, **cut)
             if chat
             else self.processor(first, second or None, **cut)
             for chat, first, second in zip(chats, firsts, seconds, strict=True)
         ]
-        return dict(
-            self.processor.pad(
-                rows, max_length=self.limit if self.padding == "max_length" else None, verbose=False, **padded
-            )
-        )
+        length = self.limit if self.padding == "max_length" else None
+        return self.processor.pad(rows, max_length=length, verbose=False, **padded)
 
     @property
     def template(self) -> ChatTemplate | None:
@@ -173,7 +172,7 @@ class Text(Inputs):
             return
         for finding in conversation_findings(samples.items, self.template):
             log.warning("In %s, %s.", samples.name, finding)
-        texts = replace(samples, items=[sample for sample in samples.items if isinstance(sample.value, str)])
+        texts = samples.where(lambda sample: isinstance(sample.value, str))
         some = texts.at_most(CHECKED_TEXTS).items if self.truncates else []
         if cut := sum(map(self._is_cut, some)):
             _warn_of_cuts(samples, f"{_share(cut, some, texts)} texts are cut to {self.limit} tokens")
@@ -218,10 +217,8 @@ class Text(Inputs):
         if self.processor is None or not all(isinstance(sample.value, str) for sample in items):
             return items
         lengths = []
-        for start in range(0, len(items), self.batch_size):
-            texts = [
-                f"{self._clipped(s.value)} {self._clipped(s.second)}" for s in items[start : start + self.batch_size]
-            ]
+        for some in self.batched(items):
+            texts = [f"{self._clipped(sample.value)} {self._clipped(sample.second)}" for sample in some]
             lengths += [len(ids) for ids in self.processor(texts, truncation=True, max_length=self.limit).input_ids]
         return [items[i] for i in sorted(range(len(items)), key=lengths.__getitem__)]
 
@@ -230,16 +227,11 @@ class Text(Inputs):
 
 
 class Images(Inputs):
-    modality, unit = "image", "images"
+    modality, unit, loader = "image", "images", "AutoImageProcessor"
     batch_size = 8
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
-        return transformers.AutoImageProcessor.from_pretrained(location, **options)
-
-    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        if self.processor is None:
-            return super().encode(samples)
-        return dict(self.processor([read_image(sample.value) for sample in samples], return_tensors="pt"))
+    def _encode(self, samples: Sequence[Sample]) -> Mapping[str, Tensor]:
+        return self.processor([read_image(sample.value) for sample in samples], return_tensors="pt")
 
     def stand_in(self, count: int) -> dict[str, Tensor]:
         if self.processor is not None:
@@ -251,17 +243,12 @@ class Images(Inputs):
 
 
 class Audio(Inputs):
-    modality, unit = "audio", "clips"
+    modality, unit, loader = "audio", "clips", "AutoFeatureExtractor"
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
-        return transformers.AutoFeatureExtractor.from_pretrained(location, **options)
-
-    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        if self.processor is None:
-            return super().encode(samples)
+    def _encode(self, samples: Sequence[Sample]) -> Mapping[str, Tensor]:
         rate = self.processor.sampling_rate
         waves = [read_waveform(sample.value, rate) for sample in samples]
-        return dict(self.processor(waves, sampling_rate=rate, return_tensors="pt"))
+        return self.processor(waves, sampling_rate=rate, return_tensors="pt")
 
     def pieces(self, sample: Sample) -> list[Sample]:
         """Splits a whole clip into equal pieces that are short enough for `encode`."""
@@ -296,12 +283,7 @@ def _warn_of_cuts(samples: Samples, finding: str) -> None:
     log.warning("In %s, %s, and the rest of each is not used to calibrate or compare.", samples.name, finding)
 
 
-def inputs_for(
-    model: nn.Module,
-    location: str | Path | None,
-    trust_remote_code: bool = False,
-    hub_arguments: Mapping[str, Any] | None = None,
-) -> Inputs:
+def inputs_for(model: nn.Module, client: Client | None) -> Inputs:
     by_argument = {"input_ids": Text, "pixel_values": Images, "input_features": Audio, "input_values": Audio}
     chosen = by_argument.get(str(getattr(model, "main_input_name", "")), Inputs)
-    return chosen(model, location, trust_remote_code, hub_arguments)
+    return chosen(model, client)

@@ -1,7 +1,6 @@
 """Text inputs of a sentence-transformers repo, which that library prompts, tokenizes and truncates itself."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,21 +11,23 @@ from hfquant.tasks.inputs.modalities import Processor, Text
 
 
 class SentenceText(Text):
+    client: Client
+
     def __init__(self, model: nn.Module, client: Client) -> None:
         assert client.sentence is not None
-        self.client, self.sentence = client, client.sentence
-        super().__init__(model, client.location, client.trust_remote_code, client.hub_arguments)
+        self.sentence = client.sentence
+        super().__init__(model, client)
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
+    def load(self) -> Processor:
         tokenizer = self.client.tokenizer
         tokenizer.pad_token = self._pad_token(tokenizer)
         self.max_tokens = min(self.max_tokens, self.sentence.max_length or self.max_tokens)
         return tokenizer
 
-    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def _encode(self, samples: Sequence[Sample]) -> Mapping[str, Tensor]:
         """Tokenizes through sentence-transformers, with the prompt passed apart: a template gives it its own turn."""
-        if self.processor is None or not all(isinstance(sample.value, str) for sample in samples):
-            return super().encode(samples)
+        if not all(isinstance(sample.value, str) for sample in samples):
+            return super()._encode(samples)
         prompt = shared_prompt(samples)
         texts: list[Any] = [self._clipped(sample.value.removeprefix(prompt)) for sample in samples]
         if any(sample.second for sample in samples):

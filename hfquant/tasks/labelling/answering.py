@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.data.answers.questions import Answers, QuestionSchema
 from hfquant.data.built_in import built_in_questions
 from hfquant.data.samples import Sample, Samples
-from hfquant.tasks.base import EVALUATED, Batch, Task, class_name
+from hfquant.tasks.base import EVALUATED, Batch, Task
 from hfquant.tasks.inputs.modalities import Text
 from hfquant.tasks.metrics.scores import Score
 from hfquant.tasks.metrics.squad import answer_scores
@@ -36,6 +34,7 @@ class Window(NamedTuple):
 
 class QuestionAnswering(Task):
     name = "question answering"
+    heads = ("ForQuestionAnswering",)
     figures = ("kl", "agreement", "batch_speedup", "single_speedup")
     metrics = ("exact_match", "f1")
     labels_needed = "SQuAD's JSON, or rows with `question`, `context` and `answers`"
@@ -43,8 +42,8 @@ class QuestionAnswering(Task):
     inputs: Text
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForQuestionAnswering") and model.main_input_name == "input_ids"
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        return super().fits(model, modules) and model.main_input_name == "input_ids"
 
     @property
     def maps_spans(self) -> bool:
@@ -70,19 +69,15 @@ class QuestionAnswering(Task):
             logits = logits.masked_fill(~batch.masks[0].to(logits.device), -1e4)
         return Outputs(logits=logits.flatten(0, 1))
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        has_answers = any(isinstance(sample.label, Answers) and sample.label.texts for sample in samples.items)
-        return self.metrics if has_answers and self.maps_spans else ()
-
     def why_unmeasurable(self, samples: Samples) -> str:
         if not self.maps_spans:
             return "The model needs a fast tokenizer, to turn a span of tokens into text."
-        if any(isinstance(sample.label, Answers) for sample in samples.items):
-            return "None of its questions has an answer."
-        return super().why_unmeasurable(samples)
+        if not (answers := [sample.label for sample in samples.items if isinstance(sample.label, Answers)]):
+            return super().why_unmeasurable(samples)
+        return "" if any(each.texts for each in answers) else "None of its questions has an answer."
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
-        asked = Samples(samples.name, [sample for sample in samples.items if isinstance(sample.label, Answers)])
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
+        asked = samples.where(lambda sample: isinstance(sample.label, Answers))
         affordable = EVALUATED_CHARACTERS * len(asked) // sum(len(str(sample.second)) for sample in asked.items)
         chosen = asked.at_most(max(1, min(EVALUATED["text"], affordable))).items
         may_abstain = not all(sample.label.texts for sample in asked.items)
@@ -99,12 +94,11 @@ class QuestionAnswering(Task):
 
         With `may_abstain`, it is the empty text if the CLS token beats that span in every window.
         """
-        tokenizer, size = self.inputs.processor, self.inputs.batch_size
+        tokenizer = self.inputs.processor
         windows = [window for number, sample in enumerate(samples) for window in self._windows(number, sample)]
         windows.sort(key=lambda window: len(window.arguments["input_ids"]))
         best, abstaining = [(-math.inf, "")] * len(samples), [math.inf] * len(samples)
-        for start in range(0, len(windows), size):
-            some = windows[start : start + size]
+        for some in self.inputs.batched(windows):
             padded = tokenizer.pad([window.arguments for window in some], return_tensors="pt", verbose=False)
             result = Batch(dict(padded)).run(model)
             logits = torch.stack([result.start_logits, result.end_logits], -1).float().cpu()  # [windows, tokens, 2]

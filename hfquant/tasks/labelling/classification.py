@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import starmap
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
 from hfquant.data import Reader
 from hfquant.data.columns import as_number
@@ -74,16 +72,13 @@ class ClassSchema(Schema):
 
 class Classification(Task):
     name = "classification"
+    heads: tuple[str, ...] = ("Classification", "ObjectDetection", "SemanticSegmentation", "WithTeacher")
     figures = ("kl", "agreement", "correlation", "batch_speedup", "single_speedup")
     labels_needed = "data with a column of labels, and name it with --label-column"
     reads_chats = True  # as a reward model does
 
-    @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith(("Classification", "ObjectDetection", "SemanticSegmentation", "WithTeacher"))
-
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         of_whole_inputs = ("SequenceClassification", "ImageClassification", "AudioClassification")
         self.labels_whole_input = class_name(model).endswith(of_whole_inputs)
         if self.labels_whole_input:
@@ -105,8 +100,11 @@ class Classification(Task):
         self.reads_pairs |= bool(self.labels_whole_input and first.second and first.has_label and not first.turns)
         return samples
 
+    def logits(self, model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+        return batch.run(model).logits.float()
+
     def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
-        logits = batch.run(model).logits.float()
+        logits = self.logits(model, batch)
         logits = logits.movedim(1, -1) if logits.ndim == 4 else logits
         masks = [mask for mask in batch.masks if mask.shape == logits.shape[:-1]]
         logits = logits[masks[0]] if masks else logits.flatten(0, -2)
@@ -118,21 +116,14 @@ class Classification(Task):
         values = list(map(as_number, labels)) if self.config.num_labels == 1 else self.classes(labels)
         return list(zip(labels, values, strict=True))
 
-    def _wrong_labels(self, samples: Samples) -> list[Any]:
-        gold = self._gold(samples.labelled().items)
-        return [label for label, value in gold if value is None and not _means_no_label(str(label))]
-
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        if not self.labels_whole_input or self._wrong_labels(samples):
-            return ()
-        known = {value for _, value in self._gold(samples.labelled().items)} - {None}
-        return self.metrics if len(known) > (self.config.num_labels == 1) else ()  # a correlation needs two scores
-
     def why_unmeasurable(self, samples: Samples) -> str:
-        wrong = self._wrong_labels(samples) if self.labels_whole_input else []
-        return f"The label {wrong[0]!r:.100} is none of this model's." if wrong else super().why_unmeasurable(samples)
+        gold = self._gold(samples.labelled().items) if self.labels_whole_input else []
+        if wrong := [label for label, value in gold if value is None and not _means_no_label(str(label))]:
+            return f"The label {wrong[0]!r:.100} is none of this model's."
+        fewest = 2 if self.config.num_labels == 1 else 1  # a correlation needs two scores
+        return "" if len({value for _, value in gold} - {None}) >= fewest else super().why_unmeasurable(samples)
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         batches = self.batches(samples.labelled(), model)
         gold = self._gold([sample for batch in batches for sample in batch.samples])
         if unknown := [label for label, value in gold if value is None]:
@@ -147,10 +138,8 @@ class Classification(Task):
             return {"spearman": rank_correlation(scores[known], expected)}
         chosen = torch.cat([output.logits.argmax(1).cpu() for output in outputs])  # type: ignore[union-attr]
         answers, classes = chosen[known].tolist(), expected.tolist()
-        score, is_numbered = (
-            accuracy(answers, classes, self.config.num_labels),
-            as_number(gold[known[0]][0]) is not None,
-        )
+        score = accuracy(answers, classes, self.config.num_labels)
+        is_numbered = as_number(gold[known[0]][0]) is not None
         if is_numbered and (moved := misnumbering(list(zip(classes, answers, strict=True)))):
             evidence = f"its {moved[0]} is mostly on samples that the source calls {self.config.id2label[moved[1]]}"
             score = replace(score, misnumbered=evidence)
@@ -161,7 +150,7 @@ class Classification(Task):
             return []
         found, pairs = [], [Sample(PREMISE, hypothesis) for hypothesis in HYPOTHESES if self.reads_pairs]
         for sample in pairs or spread(self.inputs.arrange(samples.at_most(64))):
-            logits = self.batch([sample]).run(model).logits[0].float()
+            logits = self.logits(model, self.batch([sample]))[0]
             chance, label = (logits.sigmoid() if self.is_multi_label else logits.softmax(0)).max(0)
             answer = f"{logits[0]:.3f}" if len(logits) == 1 else f"{self.config.id2label[int(label)]} ({chance:.1%})"
             found.append((self.inputs.describe(sample), answer))
@@ -171,15 +160,8 @@ class Classification(Task):
     def is_multi_label(self) -> bool:
         return self.config.problem_type == "multi_label_classification"
 
-    def usage(self) -> tuple[list[str], list[str]]:
-        if not self.reads_pairs:
-            return super().usage()
-        return ["import torch", "from transformers import AutoTokenizer"], [
-            "tokenizer = AutoTokenizer.from_pretrained(model_id)",
-            f'inputs = tokenizer("{PREMISE}", "{HYPOTHESES[0]}", return_tensors="pt")',
-            "with torch.no_grad():",
-            *(f"    {line}" for line in self.usage_result("model(**inputs)")),
-        ]
+    def usage_texts(self) -> str:
+        return f'"{PREMISE}", "{HYPOTHESES[0]}"' if self.reads_pairs else super().usage_texts()
 
     def usage_result(self, call: str) -> list[str]:
         if self.labels_whole_input and self.is_multi_label:
@@ -196,16 +178,13 @@ class Transcription(Classification):
     """Speech recognition by CTC, which classifies each audio frame as a character or a blank."""
 
     name = "speech recognition"
+    heads = ("ForCTC",)
     metrics, labels_needed = ("wer",), "clips with their transcripts"
 
-    @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForCTC")
+    def why_unmeasurable(self, samples: Samples) -> str:
+        return "" if samples.has_text_labels else super().why_unmeasurable(samples)
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        return self.metrics if samples.has_text_labels else ()
-
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         def transcribe(batch: Batch) -> list[str]:
             return self.inputs.tokenizer.batch_decode(batch.run(model).logits.argmax(-1))
 

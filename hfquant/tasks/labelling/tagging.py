@@ -4,19 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 from random import Random
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.data.answers.tagged import TaggedWords, TagSchema
 from hfquant.data.samples import Samples
 from hfquant.errors import some
-from hfquant.tasks.base import EVALUATED, Batch, class_name
+from hfquant.tasks.base import EVALUATED, Batch
 from hfquant.tasks.inputs.modalities import Inputs, Text
 from hfquant.tasks.labelling.classification import Classification
 from hfquant.tasks.metrics.basic import misnumbering
@@ -32,16 +27,13 @@ SENTENCES = (
 
 class Tagging(Classification):
     name = "token classification"
+    heads = ("ForTokenClassification",)
     labels_needed = "words with their tags: a CoNLL file, or rows with `tokens` and `ner_tags`"
     reads_chats = False
     inputs: Text
 
-    @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForTokenClassification")
-
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.tags = [str(self.config.id2label.get(i, i)) for i in range(self.config.num_labels)]
         self.has_names = not all(re.fullmatch(r"LABEL_\d+", tag) for tag in self.tags)
         # Parts of speech make no entities, and are measured word by word.
@@ -56,7 +48,7 @@ class Tagging(Classification):
         """Returns a tag without its B- or I- prefix, since the data and the model may use different schemes."""
         return split_tag(tag)[1] if self.finds_entities else tag.upper()
 
-    def _fault(self, samples: Samples) -> str | None:
+    def why_unmeasurable(self, samples: Samples) -> str:
         tags = {tag for sentence in self._sentences(samples) for tag in sentence.tags}
         if not tags or not self.inputs.reads_text:
             return f"Give --eval-data {self.labels_needed}."
@@ -65,15 +57,9 @@ class Tagging(Classification):
         known = set(map(self._kind, self.tags))
         if unknown := sorted(tag for tag in tags if self._kind(tag) not in known):
             return f"The tag {unknown[0]!r:.100} is none of this model's, which are {some(self.tags, 12)}."
-        return "It has no entity: every tag is O." if self.finds_entities and not entities(list(tags)) else None
+        return "It has no entity: every tag is O." if self.finds_entities and not entities(list(tags)) else ""
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        return () if self._fault(samples) else self.metrics
-
-    def why_unmeasurable(self, samples: Samples) -> str:
-        return self._fault(samples) or ""
-
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         sentences = self._sentences(samples.labelled().at_most(EVALUATED["text"]))
         gold, predicted = [s.tags for s in sentences], self.tag_words(model, [s.words for s in sentences])
         measure, tags = entity_f1 if self.finds_entities else _word_accuracy, list(chain(*gold))
@@ -128,16 +114,11 @@ class Tagging(Classification):
         return [[self.tags[chosen[window][position]] for window, position in words] for words in places]
 
     def _top_classes(self, model: PreTrainedModel, windows: list[list[int]]) -> dict[int, list[int]]:
-        def padded(rows: list[Tensor], value: int) -> Tensor:
-            return pad_sequence(rows, batch_first=True, padding_value=value)
-
-        order, size = sorted(range(len(windows)), key=lambda i: len(windows[i])), self.inputs.batch_size
         found: dict[int, list[int]] = {}
-        for start in range(0, len(order), size):
-            numbers = order[start : start + size]
-            rows = [torch.tensor(windows[i]) for i in numbers]
-            ids, mask = padded(rows, self.inputs.processor.pad_token_id), padded(list(map(torch.ones_like, rows)), 0)
-            logits = Batch({"input_ids": ids, "attention_mask": mask}).run(model).logits
+        for numbers in self.inputs.batched(sorted(range(len(windows)), key=lambda i: len(windows[i]))):
+            rows, options = {"input_ids": [windows[i] for i in numbers]}, {"return_tensors": "pt", "verbose": False}
+            padded = self.inputs.processor.pad(rows, padding_side="right", return_attention_mask=True, **options)
+            logits = Batch(dict(padded)).run(model).logits
             found.update(zip(numbers, logits.argmax(-1).tolist(), strict=True))
         return found
 

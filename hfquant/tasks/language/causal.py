@@ -2,10 +2,9 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
 from hfquant.data import built_in_text
 from hfquant.data.samples import Sample, Samples, counted, plain_text
@@ -32,6 +30,10 @@ LONGEST_CHAT = 2_000_000  # characters that are tokenized of one conversation: i
 PROMPTS = ("The capital of France is", "To make a cup of tea, first", "def fibonacci(n):")
 QUESTIONS = ("What is the capital of France?", "How do I make a cup of tea?", "What is 15% of 80?")
 COMPLETED_TOKENS, ANSWERED_TOKENS = 16, 24  # the lengths of a card's example outputs
+
+
+def generates(model: PreTrainedModel) -> bool:
+    return hasattr(model, "can_generate") and model.can_generate()
 
 
 def generate(model: PreTrainedModel, batch: Batch, tokens: int, exactly: bool = True, **options: Any) -> Any:
@@ -53,16 +55,15 @@ class CausalLanguage(Task):
     reads_chats = True
     inputs: Text
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.inputs.truncates = False
         self._logged: set[str] = set()
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        generates = hasattr(model, "can_generate") and model.can_generate()
-        has_encoder = generates and getattr(model.config, "is_encoder_decoder", False)
-        return generates and model.main_input_name == "input_ids" and not has_encoder
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        is_decoder = generates(model) and not getattr(model.config, "is_encoder_decoder", False)
+        return is_decoder and model.main_input_name == "input_ids"
 
     @cached_property
     def parts(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -76,23 +77,15 @@ class CausalLanguage(Task):
         """
         if is_ready(samples):
             batches = [batch for sample in samples.items for batch in self._given_windows(sample, count)]
-            given = sum(
-                s.value["input_ids"].numel()
-                for s in samples.items
-                if isinstance(s.value, dict) and "input_ids" in s.value
-            )
-            if (
-                given
-                > sum(batch.arguments["input_ids"].numel() for batch in batches if "input_ids" in batch.arguments) + 1
-            ):
+            given = _token_count(sample.value for sample in samples.items if isinstance(sample.value, dict))
+            if given > _token_count(batch.arguments for batch in batches) + 1:
                 self._log_share(samples, purpose, batches, f"windows of its {given:,} tokens")
             return batches
         self.inputs.encode(samples.items[:1])  # raises if there is no tokenizer
         start = self.inputs.start_ids
         are_chats = self.inputs.template and any(sample.turns for sample in samples.items)
-        rows, share = (self._chat_rows if are_chats else self._text_rows)(
-            samples, count, self.inputs.limit - len(start)
-        )
+        cut = self._chat_rows if are_chats else self._text_rows
+        rows, share = cut(samples, count, self.inputs.limit - len(start))
         if not (rows := [row for row in rows if len(row) > 1]):
             raise InputError(f"{samples.name} is too short: a language model needs at least two tokens.")
         batches = [Batch({"input_ids": torch.tensor([row if row[:1] == start else start + row])}) for row in rows]
@@ -195,12 +188,12 @@ class CausalLanguage(Task):
         return Outputs(logits=logits[real].float(), targets=targets[real])
 
     def describe(self, samples: Samples, batches: list[Batch]) -> str:
-        return f"{sum(batch.arguments['input_ids'].numel() for batch in batches):,} tokens of {samples.name}"
+        return f"{_token_count(batch.arguments for batch in batches):,} tokens of {samples.name}"
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        return self.metrics
+    def why_unmeasurable(self, samples: Samples) -> str:
+        return ""
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         outputs = (self.outputs(model, batch) for batch in self.batches(samples, model))
         losses = [token_losses(output.logits, output.targets) for output in outputs]  # type: ignore[arg-type]
         return {"perplexity": perplexity(torch.cat(losses))}
@@ -262,6 +255,10 @@ class CausalLanguage(Task):
 
     def usage_result(self, call: str) -> list[str]:
         return ["print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"]
+
+
+def _token_count(batches: Iterable[dict[str, Any]]) -> int:
+    return sum(arguments["input_ids"].numel() for arguments in batches if "input_ids" in arguments)
 
 
 def _prompt(ids: Tensor) -> Batch:

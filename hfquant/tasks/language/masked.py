@@ -1,7 +1,6 @@
 """Masked language models, which are used both to fill blanks and as encoders."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +21,8 @@ class MaskedLanguage(Embedding):
     figures = (*Embedding.figures, "kl", "agreement")
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForMaskedLM") and not Embedding.fits(model, location)
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        return class_name(model).endswith("ForMaskedLM") and not Embedding.fits(model, modules)
 
     def encode(self, samples: Samples) -> Iterator[Batch]:
         """Masks every seventh ordinary token, starting at a different position in each row."""

@@ -5,19 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log, track
 from hfquant.data import Reader
 from hfquant.data.answers.parallel import ParallelSchema, Target, pairs_as_targets
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.tasks.base import Batch, Task, Workload, is_ready, spread
 from hfquant.tasks.inputs.modalities import CLIPPED_PER_TOKEN, Inputs, Text
-from hfquant.tasks.language.causal import DECODED_TOKENS, generate
+from hfquant.tasks.language.causal import DECODED_TOKENS, generate, generates
 from hfquant.tasks.language.prompting import Prompt, Prompting
 from hfquant.tasks.metrics.chrf import chrf
 from hfquant.tasks.metrics.scores import Score
@@ -39,26 +37,22 @@ class SequenceToSequence(Task):
     name = "sequence to sequence"
     figures = ("kl", "agreement", "prefill_speedup", "decode_speedup")
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.metrics = ("chrf",) if inputs.modality == "text" else ("wer",)
         self.labels_needed = LABELS_NEEDED.get(inputs.modality, "files with their transcripts")
         self._data_prompt: Prompt | None = None  # what the latest data with targets asks of the model
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return (
-            hasattr(model, "can_generate")
-            and model.can_generate()
-            and getattr(model.config, "is_encoder_decoder", False)
-        )
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        return generates(model) and getattr(model.config, "is_encoder_decoder", False)
 
     @cached_property
     def prompting(self) -> Prompting:
         tokenizer, settings = self.inputs.processor if self.inputs.reads_text else None, self.config
-        if self.inputs.location and hasattr(tokenizer, "src_lang"):
+        if hasattr(tokenizer, "src_lang"):
             with suppress(OSError):  # older repos keep these settings in config.json
-                settings = GenerationConfig.from_pretrained(self.inputs.location, **self.inputs.load_options)
+                settings = self.inputs.pretrained("GenerationConfig")
         first = [getattr(settings, name, None) for name in ("forced_bos_token_id", "decoder_start_token_id")]
         return Prompting(self.config, tokenizer, first)
 
@@ -78,7 +72,7 @@ class SequenceToSequence(Task):
             return samples
         (log.info if prompt.prefix or prompt.tokens else log.warning)("In %s, %s", samples.name, prompt.remark)
         items = [replace(sample, value=prompt.prefix + sample.value) for sample in samples.items]
-        return replace(samples, items=items, notes=(*samples.notes, prompt.remark))
+        return replace(samples, items=items).noting(prompt.remark)
 
     def batch(self, samples: Sequence[Sample], prompt: Prompt | None = None) -> Batch:
         if language := (prompt or self.prompt).source_language:
@@ -130,22 +124,19 @@ class SequenceToSequence(Task):
         ids = generate(model, batch, self.decode_limit(tokens), False, **options)
         return self.inputs.tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        if self.inputs.modality != "text":
-            return self.metrics if samples.has_text_labels else ()
-        return self.metrics if _with_targets(samples) and not self._lacks_languages else ()
-
     @property
     def _lacks_languages(self) -> bool:
         return self.prompting.needs_languages and not self.prompt.tokens
 
     def why_unmeasurable(self, samples: Samples) -> str:
-        if not (_with_targets(samples) and self._lacks_languages):
+        if not (_with_targets(samples) if self.inputs.modality == "text" else samples.has_text_labels):
             return super().why_unmeasurable(samples)
+        if not self._lacks_languages:
+            return ""
         codes = " and ".join(token.strip("_") for token in self.prompting.language_tokens[:2])
         return f"This model translates many languages. Name the two columns by its codes for them, such as {codes}."
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         if isinstance(self.inputs, Text):
             return {"chrf": self._chrf(model, _with_targets(samples), self.inputs.limit)}
         return {"wer": word_error_rate(self, samples, partial(self.generate_text, model, tokens=TRANSCRIPT_TOKENS))}
@@ -167,8 +158,8 @@ class SequenceToSequence(Task):
         samples = samples.at_most(SCORED_TEXTS)
         tokens = sum(min(most, self._target_length(sample)) for sample in samples.items)
         samples = samples.at_most(max(1, len(samples) * SCORED_TOKENS // max(1, tokens)))
-        items, size, outputs = sorted(samples.items, key=self._target_length), self.inputs.batch_size, []
-        for some in track([items[start : start + size] for start in range(0, len(items), size)], "Measuring chrF"):
+        items, outputs = sorted(samples.items, key=self._target_length), []
+        for some in track(self.inputs.batched(items), "Measuring chrF"):
             room = min(most, 2 * self._target_length(some[-1]) + 16)
             outputs += self.generate_text(model, self.batch(some), room)
 
@@ -244,4 +235,4 @@ class SequenceToSequence(Task):
 
 
 def _with_targets(samples: Samples) -> Samples:
-    return replace(samples, items=[sample for sample in samples.items if isinstance(sample.label, Target)])
+    return samples.where(lambda sample: isinstance(sample.label, Target))

@@ -9,7 +9,7 @@ from hfquant.common.progress import log
 from hfquant.data import Reader, built_in_text
 from hfquant.data.images.drawings import drawn_images
 from hfquant.data.images.multimodal import MultimodalReader
-from hfquant.data.images.pictures import Picture, has_images, holds_pixels
+from hfquant.data.images.pictures import has_images, is_image, pictures_in
 from hfquant.data.samples import Samples
 from hfquant.errors import InputError
 from hfquant.tasks.base import Batch, Task
@@ -38,7 +38,7 @@ class Multimodal(Task):
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         both = MultimodalReader(**vars(reader), reads_prompts=self.reads_prompts)
         samples = both.read(data, splits)
-        if self.images.processor is None and any(isinstance(sample, Picture) for sample in samples.items):
+        if self.images.processor is None and pictures_in(samples):
             raise InputError(f"This model cannot read images, because {self.images.missing}.")
         return samples
 
@@ -49,12 +49,10 @@ class Multimodal(Task):
         """Returns up to `count` of the user's images, or else synthetic ones, or None if the model can read neither."""
         if self.draws_images(samples):
             return drawn_images(purpose, min(count, self.most_drawn[purpose]))
-        own = [sample for sample in samples.items if isinstance(sample, Picture) or holds_pixels(sample.value)]
-        return replace(samples, items=own).at_most(count) or None
+        return samples.where(is_image).at_most(count) or None
 
     def own_texts(self, samples: Samples) -> Samples:
-        items = [sample for sample in samples.items if not (isinstance(sample, Picture) or holds_pixels(sample.value))]
-        return replace(samples, items=items)
+        return samples.where(lambda sample: not is_image(sample))
 
     def texts_of(self, samples: Samples, purpose: str) -> Samples | None:
         """Returns the user's texts, or else the built-in ones, or None if the model can read neither."""

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -13,8 +12,6 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
-from hfquant.checkpoint.reader import sentence_modules
-from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
 from hfquant.data import Reader, built_in_text
 from hfquant.data.images.drawings import drawn_images
@@ -45,20 +42,19 @@ class ImageText(Multimodal):
     evaluated_images = EVALUATED["image"]
     inputs: Text
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.most_drawn = {"probe": 32, "calibration": 64}
-        self.images = Images(model, location, inputs.load_options["trust_remote_code"], inputs.load_options)
-        self.text_task = _Texts(model, inputs, location)
+        self.images = Images(model, inputs.client)
+        self.text_task = _Texts(model, inputs)
         if "siglip" in self.config.model_type:  # it pools the last position, and was trained with all of them filled
             self.inputs.padding = "max_length"
             self.inputs.max_tokens = self.config.get_text_config().max_position_embeddings
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
         has_towers = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
-        later_steps = {kind for kind, _ in sentence_modules(Path(location))[1:]} if location else set()
-        is_bare = class_name(model).endswith("Model") and later_steps <= {"Normalize"}
+        is_bare = class_name(model).endswith("Model") and set(modules[1:]) <= {"Normalize"}
         return has_towers and is_bare and model.main_input_name == "input_ids"
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
@@ -86,8 +82,7 @@ class ImageText(Multimodal):
 
     def encode_images(self, images: Samples) -> Iterator[Batch]:
         if not is_ready(images):
-            for start in range(0, len(images), step := self.images.batch_size):
-                yield Batch(self.images.encode(some := images.items[start : start + step]), samples=some)
+            yield from (Batch(self.images.encode(some), samples=some) for some in self.images.batched(images.items))
             return
         for sample in images.items:
             given = sample.value if isinstance(sample.value, Mapping) else {"pixel_values": sample.value}
@@ -106,9 +101,7 @@ class ImageText(Multimodal):
         return self._vectors(model, self.encode_images(Samples("", images)))
 
     def _text_vectors(self, model: PreTrainedModel, texts: Sequence[str]) -> Tensor:
-        step = self.inputs.batch_size
-        groups = (list(map(Sample, texts[start : start + step])) for start in range(0, len(texts), step))
-        return self._vectors(model, map(self.text_task.batch, groups))
+        return self._vectors(model, map(self.text_task.batch, self.inputs.batched(list(map(Sample, texts)))))
 
     def _vectors(self, model: PreTrainedModel, batches: Iterator[Batch]) -> Tensor:
         return normalize(torch.cat([self.outputs(model, batch).vectors for batch in batches])).cpu()  # type: ignore[misc]
@@ -118,17 +111,18 @@ class ImageText(Multimodal):
         labelled = [picture for picture in pictures_in(samples) if picture.has_label and self.inputs.reads_text]
         return pictures_in(Samples("", labelled).at_most(self.evaluated_images))
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
+    def _problems(self, samples: Samples) -> dict[str, str | None]:
         scored = self._scored(samples)
-        problems = {"recall": _recall_problem(scored), "accuracy": _accuracy_problem(scored, _classes(samples))}
-        return tuple(name for name, problem in problems.items() if not problem)
+        return {"recall": _recall_problem(scored), "accuracy": _accuracy_problem(scored, _classes(samples))}
+
+    def measurable(self, samples: Samples) -> tuple[str, ...]:
+        return tuple(name for name, problem in self._problems(samples).items() if not problem)
 
     def why_unmeasurable(self, samples: Samples) -> str:
-        scored = self._scored(samples)
-        problems = filter(None, (_recall_problem(scored), _accuracy_problem(scored, _classes(samples))))
-        return " ".join(problems) if scored else super().why_unmeasurable(samples)
+        problems = filter(None, self._problems(samples).values())
+        return " ".join(problems) if self._scored(samples) else super().why_unmeasurable(samples)
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         pictures, names, found = self._scored(samples), self.measurable(samples), {}
         images = self._image_vectors(model, pictures)
         captioned, classed = ([i for i, p in enumerate(pictures) if has(p)] for has in (_has_captions, _has_class))

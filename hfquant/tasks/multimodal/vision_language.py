@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log, track
 from hfquant.data import Reader
 from hfquant.data.images.drawings import drawn_images
-from hfquant.data.images.pictures import Picture, has_images, pictures_in
+from hfquant.data.images.pictures import Picture, pictures_in
 from hfquant.data.samples import Sample, Samples, counted
 from hfquant.errors import HfquantError, InputError
 from hfquant.tasks.base import Batch, Workload, is_ready
@@ -40,26 +36,24 @@ TOKENS_PER_IMAGE, MOST_CALIBRATION_IMAGES = 1024, 64
 class Questions(Inputs):
     """Encodes an image with a question about it, through the processor's chat template."""
 
-    modality, unit = "image", "images"
+    modality, unit, loader = "image", "images", "AutoProcessor"
 
-    def load(self, location: str | Path, **options: Any) -> Processor:
-        processor = transformers.AutoProcessor.from_pretrained(location, **options)
+    def load(self) -> Processor:
+        processor = super().load()
         if not hasattr(processor, "image_processor"):  # with no processor's files, it is the tokenizer
             return None
-        _encode(processor, drawn_images("probe", 1).items[0])  # some take other arguments, or lack a package
+        _question(processor, drawn_images("probe", 1).items[0])  # some take other arguments, or lack a package
         return processor
 
-    def encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
+    def _encode(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         (sample,) = samples
-        if self.processor is None:
-            return super().encode(samples)
         try:
-            return _encode(self.processor, sample)
+            return _question(self.processor, sample)
         except ValueError as error:
             raise InputError(f"The model's processor refuses {self.describe(sample)} or its prompt: {error}") from None
 
 
-def _encode(processor: Processor, sample: Sample) -> dict[str, Tensor]:
+def _question(processor: Processor, sample: Sample) -> dict[str, Tensor]:
     prompt = (getattr(sample, "prompt", None) or QUESTIONS[0])[:LONGEST_PROMPT]
     image = read_image(sample.value)
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
@@ -87,18 +81,18 @@ class VisionLanguage(Multimodal, CausalLanguage):
     reads_prompts = True
     evaluated_images = 16
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.most_drawn = {"probe": 8, "calibration": 16}
-        self.images = Questions(model, location, inputs.load_options["trust_remote_code"], inputs.load_options)
-        self.text_task = CausalLanguage(model, inputs, location)
+        self.images = Questions(model, inputs.client)
+        self.text_task = CausalLanguage(model, inputs)
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
         # A class for the language model alone may keep the config of the whole.
         takes_images = "image" in getattr(model, "input_modalities", ()) or hasattr(model, "get_image_features")
         has_tower = getattr(getattr(model, "config", None), "vision_config", None) is not None
-        return CausalLanguage.fits(model, location) and takes_images and has_tower
+        return CausalLanguage.fits(model, modules) and takes_images and has_tower
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         samples = super().read(reader, data, splits)
@@ -185,15 +179,11 @@ class VisionLanguage(Multimodal, CausalLanguage):
         )
         return (*super().image_notes(images), *([] if is_ready(images) else [how]))
 
-    def measurable(self, samples: Samples) -> tuple[str, ...]:
-        return self.text_task.measurable(texts) if (texts := self.own_texts(samples)) else ()
-
     def why_unmeasurable(self, samples: Samples) -> str:
-        if has_images(samples):
-            return "On images, the model is compared with its source's answers. For perplexity, give --eval-data text."
-        return super().why_unmeasurable(samples)
+        reason = "On images, the model is compared with its source's answers. For perplexity, give --eval-data text."
+        return "" if self.own_texts(samples) else reason
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         return self.text_task.scores(model, self.own_texts(samples))
 
     def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:

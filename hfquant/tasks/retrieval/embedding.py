@@ -5,14 +5,12 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hfquant.checkpoint.reader import sentence_modules
 from hfquant.codec import PRECISIONS, EmbeddingCodec
 from hfquant.data import Reader
 from hfquant.data.columns import as_number
@@ -43,24 +41,18 @@ class Embedding(Task):
     metrics: tuple[str, ...] = ("spearman", *ranking.METRICS)
     labels_needed = ranking.LABELS_NEEDED
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        inputs: Inputs,
-        location: str | Path | None,
-        sentence: "SentenceModel | None" = None,
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, sentence: "SentenceModel | None" = None) -> None:
         """Vectors come from the sentence-transformers model `sentence`, or with None from mean pooling."""
-        super().__init__(model, inputs, location)
+        super().__init__(model, inputs)
         self.sentence, self.search = sentence, SearchSettings.of(sentence)
-        self.has_modules = bool(location and _has_pooling(location))
+        self.has_modules = bool(inputs.client and "Pooling" in dict(inputs.client.modules))
         self.parts = ("long",) if inputs.reads_text else ()
         if isinstance(inputs, Text):
             inputs.joins_pairs = False
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        if location and _has_pooling(location):
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        if "Pooling" in modules:
             return True
         is_bare = class_name(model).endswith("Model") and not class_name(model).endswith("HeadModel")
         return is_bare and hasattr(model, "base_model") and not getattr(model.config, "is_encoder_decoder", False)
@@ -176,6 +168,7 @@ class Embedding(Task):
         return reason or super().why_unmeasurable(samples)
 
     def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+        """With a `codec`, adds the scores at each of its precisions, under names such as `binary_ndcg`."""
         return self.scores_of(partial(self.embed, model), samples, codec)
 
     def scores_of(
@@ -243,8 +236,8 @@ class TokenEmbedding(Embedding):
     name = "token embedding"
     metrics = ()
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None, step: str) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs, step: str) -> None:
+        super().__init__(model, inputs)
         self.step = step
         self.notes = (
             f"Fidelity is that of the transformer's token vectors, and not of the repo's final output: hfquant does "
@@ -293,7 +286,3 @@ def missing_step(sentence: "SentenceModel", modality: str) -> str | None:
         return f"reading of {modality} inputs"
     gives_vectors = sentence.pooling or sentence.transformer.module_output_name == "sentence_embedding"
     return None if gives_vectors and sentence.runs_trunk else "vector for each token"
-
-
-def _has_pooling(location: str | Path) -> bool:
-    return any(kind == "Pooling" for kind, _ in sentence_modules(Path(location)))

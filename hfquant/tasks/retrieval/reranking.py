@@ -1,25 +1,22 @@
 """Models with one output: cross-encoders, which score how well a passage answers a query, and regression models."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hfquant.codec import EmbeddingCodec
 from hfquant.data import Reader
 from hfquant.data.built_in import built_in_pairs
 from hfquant.data.retrieval.relevance import Collection
 from hfquant.data.retrieval.rows import read_retrieval
 from hfquant.data.samples import Sample, Samples
-from hfquant.tasks.base import Batch, class_name
+from hfquant.tasks.base import Batch
 from hfquant.tasks.inputs.modalities import Inputs
 from hfquant.tasks.inputs.sentence_text import SentenceText
 from hfquant.tasks.labelling.classification import Classification
 from hfquant.tasks.metrics import ranking
 from hfquant.tasks.metrics.scores import Score
-from hfquant.tasks.outputs import Outputs
 from hfquant.tasks.retrieval.candidates import with_candidates
 from hfquant.tasks.retrieval.embedding import CHOOSE_DEVICE
 
@@ -29,14 +26,15 @@ EXAMPLES = 4  # pairs on the card: the first built-in query's
 
 class Reranking(Classification):
     name = "reranking"
+    heads = ("ForSequenceClassification",)
     labels_needed = ranking.LABELS_NEEDED
 
     @classmethod
-    def fits(cls, model: PreTrainedModel, location: str | Path | None) -> bool:
-        return class_name(model).endswith("ForSequenceClassification") and model.config.num_labels == 1
+    def fits(cls, model: PreTrainedModel, modules: list[str]) -> bool:
+        return super().fits(model, modules) and model.config.num_labels == 1
 
-    def __init__(self, model: PreTrainedModel, inputs: Inputs, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.metrics = (*self.metrics, *ranking.METRICS)
         self.reads_pairs = inputs.reads_text and self._is_cross_encoder()
 
@@ -52,13 +50,7 @@ class Reranking(Classification):
 
     def read(self, reader: Reader, data: object, splits: tuple[str, ...] = ("train",)) -> Samples:
         samples = read_retrieval(reader, data, splits, by_name=self.reads_pairs)
-        return samples if "train" in splits else replace(samples, notes=(*samples.notes, *with_candidates(samples)[1]))
-
-    def _measured(self, samples: Samples) -> Samples:
-        """Returns the pairs to measure fidelity on: those that the model would see in use."""
-        if samples.built_in and self.reads_pairs:
-            return built_in_pairs()
-        return self._with_negatives(samples)
+        return samples if "train" in splits else samples.noting(*with_candidates(samples)[1])
 
     def _with_negatives(self, samples: Samples) -> Samples:
         """Replaces a corpus's judged pairs, which are nearly all relevant, by each query's BM25 candidates."""
@@ -67,7 +59,9 @@ class Reranking(Classification):
         )
 
     def batches(self, samples: Samples, model: nn.Module) -> list[Batch]:
-        return super().batches(self._measured(samples), model)
+        """Batches the pairs that the model would see in use."""
+        is_probe = samples.built_in and self.reads_pairs
+        return super().batches(built_in_pairs() if is_probe else self._with_negatives(samples), model)
 
     def calibration_batches(self, samples: Samples, model: nn.Module, tokens: int) -> list[Batch]:
         return super().calibration_batches(self._with_negatives(samples), model, tokens)
@@ -80,15 +74,16 @@ class Reranking(Classification):
 
     def _correlated(self, samples: Samples) -> tuple[str, ...]:
         """Returns ("spearman",) if the samples have scores to correlate with. A BEIR corpus is only ranked."""
-        return ("spearman",) if not samples.corpus and super().measurable(samples) else ()
+        return () if samples.corpus or super().why_unmeasurable(samples) else ("spearman",)
 
     def measurable(self, samples: Samples) -> tuple[str, ...]:
         return self._correlated(samples) + ranking.measurable(with_candidates(samples)[0])
 
     def why_unmeasurable(self, samples: Samples) -> str:
-        return ranking.why_unmeasurable(samples, with_candidates(samples)[0]) or super().why_unmeasurable(samples)
+        reason = ranking.why_unmeasurable(samples, with_candidates(samples)[0]) or super().why_unmeasurable(samples)
+        return reason or f"Give --eval-data {self.labels_needed}."  # scored pairs allow spearman alone
 
-    def scores(self, model: PreTrainedModel, samples: Samples, codec: EmbeddingCodec | None = None) -> dict[str, Score]:
+    def scores(self, model: PreTrainedModel, samples: Samples) -> dict[str, Score]:
         found = super().scores(model, samples) if self._correlated(samples) else {}
         collection, _ = with_candidates(samples)
         if not ranking.measurable(collection):
@@ -103,7 +98,7 @@ class Reranking(Classification):
         if not self.reads_pairs:
             return super().examples(model, samples)
         pairs = built_in_pairs().items[:EXAMPLES]
-        return [(self.inputs.describe(pair), f"{self.batch([pair]).run(model).logits.item():.3f}") for pair in pairs]
+        return [(self.inputs.describe(pair), f"{self.logits(model, self.batch([pair])).max():.3f}") for pair in pairs]
 
     def usage(self) -> tuple[list[str], list[str]]:
         if not self.reads_pairs:
@@ -139,8 +134,8 @@ class ModularReranking(Reranking):
 
     inputs: SentenceText
 
-    def __init__(self, model: PreTrainedModel, inputs: SentenceText, location: str | Path | None) -> None:
-        super().__init__(model, inputs, location)
+    def __init__(self, model: PreTrainedModel, inputs: Inputs) -> None:
+        super().__init__(model, inputs)
         self.metrics, self.reads_pairs, self.labels_whole_input = ranking.METRICS, inputs.reads_text, False
 
     def used_module(self, model: PreTrainedModel) -> nn.Module:
@@ -150,13 +145,8 @@ class ModularReranking(Reranking):
         sentence = self.inputs.sentence
         return batch.run(sentence.around(self.used_module(model), prompt=sentence.default_prompt))["scores"]
 
-    def outputs(self, model: PreTrainedModel, batch: Batch) -> Outputs:
-        scores = self.run(model, batch).reshape(batch.size, -1)
-        return Outputs(scores=scores[:, 0]) if scores.shape[1] == 1 else Outputs(logits=scores)
-
-    def examples(self, model: PreTrainedModel, samples: Samples) -> list[tuple[str, str]]:
-        pairs = built_in_pairs().items[:EXAMPLES]
-        return [(self.inputs.describe(pair), f"{self.run(model, self.batch([pair])).max():.3f}") for pair in pairs]
+    def logits(self, model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+        return self.run(model, batch).reshape(batch.size, -1)
 
     def usage(self) -> tuple[list[str], list[str]]:
         return ["import torch", "from sentence_transformers import CrossEncoder"], [
