@@ -45,12 +45,12 @@ def staged(output: Path, check: Callable[[], None], carry_over: Callable[[Path],
     _require_movable(output)
     workspace = output.with_name(f".{output.name}.hfquant-partial")
     fresh, previous = workspace / "result", workspace / "previous"
-    with _locked(workspace, output):
+    with _locked(output):
         try:
             _recover(previous, output)
-            _clear(workspace)  # a run that was killed may have left files
+            shutil.rmtree(workspace, ignore_errors=True)  # a run that was killed may have left files
             check()
-            fresh.mkdir()
+            fresh.mkdir(parents=True)
             _copy_permissions(output, fresh)
             yield fresh
             for path in fresh.rglob("*"):
@@ -60,7 +60,7 @@ def staged(output: Path, check: Callable[[], None], carry_over: Callable[[Path],
             _move_into_place(fresh, output, previous)
         finally:
             _recover(previous, output)
-            _clear(workspace)
+            shutil.rmtree(workspace, ignore_errors=True)
 
 
 def _require_movable(output: Path) -> None:
@@ -73,12 +73,10 @@ def _require_movable(output: Path) -> None:
 
 
 @contextmanager
-def _locked(workspace: Path, output: Path) -> Iterator[None]:
-    """Creates `workspace` and holds its lock. Afterwards the folder is removed, if only the lock is left in it."""
+def _locked(output: Path) -> Iterator[None]:
+    path = output.with_name(f".{output.name}.hfquant-lock")
     try:
-        workspace.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(workspace / "lock", timeout=0)
-        lock.acquire()
+        (lock := FileLock(path, timeout=0)).acquire()
     except Timeout:
         raise InputError(f"Another hfquant is writing {output}. Wait for it, or choose another folder.") from None
     except OSError as error:
@@ -89,20 +87,9 @@ def _locked(workspace: Path, output: Path) -> Iterator[None]:
         # POSIX must delete the file while it is held, or it could delete the next run's lock. Windows cannot delete
         # an open file, which also makes it safe to try after the release.
         with suppress(OSError):
-            (workspace / "lock").unlink()
+            path.unlink()
         lock.release()
         if sys.platform == "win32":
-            with suppress(OSError):
-                (workspace / "lock").unlink()
-        with suppress(OSError):
-            workspace.rmdir()
-
-
-def _clear(workspace: Path) -> None:
-    for path in workspace.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        elif path.name != "lock":
             with suppress(OSError):
                 path.unlink()
 

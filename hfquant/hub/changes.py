@@ -15,7 +15,6 @@ from hfquant.checkpoint.reader import read_json
 from hfquant.common.progress import log
 from hfquant.common.text_files import read_text
 from hfquant.errors import InputError, some
-from hfquant.hub.earlier import earlier_report
 from hfquant.hub.licences import LICENCE_FILE, missing_licence
 from hfquant.hub.publication import Publication
 from hfquant.hub.remote import Remote
@@ -37,13 +36,13 @@ class Changes:
 
     def are_in(self, remote: Remote) -> bool:
         """Whether the repo already has every upload, and none of the files to delete."""
-        written = all(remote.holds(name, upload.hashes) for name, upload in self.uploads.items())
+        written = all(remote.holds(name, upload) for name, upload in self.uploads.items())
         return written and not remote.files.keys() & self.deletions
 
 
 def check_edits(remote: Remote, source: Provenance, overwrite: bool) -> None:
     """Raises, before a conversion, for the edits on the Hub that its push could not keep."""
-    recorded = _hashes(remote, "files")
+    recorded = remote.recorded()
     if CARD_FILE in remote.files:
         with _about_the_hubs_card(remote):
             check_card(read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES))
@@ -58,34 +57,35 @@ def check_edits(remote: Remote, source: Provenance, overwrite: bool) -> None:
 
 
 def check_names(remote: Remote, planned: Report) -> None:
-    """Raises, before a conversion, if a GGUF file that hfquant did not make has the name of a planned one."""
-    foreign = remote.files.keys() - _hashes(remote, "files").keys()
+    """Raises, before a conversion, if a file that hfquant did not make has the name of a planned one."""
+    foreign = remote.files.keys() - remote.recorded().keys()
     if taken := [variant.file for variant in planned.variants if variant.file in foreign]:
         raise _would_be_lost(remote, taken)
 
 
 def own_weights(remote: Remote) -> list[str]:
     """The weight files of the repo's earlier result."""
-    recorded = _hashes(remote, "files")
-    return [name for name in remote.files if _is_weights(name) and (name in recorded or WEIGHTS.fullmatch(name))]
+    recorded = remote.recorded()
+    return [name for name in remote.files if WEIGHTS.fullmatch(name) or (name in recorded and remote.is_weights(name))]
 
 
-def lost_weights(remote: Remote, changes: Changes) -> list[str]:
-    """The repo's weight files whose bytes the changes would not leave there, under any name."""
-    written = {upload.hashes.sha256 for upload in changes.uploads.values()}
-    touched = (name for name in (*changes.uploads, *changes.deletions) if name in remote.files and _is_weights(name))
-    return [name for name in touched if remote.sha256(name) not in written]
+def lost_weights(remote: Remote, changes: Changes, report: Report) -> list[str]:
+    """The repo's weight files whose bytes the changes would not leave there. `report` is the new result's."""
+    written = {upload.sha256 for upload in changes.uploads.values()}
+    touched = (name for name in (*changes.uploads, *changes.deletions) if name in remote.files)
+    weights = (name for name in touched if remote.is_weights(name) or report.is_weights(name))
+    return [name for name in weights if remote.sha256(name) not in written]
 
 
 def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> Changes:
     """Works out what a push uploads and deletes. Without `overwrite`, raises if a person's edit would be lost."""
     uploads, report = publication.uploads, publication.report
-    recorded, pushed_by_hand = _hashes(remote, "files"), _hashes(remote, BY_HAND)
+    recorded, pushed_by_hand = remote.recorded(), remote.recorded(BY_HAND)
     model_files = {name: upload for name, upload in uploads.items() if name not in (CARD_FILE, REPORT_FILE)}
     by_hand = {
-        name: upload.hashes.sha256
+        name: upload.sha256
         for name, upload in model_files.items()
-        if report.files and upload.hashes.sha256 != report.files.get(name)
+        if report.files and upload.sha256 != report.files.get(name)
     }
     staying = {*uploads, CARD_FILE, *(variant.file for variant in report.variants)}
     stale = [
@@ -99,15 +99,13 @@ def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> C
         replaceable = recorded.get(name), pushed_by_hand.get(name) if name in by_hand else None
         return bool(recorded) and not overwrite and remote.sha256(name) not in replaceable
 
-    replaced = [
-        name for name, new in model_files.items() if name in remote.files and not remote.holds(name, new.hashes)
-    ]
+    replaced = [name for name, new in model_files.items() if name in remote.files and not remote.holds(name, new)]
     edited = [name for name in (*replaced, *stale) if name != REPORT_FILE and is_a_persons(name)]
     # An edit still applies if the file under it is the same. Other weights would make the card's figures false.
     kept = [
         name
         for name in edited
-        if name in uploads and uploads[name].hashes.sha256 == recorded.get(name) and not _is_weights(name)
+        if name in uploads and uploads[name].sha256 == recorded.get(name) and not remote.is_weights(name)
     ]
     if lost := [name for name in edited if name not in kept]:
         raise _would_be_lost(remote, lost)
@@ -129,7 +127,7 @@ def _card(remote: Remote, publication: Publication, edited: list[str]) -> tuple[
     """The card to push, with what people added to the Hub's, and whether the Hub's already says the same."""
     behaviour = [name for name in edited if name != RECIPE_FILE and not LICENCE_FILE.fullmatch(name)]
     card = publication.card(remote.repo, sorted(behaviour))
-    if CARD_FILE not in remote.files or remote.holds(CARD_FILE, Upload(card.encode()).hashes):
+    if CARD_FILE not in remote.files or remote.holds(CARD_FILE, Upload(card.encode())):
         return card, CARD_FILE in remote.files
     with _about_the_hubs_card(remote):
         existing = read_text(remote.fetch(CARD_FILE), MAX_CARD_BYTES)
@@ -142,7 +140,7 @@ def _keeps_its_licence(remote: Remote, existing: str, fresh: str, report: Report
     """Whether the licence on the Hub's card stays: it must be complete, and chosen for this source and its licence."""
     if not (wanted := licence_in(card_metadata(fresh))):
         return True
-    earlier = earlier_report(remote)
+    earlier = remote.earlier
     if earlier is None or earlier.source.id != report.source.id or missing_licence(card_metadata(existing), wanted):
         return False
     return licence_in(earlier.metadata) == licence_in(report.metadata)
@@ -151,15 +149,6 @@ def _keeps_its_licence(remote: Remote, existing: str, fresh: str, report: Report
 def _lines(card: str) -> list[str]:
     """Returns the lines that are not blank. A merge evens out white space, which alone is not worth a commit."""
     return [line.rstrip() for line in card.splitlines() if line.strip()]
-
-
-def _hashes(remote: Remote, key: str) -> dict[str, str]:
-    found = remote.report.get(key)
-    return found if isinstance(found, dict) else {}
-
-
-def _is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".safetensors.index.json", ".gguf", ".onnx", ".onnx_data"))
 
 
 def _would_be_lost(remote: Remote, names: list[str]) -> InputError:

@@ -10,7 +10,7 @@ from json import JSONDecodeError
 from typing import Any, TypeVar
 
 from huggingface_hub import errors
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from hfquant.common.progress import log
 from hfquant.common.text import printable
@@ -35,9 +35,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def is_unreachable(error: BaseException) -> bool:
-    """Whether the connection failed. It goes by class names, since huggingface_hub's HTTP library varies by version."""
-    names = {cls.__name__ for cls in type(error).__mro__}
-    return bool(names & {"TransportError", "ConnectionError", "TimeoutError", "LocalEntryNotFoundError"})
+    return isinstance(error, httpx.TransportError | ConnectionError | TimeoutError | errors.LocalEntryNotFoundError)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -69,8 +67,8 @@ def asked_wait(error: BaseException) -> int | None:
 def retrying(action: Callable[[], Result], attempts: int = ATTEMPTS) -> Result:
     """Calls `action` up to `attempts` times. Waits for a rate limit are counted apart, in `RATE_LIMIT_WAITS`.
 
-    huggingface_hub's `http_backoff` repeats one raw request. An action here is a whole `HfApi` call, or a commit with
-    the check that it has not already landed.
+    huggingface_hub retries only its transfers of files. `model_info`, `whoami` and `create_repo` ask once, and the one
+    hook under them, `set_client_factory`, would change the whole process.
     """
     rate_limit_waits, failure_waits = iter(RATE_LIMIT_WAITS), (2**power for power in range(attempts - 1))
     while True:

@@ -20,7 +20,7 @@ from hfquant.hub import access, network
 from hfquant.hub.card_rules import validate_card
 from hfquant.hub.changes import check_edits, check_names, lost_weights, own_weights, plan_changes
 from hfquant.hub.commit import Commit, Pushed, moved, open_pull_requests
-from hfquant.hub.earlier import earlier_report, require_replaceable, staying
+from hfquant.hub.earlier import require_replaceable, staying
 from hfquant.hub.licences import require_licence
 from hfquant.hub.network import retrying
 from hfquant.hub.publication import Publication
@@ -53,7 +53,7 @@ class Destination:
 
     def check(self, provenance: Provenance) -> "Destination":
         """Raises, before a conversion, the errors of access, privacy and edits that its push would meet."""
-        with self._explained("Nothing was pushed."):
+        with self._explained():
             self._check_repo(provenance)
             check_edits(self._remote(), provenance, self.overwrite_repo)
         self.checked = True
@@ -63,7 +63,7 @@ class Destination:
         """Raises, after `check` and before a conversion, if its push would remove weights that it may not."""
         if self.overwrite_repo:
             return
-        with self._explained("Nothing was pushed."):
+        with self._explained():
             remote = self._remote()
             self._require_replaceable(remote, own_weights(remote), planned)
             check_names(remote, planned)
@@ -73,7 +73,7 @@ class Destination:
         card = f"---\n{yaml.safe_dump(dict(inherited))}---\n"
         remedy = "It comes from the source's card. Convert without pushing, correct README.md, then push."
         require_licence(inherited, inherited, "Correct that line, or convert without pushing and add it to the card.")
-        with self._explained("Nothing was pushed."):
+        with self._explained():
             retrying(lambda: validate_card(self.api, card, remedy))
 
     def publish(self, folder: Path) -> Pushed:
@@ -87,7 +87,7 @@ class Destination:
     def _publish(self, publication: Publication) -> Pushed:
         folder, report = publication.folder, publication.report
         if not self.checked:
-            with self._explained("Nothing was pushed."):
+            with self._explained():
                 self._check_repo(report.source)
             self.checked = True
         source = f"{report.source.id}@{str(report.source.commit)[:8]}" if report.source.id else "a local model"
@@ -95,11 +95,11 @@ class Destination:
         log.info("Pushing to %s", self.repo)
         with self._explained(f"The folder is kept: run `{self._push_command(folder)}` to try again."):
             remote = self._remote()
-            if earlier := earlier_report(remote):
+            if earlier := remote.earlier:
                 publication.keep(earlier, staying(remote, earlier, report, self._syncs(report)))
             changes = plan_changes(remote, publication, self.overwrite_repo)
             if not self.overwrite_repo:
-                self._require_replaceable(remote, lost_weights(remote, changes), report)
+                self._require_replaceable(remote, lost_weights(remote, changes, report), report)
             remedy = f"Correct {folder / CARD_FILE}, then run `{self._push_command(folder)}`."
             retrying(lambda: validate_card(self.api, changes.card, remedy))
             if self.head is None:
@@ -219,14 +219,14 @@ class Destination:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        with self._explained("Nothing was pushed."):
+        with self._explained():
             self._check_names()
             self.repo = access.full_name(self.api, self.repo)
         with network.explained(self.repo):
             yield
 
     @contextmanager
-    def _explained(self, outcome: str) -> Iterator[None]:
+    def _explained(self, outcome: str = "Nothing was pushed.") -> Iterator[None]:
         try:
             yield
         except HfquantError:

@@ -6,26 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.utils.sha import git_hash
+
 from hfquant.checkpoint.reader import read_json
 from hfquant.report.results import Report, visible_names
-
-
-@dataclass(frozen=True)
-class Hashes:
-    """The two hashes that the Hub may list for a file: its git blob id, or its SHA-256 if it is a large file."""
-
-    git_blob: str
-    sha256: str
-
-    @classmethod
-    def of(cls, content: Path | bytes) -> "Hashes":
-        size = len(content) if isinstance(content, bytes) else content.stat().st_size
-        blob, plain = hashlib.sha1(f"blob {size}\0".encode(), usedforsecurity=False), hashlib.sha256()
-        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                blob.update(chunk)
-                plain.update(chunk)
-        return cls(blob.hexdigest(), plain.hexdigest())
 
 
 @dataclass
@@ -33,8 +18,17 @@ class Upload:
     content: Path | bytes
 
     @cached_property
-    def hashes(self) -> Hashes:
-        return Hashes.of(self.content)
+    def sha256(self) -> str:
+        with io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def is_in(self, file: RepoSibling) -> bool:
+        """Whether the Hub's file has this content. It lists a large file's SHA-256, and a small one's git id."""
+        if file.lfs:
+            return file.lfs.sha256 == self.sha256
+        if isinstance(self.content, bytes):
+            return file.blob_id == git_hash(self.content)
+        return file.size == self.content.stat().st_size and file.blob_id == git_hash(self.content.read_bytes())
 
 
 def folder_uploads(folder: Path, report: Report) -> dict[str, Upload]:

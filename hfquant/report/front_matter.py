@@ -16,6 +16,7 @@ import yaml
 from hfquant.errors import InputError
 
 RESULTS = "model-index"
+NESTING = ("results", "metrics")  # a model-index lists models, which list results, which list metrics
 LISTS = ("tags", "language", "datasets", "metrics")  # the Hub also takes one value for these, without the list
 
 
@@ -50,7 +51,8 @@ class FrontMatter:
         """Each (key, value) pair by its fingerprint. A list gives one pair for each of its items."""
         found = {}
         for key, value in self.data.items():
-            for item in _single_results(value) if key == RESULTS else value if isinstance(value, list) else [value]:
+            items = value if isinstance(value, list) else [value]
+            for item in _split(items, NESTING) if key == RESULTS else items:
                 unordered = yaml.safe_dump([key, item], sort_keys=True)
                 canonical = json.dumps(yaml.load(unordered, yaml.BaseLoader))
                 found[hashlib.sha256(canonical.encode()).hexdigest()[:8]] = (key, item)
@@ -83,7 +85,7 @@ def merge_front_matter(existing: FrontMatter, fresh: FrontMatter) -> FrontMatter
         values = [value for name, value in kept.values() if name == key]
         chosen = [value for name, value in added.values() if name == key]
         if key == RESULTS:
-            data[key] = _grouped_results(values)
+            data[key] = _joined(values, NESTING)
         elif key in lists or (key in LISTS and len(values) > 1):
             data[key] = values
         elif len(chosen) > 1:
@@ -103,36 +105,26 @@ def merge_front_matter(existing: FrontMatter, fresh: FrontMatter) -> FrontMatter
     return merged
 
 
-def _single_results(index: Any) -> Iterator[Any]:
-    """Splits a `model-index` into one model for each metric, so that a person's metrics can be told from hfquant's."""
-    for model in index if isinstance(index, list) else [index]:
-        if not _has_results(model):
-            yield model
-            continue
-        for result in model["results"]:
-            yield from (model | {"results": [result | {"metrics": [metric]}]} for metric in result["metrics"])
-
-
-def _grouped_results(singles: list[Any]) -> list[Any]:
-    """The inverse of `_single_results`."""
-    models = _grouped([model for model in singles if _has_results(model)], "results")
-    models = [model | {"results": _grouped(model["results"], "metrics")} for model in models]
-    return [*models, *(model for model in singles if not _has_results(model))]
-
-
-def _grouped(records: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """Joins the lists under `key` of records that are otherwise equal."""
-    groups: list[dict[str, Any]] = []
+def _split(records: list[Any], keys: tuple[str, ...]) -> Iterator[Any]:
+    """Yields a copy of each record for each of its metrics, so that a person's metrics can be told from hfquant's."""
     for record in records:
-        if same := next((group for group in groups if group | {key: []} == record | {key: []}), None):
-            same[key] = [*same[key], *record[key]]
+        if _lists(record, keys):
+            yield from (record | {keys[0]: [inner]} for inner in _split(record[keys[0]], keys[1:]))
         else:
-            groups.append(dict(record))
-    return groups
+            yield record
 
 
-def _has_results(model: Any) -> bool:
-    def lists(record: Any, key: str) -> bool:
-        return isinstance(record, dict) and isinstance(record.get(key), list) and bool(record[key])
+def _joined(records: list[Any], keys: tuple[str, ...]) -> list[Any]:
+    """The inverse of `_split`: joins the lists of records that are otherwise equal."""
+    found, nested = [], [record for record in records if _lists(record, keys)]
+    while nested:
+        key, first = keys[0], nested[0]
+        same = [record for record in nested if record | {key: []} == first | {key: []}]
+        found.append(first | {key: _joined([inner for record in same for inner in record[key]], keys[1:])})
+        nested = [record for record in nested if record not in same]
+    return [*found, *(record for record in records if not _lists(record, keys))]
 
-    return lists(model, "results") and all(lists(result, "metrics") for result in model["results"])
+
+def _lists(record: Any, keys: tuple[str, ...]) -> bool:
+    """Whether a record lists anything under the first of `keys`."""
+    return bool(keys and isinstance(record, dict) and isinstance(record.get(keys[0]), list) and record[keys[0]])

@@ -25,6 +25,8 @@ STYLE: Any = {
     "svg.hashsalt": "hfquant",
 }
 
+Panel = tuple[str, list[float], list[str]]  # a title, each bar's length, and each bar's label
+
 
 @contextmanager
 def _figure(path: Path, height: float) -> Iterator[Figure]:
@@ -34,20 +36,27 @@ def _figure(path: Path, height: float) -> Iterator[Figure]:
         figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
 
 
+def _bar_panels(figure: Figure, names: list[str], panels: list[Panel], **style: Any) -> None:
+    """Draws the panels side by side, each with a bar for each of `names`."""
+    for i, (title, lengths, labels) in enumerate(panels):
+        axes = figure.add_subplot(1, len(panels), i + 1)
+        axes.bar_label(axes.barh(range(len(names)), lengths, height=0.7, **style), labels, padding=4)
+        axes.set(xlim=(0, (1.3 if len(panels) < 3 else 1.55) * max(lengths) or 1), xticks=[])
+        axes.set_yticks(range(len(names)), [name if i == 0 else "" for name in names])
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.invert_yaxis()
+        axes.tick_params(length=0)
+        axes.spines["bottom"].set_visible(False)
+
+
 def plot_before_and_after(report: Report, path: Path) -> None:
-    panels = [("Weight files", report.source_bytes, report.weight_bytes, megabytes)]
-    for speed in report.measurements.speeds[:1] if report.measurements else ():
-        panels += [(f"Time, {t.workload}", t.source_seconds, t.seconds, duration) for t in speed.timings]  # type: ignore[misc]
+    sizes: list[float] = [report.source_bytes, report.weight_bytes]
+    panels = [("Weight files", sizes, list(map(megabytes, sizes)))]
+    for timing in report.measurements.speeds[0].timings if report.measurements and report.measurements.speeds else ():
+        times = [timing.source_seconds, timing.seconds]
+        panels.append((f"Time, {timing.workload}", times, list(map(duration, times))))
     with _figure(path, 1.35) as figure:
-        for i, (title, before, after, words) in enumerate(panels):
-            axes = figure.add_subplot(1, len(panels), i + 1)
-            bars = axes.barh([1, 0], [before, after], color=[SOURCE, COLOURS[0]], height=0.7)
-            axes.bar_label(bars, [words(before), words(after)], padding=4)
-            axes.set(xlim=(0, 1.55 * max(before, after)), xticks=[])
-            axes.set_yticks([1, 0], ["Source", "This model"] if i == 0 else ["", ""])
-            axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-            axes.tick_params(length=0)
-            axes.spines["bottom"].set_visible(False)
+        _bar_panels(figure, ["Source", "This model"], panels, color=[SOURCE, COLOURS[0]])
 
 
 def plot_layers(report: Report, path: Path) -> None:
@@ -68,30 +77,19 @@ def plot_layers(report: Report, path: Path) -> None:
 def plot_variants(report: Report, path: Path) -> None:
     """Each file's size beside its distance from the source, as bars, which stay readable where files nearly tie."""
     variants, chosen = by_size(report), recommend(report).variant
-    sizes = [float(variant.bytes) for variant in variants]
+    sizes: list[float] = [report.source_bytes, *(variant.bytes for variant in variants)]
     panels = [("File size", sizes, list(map(megabytes, sizes)))]
     if figure_name := main_figure(report):
         values = [report.of(variant).figures[figure_name] for variant in variants]
         title = "KL divergence, lower is better" if figure_name == "kl" else "1 − cosine, lower is better"
-        distances = [value if figure_name == "kl" else 1 - value for value in values]
+        distances = [0, *(value if figure_name == "kl" else 1 - value for value in values)]
         panels.append((title, distances, [f"{distance:.2g}" for distance in distances]))
     names = [
         f"{variant.name} (recommended)" if variant is chosen and variants[1:] else variant.name for variant in variants
     ]
     colours = [COLOURS[0] if variant is chosen else SOURCE for variant in variants]
     with _figure(path, 0.75 + 0.28 * len(variants)) as figure:
-        for i, (title, lengths, labels) in enumerate(panels):
-            axes = figure.add_subplot(1, len(panels), i + 1)
-            source = [report.source_bytes if i == 0 else 0]
-            bars = axes.barh(range(len(variants) + 1), [*source, *lengths], color=["none", *colours], height=0.7)
-            bars[0].set_edgecolor(SOURCE)
-            axes.bar_label(bars, [megabytes(report.source_bytes) if i == 0 else "0", *labels], padding=4)
-            axes.set(xlim=(0, 1.3 * max(*source, *lengths) or 1), xticks=[])
-            axes.set_yticks(range(len(variants) + 1), [name if i == 0 else "" for name in ("Source", *names)])
-            axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-            axes.invert_yaxis()
-            axes.tick_params(length=0)
-            axes.spines["bottom"].set_visible(False)
+        _bar_panels(figure, ["Source", *names], panels, color=["none", *colours], edgecolor=[SOURCE, *colours])
 
 
 def plot_comparison(reports: Sequence[Report], figure_name: str, path: Path) -> None:

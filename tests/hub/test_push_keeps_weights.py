@@ -220,3 +220,13 @@ def test_sync_replaces_only_what_it_made(hub, embedder, copy_of, run, monkeypatc
     assert "another model" in sync("F16", source="them/n", code=2)["reason"] and names() == ["m-F16.gguf"]
     sync("F16", "--overwrite-repo", source="them/n")
     assert Report.model_validate_json(hub.repos["me/m"].files()["hfquant_report.json"]).source.id == "them/n"
+
+
+def test_weights_under_an_unreadable_report_are_kept(hub, typed, run):
+    run("push", typed("F16"), "me/m")
+    repo = hub.repos["me/m"]
+    report = json.loads(repo.files()["hfquant_report.json"]) | {"variants": "in a later form"}
+    repo.commit(repo.files() | {"hfquant_report.json": json.dumps(report).encode()})
+    before = repo.files()
+    assert "no readable record" in " ".join(run("push", typed("Q8_0"), "me/m", code=2).err.split())
+    assert repo.files() == before
