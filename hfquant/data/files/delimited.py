@@ -51,43 +51,46 @@ def read_delimited(file: TextFile, wanted: list[str]) -> Table:
 
 
 def _delimiter(file: TextFile, names: set[str], is_table: bool) -> str:
-    """Returns the delimiter of the header line, or else the first that splits most lines into as many cells.
+    """Returns the delimiter of the header line, or else the one that splits most lines into as many cells.
 
-    A header line is one that has any of the column `names`. A file with neither has one column.
+    A file with neither has one column. `names` are those that a header may have.
     """
     head = next(file.chunks(), "")
     if hint := EXCEL_HINT.match(head):
         return hint[1]
     unquoted = QUOTED.sub(lambda cell: re.sub(f"[{DELIMITERS}\n]", " ", cell[1]).strip(), head)
     lines = [line for line in unquoted.split("\n", 200)[:200] if line.strip(DELIMITERS + " ")]
-    alone = "\t" if file.name.lower().endswith(".tsv") else NO_DELIMITER
-    # A title may have a column's name too, but it has fewer than the header, or a space after its comma.
-    headers = [
-        (count, f"{delimiter} " not in line, delimiter)
-        for line, delimiter in product(lines[:TITLE_ROWS], DELIMITERS)
-        if len(cells := line.split(delimiter)) > 1 and max(map(_words, cells)) <= 3 and (count := _known(cells, names))
-    ]
-    if headers:
-        return max(headers, key=lambda header: header[:2])[2]
-    if _known(lines[:TITLE_ROWS], names):
-        return alone
-    for delimiter in DELIMITERS if lines else ():
-        width = _usual([line.count(delimiter) + 1 for line in lines])
-        rows = [cells for line in lines if len(cells := line.split(delimiter)) == width]
-        if width > 1 and len(rows) >= 0.6 * len(lines):
-            if delimiter in ",;" and not is_table and _may_be_prose(rows):
-                raise InputError(
-                    f"{file.name} may be one column of texts that hold {delimiter!r}, or a table of {width}. "
-                    "Give it a header line, such as `text`, or name the table's text column with --column."
-                )
+    for line, delimiter in product(lines[:TITLE_ROWS], DELIMITERS):
+        cells, fewest = line.split(delimiter), 2 if f"{delimiter} " in line else 1  # "Source, the shop" is a title
+        if cells[1:] and max(map(_words, cells)) <= 3 and _known(cells, names) >= fewest:
             return delimiter
-    return alone
+    tables = {delimiter: _regular_rows(lines, delimiter) for delimiter in DELIMITERS}
+    delimiter = max(DELIMITERS, key=lambda delimiter: round(len(tables[delimiter]) / max(1, len(lines)), 1))
+    rows = tables[delimiter]
+    if rows and _has_labels(rows):
+        return delimiter
+    if not rows or _known(lines[:TITLE_ROWS], names):  # a lone name is the header of one column
+        return "\t" if file.name.lower().endswith(".tsv") else NO_DELIMITER
+    is_punctuation = delimiter in ",;" and 2 * sum(cells[1].startswith(" ") for cells in rows) > len(rows)
+    if is_punctuation and not is_table:
+        raise InputError(
+            f"{file.name} may be one column of texts that hold {delimiter!r}, or a table of {len(rows[0])}. "
+            "Give it a header line, such as `text`, or name the table's text column with --column."
+        )
+    return delimiter
 
 
-def _may_be_prose(rows: list[list[str]]) -> bool:
-    """Whether a space mostly follows the delimiter, and no column is of numbers or of repeated labels."""
+def _regular_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    """Returns the lines that the delimiter splits into the usual number of cells, if most are such. Otherwise none."""
+    width = _usual([line.count(delimiter) + 1 for line in lines] or [1])
+    rows = [cells for line in lines if len(cells := line.split(delimiter)) == width]
+    return rows if width > 1 and len(rows) >= 0.6 * len(lines) else []
+
+
+def _has_labels(rows: list[list[str]]) -> bool:
+    """Whether a column is mostly numbers or repeats, as no part of a sentence is."""
     words = ({cell for cell in column if as_number(cell) is None} for column in zip(*rows, strict=True))
-    return 2 * sum(cells[1].startswith(" ") for cells in rows) > len(rows) and 2 * min(map(len, words)) > len(rows)
+    return 2 * min(map(len, words)) <= len(rows)
 
 
 def _read_rows(file: TextFile, delimiter: str) -> tuple[list[Row], bool]:
