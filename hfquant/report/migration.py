@@ -28,7 +28,8 @@ def _packaging(report: dict[str, Any]) -> dict[str, Any]:
     match report.get("exported"):
         case "gguf":
             dropped = [*_TORCH_TAGS, "sentence-transformers"]
-            return {"library": "gguf", "tags": ["llama.cpp", "hfquant"], "dropped_tags": dropped}
+            summary = "It is in llama.cpp's own types, so llama.cpp, Ollama and LM Studio run it without hfquant."
+            return {"summary": summary, "library": "gguf", "tags": ["llama.cpp", "hfquant"], "dropped_tags": dropped}
         case "onnx":
             summary = "It is a graph for ONNX Runtime, which needs no hfquant and no custom operator."
             if report.get("javascript"):
