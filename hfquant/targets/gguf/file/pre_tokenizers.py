@@ -58,15 +58,6 @@ def steps(component: Step | None) -> list[Step]:
     return [step for member in members for step in steps(member)]
 
 
-def merge_pairs(model: Step) -> list[tuple[str, str]]:
-    """A BPE model's merges, each as its two halves.
-
-    Older files store each merge as one string, with a space between its halves.
-    """
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-    return [(left, right) for left, right in pairs]
-
-
 def pre_tokenizer_name(definition: Step) -> str:
     *splitters, byte_level = steps(definition["pre_tokenizer"])
     if byte_level["type"] != "ByteLevel":
@@ -104,6 +95,6 @@ def _split_pattern(step: Step) -> str:
 def _merges_reach_every_token(definition: Step) -> bool:
     """Whether merging any token's characters gives that token, so that `ignore_merges` changes nothing."""
     vocabulary = definition["model"]["vocab"]
-    merging = BPE(vocabulary, merge_pairs(definition["model"]))
+    merging = BPE(vocabulary, list(map(tuple, definition["model"]["merges"])))
     added = {token["content"] for token in definition.get("added_tokens", [])}
     return all(token in added or len(merging.tokenize(token)) == 1 for token in vocabulary)

@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from hfquant.errors import some
 from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
-from hfquant.targets.gguf.file.pre_tokenizers import Step, merge_pairs, pre_tokenizer_name, steps
+from hfquant.targets.gguf.file.pre_tokenizers import Step, pre_tokenizer_name, steps
 
 SPACE = "▁"  # SentencePiece's mark for a space
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -31,7 +31,8 @@ class Vocabulary:
 def add_vocabulary(header: Header, definition: Step, added: dict[int, AddedToken], size: int) -> str:
     """Adds the tokens and their algorithm's settings, and returns llama.cpp's name for that algorithm.
 
-    `definition` is a tokenizer.json, and `size` counts the embedding's rows.
+    `definition` is a tokenizer.json as the installed `tokenizers` writes it, with no key left out. `size` counts
+    the embedding's rows.
     """
     algorithm = _algorithm(definition)
     vocabulary = _vocabulary(definition["model"], added, size)
@@ -48,10 +49,7 @@ def add_vocabulary(header: Header, definition: Step, added: dict[int, AddedToken
 
 def _algorithm(definition: Step) -> str:
     model = definition["model"]
-    # The oldest files do not name the model's type.
-    implied = "BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece"
-    kind = model.get("type", implied)
-    if kind == "BPE":
+    if (kind := model["type"]) == "BPE":
         for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model.get(option):
                 raise NotInLlamaCppError(f"its BPE tokenizer sets {option}, which llama.cpp lacks")
@@ -93,7 +91,7 @@ def _byte_level(header: Header, definition: Step, vocabulary: Vocabulary) -> Non
             raise _unsupported(step, "byte-level BPE")
         header.add_bool("tokenizer.ggml.normalizer.nfc", True)
         header.caveats.append("Older builds of llama.cpp do not normalize text to NFC, as the source's tokenizer does.")
-    if not (merges := merge_pairs(definition["model"])):
+    if not (merges := definition["model"]["merges"]):
         raise NotInLlamaCppError("its BPE tokenizer has no merges")
     header.add_token_merges([f"{left} {right}" for left, right in merges])
 
@@ -114,7 +112,7 @@ def _sentencepiece(header: Header, definition: Step, vocabulary: Vocabulary) -> 
         raise NotInLlamaCppError("it sets ignore_merges, which llama.cpp's SentencePiece tokenizer lacks")
 
     scores: dict[str, float] = {}
-    for rank, (left, right) in enumerate(merge_pairs(model)):
+    for rank, (left, right) in enumerate(model["merges"]):
         scores.setdefault(left + right, -float(rank))
     for index, text in enumerate(vocabulary.texts):
         if BYTE_TOKEN.fullmatch(text):
@@ -139,10 +137,11 @@ def _prefixes_space(header: Header, definition: Step, vocabulary: Vocabulary) ->
         elif step == {"type": "Prepend", "prepend": SPACE}:
             prefixes = True
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
-            if step.get("split", True):
+            if step["split"]:
                 _require_single_words(vocabulary)
-            marks, prefixes = True, prefixes or _prepend_scheme(step) != "never"
-            if _prepend_scheme(step) != "never":
+            marks = True
+            if step["prepend_scheme"] != "never":
+                prefixes = True
                 header.caveats.append(
                     "llama.cpp puts a space before a text, and after each special token, in places where this "
                     "tokenizer puts none. Prompts can differ by that space, as in every GGUF file of this model."
@@ -152,10 +151,6 @@ def _prefixes_space(header: Header, definition: Step, vocabulary: Vocabulary) ->
     if not marks:
         raise NotInLlamaCppError(f"its BPE tokenizer is neither byte-level nor marks spaces with {SPACE}")
     return prefixes
-
-
-def _prepend_scheme(metaspace: Step) -> str:
-    return metaspace.get("prepend_scheme", "always") if metaspace.get("add_prefix_space", True) else "never"
 
 
 def _require_single_words(vocabulary: Vocabulary) -> None:
@@ -227,8 +222,8 @@ def _unigram(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
         elif step["type"] in ("WhitespaceSplit", "Strip") and charsmap:  # the map turns other whitespace into spaces
             collapses = collapses or step["type"] == "WhitespaceSplit"
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
-            scheme = _prepend_scheme(step)
-            if step.get("split", True):
+            scheme = step["prepend_scheme"]
+            if step["split"]:
                 _require_single_words(vocabulary)
         else:
             raise _unsupported(step, "Unigram")
