@@ -3,6 +3,7 @@
 python tests/helpers/architectures.py [NAME ...]      prints each one's output error and share left float
 """
 
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -100,15 +101,21 @@ def output(model):
     return model(**inputs, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))[0]
 
 
-def check(name, folder):
-    """The error of the output, and the share of the matrices' bytes that stayed float."""
+def round_trip(name, folder):
+    """Returns the converted and reloaded model, its source, and the conversion's report."""
     model = tiny_model(name)
     model.save_pretrained(folder / "source")
     report = Report.read(hfquant.convert(folder / "source", output=folder / "out", benchmark=False).folder)
     loaded = hfquant.from_pretrained(folder / "out")
     loaded.save_pretrained(folder / "again")
     assert torch.equal(output(loaded), output(hfquant.from_pretrained(folder / "again")))
-    return error(output(loaded), output(model)), sum(layer.bytes for layer in report.float_layers) / report.source_bytes
+    return loaded, model, report
+
+
+def float_share(report, excused=None):
+    """Returns the share of the source's bytes in matrices that stayed float, but for those that match `excused`."""
+    counted = (layer for layer in report.float_layers if not (excused and re.search(excused, layer.name)))
+    return sum(layer.bytes for layer in counted) / report.source_bytes
 
 
 if __name__ == "__main__":
@@ -118,6 +125,9 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or sorted(ARCHITECTURES):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                print("| {} | {:.1%} | {:.0%} |".format(name, *check(name, Path(folder))), flush=True)
+                loaded, source, report = round_trip(name, Path(folder))
+                print(
+                    f"| {name} | {error(output(loaded), output(source)):.1%} | {float_share(report):.1%} |", flush=True
+                )
             except Exception as failure:
                 print(f"| {name} | fails: {' '.join(repr(failure).split())[:200]} | |", flush=True)
