@@ -33,8 +33,7 @@ class Channels:
 
 def scale_channels(edits: Edits, family: Architecture, calibration: Calibration) -> None:
     by_reader = {edits.paths[channels.readers[0]]: channels for channels in _channels(edits, family)}
-    squares = input_squares(calibration, {path: calibration.model.get_submodule(path) for path in by_reader})
-    for path, sums in squares.items():
+    for path, sums in input_squares(calibration, by_reader).items():
         channels = by_reader[path]
         scales = _best_scales(channels, sums, edits)
         for reader in channels.readers:
@@ -46,7 +45,7 @@ def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
     """The activations that go only into matrices, with nothing in between that a scale would not pass through."""
 
     def plain(producers: list[nn.Module], readers: list[nn.Module]) -> Iterator[Channels]:
-        if producers:
+        if producers and readers:
             yield Channels(producers[0], readers, torch.arange(edits.shape(readers[0])[1]))
 
     model: PreTrainedModel = edits.floats.model

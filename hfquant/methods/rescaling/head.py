@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfquant.architectures.base import Architecture
-from hfquant.formats.base import split_columns
-from hfquant.formats.ggml import SUPER_BLOCK
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.channel_sizes import input_squares
@@ -17,6 +15,8 @@ from hfquant.tasks.outputs import divergence
 
 MEAN_MUST_SAVE = 0.04  # of the head's squared norm
 CAPS = (16, 64)  # to try for the head's largest input channels, as multiples of the median channel
+
+RoundInputs = Callable[[Tensor], Tensor]  # [..., columns] to what a runtime multiplies by in their place
 
 
 def center_head(edits: Edits, family: Architecture) -> None:
@@ -40,18 +40,22 @@ def center_head(edits: Edits, family: Architecture) -> None:
 
 @torch.no_grad()
 def cap_tied_inputs(
-    floats: FloatWeights, family: Architecture, calibrate: Callable[[FloatWeights], Calibration]
+    floats: FloatWeights,
+    family: Architecture,
+    calibrate: Callable[[FloatWeights], Calibration],
+    round_inputs: RoundInputs,
 ) -> FloatWeights:
     """Moves the largest channels' scales from the last norm into a tied head, if that is measured to pay.
 
-    llama.cpp rounds up to 256 activations with one step. gpt2's head has inputs 400 times the median, which leave
+    A runtime rounds many activations with one step. gpt2's head has inputs 400 times the median, which leave
     nothing of their neighbours. Unlike other channel scales this one is not exact, since it also scales those columns
     of the embedding. But where an input is that large, the column is usually next to zero.
     """
-    (head, is_tied), calibration = _head(Edits(floats)), calibrate(floats)
+    head, is_tied = _head(unedited := Edits(floats))
     if not is_tied:
         return floats
-    sizes = input_squares(calibration, {"head": _head_module(calibration)})["head"].sqrt()
+    calibration, path = calibrate(floats), unedited.paths[head]
+    sizes = input_squares(calibration, [path])[path].sqrt()
     candidates = [floats]
     for cap in CAPS:
         if (scales := (sizes / (cap * sizes.median())).nan_to_num(1, 1).clamp(min=1)).max() > 1:
@@ -66,7 +70,7 @@ def cap_tied_inputs(
 
     def cost(weights: FloatWeights) -> float:
         changed = calibrate(weights)
-        with _head_module(changed).register_forward_pre_hook(lambda _, inputs: _as_llama_cpp_rounds(inputs[0])):
+        with changed.model.get_submodule(path).register_forward_pre_hook(lambda _, inputs: round_inputs(inputs[0])):
             return float(divergence(expected, changed.run(batch)))
 
     return min(candidates, key=cost)
@@ -82,13 +86,3 @@ def _head(edits: Edits) -> tuple[nn.Module, bool]:
 def _in_trunk(floats: FloatWeights, path: str) -> nn.Module:
     model: PreTrainedModel = floats.model
     return model.base_model.get_submodule(path)
-
-
-def _head_module(calibration: Calibration) -> nn.Module:
-    return calibration.model.get_output_embeddings()  # type: ignore[operator]
-
-
-def _as_llama_cpp_rounds(x: Tensor) -> Tensor:
-    blocks = split_columns(x, 32 if x.shape[-1] % SUPER_BLOCK else SUPER_BLOCK)
-    step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((blocks / step).round() * step).flatten(-2)[..., : x.shape[-1]]
