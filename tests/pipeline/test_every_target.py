@@ -6,6 +6,7 @@ import gguf_models
 import onnxruntime
 import pytest
 import tiny
+import tiny_decoders
 import torch
 import transformers
 import vllm_checker
@@ -56,6 +57,14 @@ def test_rescaling_evens_out_the_columns(to, kind, tmp_path):
         assert ("rescale_weights" in (folder / "hfquant_recipe.yaml").read_text()) == rescales
         assert bool(Report.read(folder).calibration) == rescales
     assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen2_moe", "lfm2", "qwen3_5_text"])
+def test_mixtures_and_hybrids_are_rescaled_where_they_have_attention(family, tmp_path):
+    model = tiny_decoders.decoder(family, vocab_size=tiny.VOCABULARY)
+    recipe = {"method": "int8", "rescale_weights": True, **QUICK}
+    folder = hfquant.convert(tiny.save(model, tmp_path / "source"), recipe, tmp_path / "out", benchmark=False).folder
+    assert "LoRA" in (folder / "README.md").read_text()  # which it says only once the edited model has proved equal
 
 
 def test_rescaled_weights_keep_their_dtype_and_are_measured_against_the_source(tmp_path):

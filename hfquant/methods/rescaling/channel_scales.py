@@ -53,10 +53,11 @@ def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
     group = heads // getattr(model.config, "num_key_value_heads", heads)
     for block in model.base_model.get_submodule(family.blocks):
         yield from plain(family.modules(block, "attention_norm"), family.modules(block, *attention_inputs))
-        [values], [output] = family.modules(block, "value", "qkv"), family.modules(block, "attention_output")
-        columns = torch.arange(edits.shape(output)[1])
-        head_dim = len(columns) // heads
-        yield Channels(values, [output], columns // head_dim // group * head_dim + columns % head_dim)
+        if values := family.modules(block, "value", "qkv"):  # a hybrid's other blocks have none
+            [output] = family.modules(block, "attention_output")
+            columns = torch.arange(edits.shape(output)[1])
+            head_dim = len(columns) // heads
+            yield Channels(values[0], [output], columns // head_dim // group * head_dim + columns % head_dim)
         yield from plain(family.modules(block, "mlp_norm"), family.modules(block, *mlp_inputs))
         if family.modules(block, "gate", "gate_up"):  # without a gate, the activation function is in the way
             yield from plain(family.modules(block, "up", "gate_up"), family.modules(block, "down"))

@@ -11,8 +11,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfquant.architectures import architecture_of
-from hfquant.architectures.base import SAME_INPUT
+from hfquant.architectures.base import SAME_INPUT, Role
 
+# The roles that vLLM joins into one matrix, which has one scheme.
+FUSED_ROLES: tuple[tuple[Role, ...], ...] = (
+    *SAME_INPUT,
+    ("shared_gate", "shared_up"),
+    ("delta_qkv", "delta_gate"),
+    ("delta_strength", "delta_decay"),
+)
 # For a family with no description: sibling layers that some vLLM model joins into one matrix, which has one scheme.
 FUSED = (
     ("q_proj", "k_proj", "v_proj", "b_proj", "g_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),
@@ -123,7 +130,7 @@ def fused_groups(skeleton: PreTrainedModel) -> list[list[str]]:
     if (family := architecture_of(skeleton)) and "experts" not in family.block:
         names = {module: name for name, module in skeleton.named_modules()}
         blocks = skeleton.base_model.get_submodule(family.blocks)
-        return [[names[layer] for layer in family.modules(block, *roles)] for block in blocks for roles in SAME_INPUT]
+        return [[names[layer] for layer in family.modules(block, *roles)] for block in blocks for roles in FUSED_ROLES]
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     fused_with = {leaf: leaves for leaves in FUSED for leaf in leaves}
     for name, module in skeleton.named_modules():
