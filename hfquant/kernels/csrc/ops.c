@@ -12,7 +12,8 @@ StaticScratch static_scratch(const StaticProduct *op, int64_t tokens) {
     at.rows = larger(SPAN_BYTES, (HEADER_QUADS + round_up(quads_in(w), MOST_WIDTH)) * 4 * MOST_LANES);
     at.runs = at.rows + MOST_WIDTH * row_bytes;
     at.edges = at.runs + round_up(at.block * runs_in(op) * sizeof(void *), 64);
-    at.staged = at.edges + round_up((1 + has_edges * at.block) * row_bytes, 64);
+    at.norms = at.edges + round_up((1 + has_edges * at.block) * row_bytes, 64);
+    at.staged = at.norms + round_up(at.block * (row_bytes / CHUNK_BYTES) * sizeof(uint16_t), 64);
     at.bytes = at.staged + op->writes_planes * at.block * MOST_LANES * sizeof(float);
     return at;
 }

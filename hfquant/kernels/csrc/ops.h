@@ -286,6 +286,7 @@ static inline int64_t runs_in(const StaticProduct *op) {
     return op->sliding.grid == NONE ? 1 : op->sliding.down.kernel;
 }
 
+enum { CHUNK_BYTES = 64 };       /* AVX2 sums this many channels in 16 bits, where their norm shows that it may */
 enum { SPAN_BYTES = 144 << 10 }; /* this many bytes of strips are packed at once, so outputs are written in long runs */
 
 /* A StaticProduct's scratch, as offsets. The packed strips come first. */
@@ -294,6 +295,7 @@ typedef struct {
     int64_t rows;   /* rows of weights whose taps need padding */
     int64_t runs;   /* pointers to the block's bytes */
     int64_t edges;  /* copies of those that are not contiguous in the image */
+    int64_t norms;  /* of the block's chunks, in 16 bits */
     int64_t staged; /* outputs on their way to planes */
     int64_t bytes;
 } StaticScratch;

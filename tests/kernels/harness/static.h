@@ -1,9 +1,11 @@
 /* int8-static and the ops on images, on values so few in their bits that every result must be exact. */
 
 /* Many pairs of codes sum to the format's limit, where AVX2's 16 bits are nearly full. */
+static int is_after_relu; /* if so, the zero point is 0, and values are mostly small enough for AVX2's short sums */
+
 static Matrix static_matrix(int64_t rows, int64_t channels, int64_t taps) {
     const int64_t columns = taps * channels;
-    ARRAY(int8_t, codes, rows * columns, larger(-127, smaller(127, between(-170, 170))));
+    ARRAY(int8_t, codes, rows * columns, is_after_relu && rand() % 100 ? between(-40, 40) : larger(-127, smaller(127, between(-170, 170))));
     ARRAY(int32_t, code_sums, rows, 0);
     for (int64_t i = 0; i < rows * columns; i++) {
         if (i % channels % 2) codes[i] = larger(-128 - codes[i - 1], smaller(128 - codes[i - 1], codes[i]));
@@ -12,14 +14,17 @@ static Matrix static_matrix(int64_t rows, int64_t channels, int64_t taps) {
     ARRAY(float, scale, rows, ldexpf(1, between(-12, -9)));
     ARRAY(float, bias, rows, between(-9, 9));
     ARRAY(float, gain, channels, ldexpf(1, between(-1, 1)));
-    ARRAY(uint8_t, zero, 1, rand() % 2 ? rand() : rand() % 2 * 255);
+    ARRAY(uint8_t, zero, 1, is_after_relu ? 0 : rand() % 2 ? rand() : rand() % 2 * 255);
     return (Matrix){.format = STATIC_INT8, .rows = rows, .columns = columns, .row_bytes = columns, .codes = (uint8_t *)codes,
                     .scale = scale, .bias = rand() % 2 ? bias : NULL, .input_gain = gain, .input_zero = zero,
                     .code_sums = code_sums, .taps = taps};
 }
 
 /* With ties, and values far past both ends of any range. */
-static float static_input(void) { return rand() % 50 ? between(-600, 600) / 2.f : rand() % 2 ? INFINITY : -3e38f; }
+static float static_input(void) {
+    if (is_after_relu && rand() % 300) return between(-40, 40) / 2.f;
+    return rand() % 50 ? between(-600, 600) / 2.f : rand() % 2 ? INFINITY : -3e38f;
+}
 
 static int static_integer(const Matrix *w, float x, int64_t channel) {
     return fmaxf(-*w->input_zero, fminf(255 - *w->input_zero, rintf(x * w->input_gain[channel])));
@@ -41,6 +46,21 @@ static void check_static_linear(int set, int64_t rows, int64_t channels, int64_t
             for (int64_t k = 0; k < w.columns; k++) sum += integers[t * w.columns + k] * (int8_t)w.codes[r * w.columns + k];
             EXPECT(t == spoiled ? isnan(y[t * rows + r]) : y[t * rows + r] == static_output(&w, r, sum));
         }
+}
+
+/* The worst case of the bound on short sums. One row has `width` equal weights in one half of a chunk's words, and the
+ * inputs are equal in the same places. They grow from token to token, so the sums pass 16 bits at some tile. */
+static void check_aligned_chunks(int set, int width, int weight) {
+    const int64_t rows = 64, columns = 128, tokens = 256, row = rand() % rows, chunk = rand() % 2, half = rand() % 2;
+    Matrix w = static_matrix(rows, columns, 1);
+    ARRAY(int, is_used, columns, i / 64 == chunk && i / 2 % 2 == half && i % 64 / 4 + i % 2 * 16 < width);
+    ARRAY(int8_t, codes, rows * columns, i / columns == row ? is_used[i % columns] * weight : 0);
+    ARRAY(int32_t, code_sums, rows, i == row ? width * weight : 0);
+    ARRAY(float, x, tokens * columns, is_used[i % columns] * (i / columns) / w.input_gain[i % columns]);
+    ARRAY(float, y, tokens * rows, NAN);
+    w.codes = (uint8_t *)codes, w.code_sums = code_sums;
+    EXPECT(!hfquant_linear(&w, x, y, tokens, set, 1));
+    for (int64_t i = 0; i < tokens * rows; i++) EXPECT(y[i] == static_output(&w, i % rows, i / rows * code_sums[i % rows]));
 }
 
 typedef struct {
@@ -194,6 +214,11 @@ static void check_static_ops(int set) {
     REPEAT(1, check_static_linear(set, between(1, 70), between(1, 9), 1, between(2100, 2200)));  /* past a block */
     REPEAT(20, check_convolution(set, between(1, 140), between(1, 70), between(2, 7)));
     REPEAT(3, check_convolution(set, between(1, 70), between(1, 4), 60));
+    is_after_relu = 1;
+    REPEAT(6, check_convolution(set, between(1, 100), 64 * between(1, 2), between(6, 10)));
+    REPEAT(1, check_static_linear(set, between(130, 200), 64 * between(20, 24), 1, between(16, 40)));
+    REPEAT(32, check_aligned_chunks(set, repeat + 1, (rand() % 2 ? 1 : -1) * (repeat < 16 ? between(60, 127) : between(8, 64))));
+    is_after_relu = 0;
     REPEAT(10, check_patches(set, between(1, 40), rand() % 2));
     REPEAT(10, check_max_pool(set, between(1, 40)));
     REPEAT(10, check_batch_norm_and_average(set, between(1, 3), between(1, 50), between(1, 40)));

@@ -94,9 +94,10 @@ INLINE Rectangle rectangle_of(const Thread *thread, int64_t tokens, int64_t rows
     return (Rectangle){{tokens * i / down, tokens * (i + 1) / down}, {strips * j / across, strips * (j + 1) / across}};
 }
 
-/* Multiplies a block of tokens by the packed strips, in tiles of similar sizes so that none is nearly empty. */
+/* Multiplies a block of tokens by the packed strips, in tiles of similar sizes so that none is nearly empty. The
+ * block's first span also measures the inputs, for short sums. */
 TARGET static void multiply_span(StaticWork *work, const Thread *thread, Rectangle part, const char *packed,
-                                 const uint8_t *const *runs, float *staged) {
+                                 const uint8_t *const *runs, float *staged, int is_first) {
     const StaticProduct *op = work->op;
     const int64_t tokens = part.tokens.end - part.tokens.first, tiles = ceil_div(tokens, STATIC_TOKENS);
     enum { AHEAD = 24 }; /* how many tokens ahead the floats are prefetched */
@@ -112,6 +113,11 @@ TARGET static void multiply_span(StaticWork *work, const Thread *thread, Rectang
         const int count = short_tiles + (i < long_tiles);
         Place place = {(const StaticStrip *)packed, part.tokens.first + t, first_row, NULL,
                        op->writes_planes ? LANES : rows};
+        if (work->norms) {
+            uint16_t *norms = work->norms + i * (4 * work->runs * work->run_quads / CHUNK_BYTES);
+            if (is_first) measure_inputs(work, runs + t * work->runs, count, norms);
+            place.norms = norms;
+        }
         if (op->sliding.grid == NONE) place.marks = (const float *)runs[t] + work->run_quads;
         if (streams_floats) work->ahead = (uintptr_t)floats + (place.token + AHEAD) * rows * sizeof(float);
         for (; place.row < end_row; place.row += LANES) {
@@ -139,6 +145,7 @@ INLINE void multiply_blocks(StaticWork *work, const Thread *thread, Rectangle mi
     if (*w->input_zero == INPUT_DROP) work->zero_run = edges;
 
     const int64_t tokens = mine.tokens.end - mine.tokens.first, blocks = ceil_div(tokens, layout.block);
+    if (suits_short_sums(work, tokens)) work->norms = (uint16_t *)(scratch + layout.norms);
     const int64_t strips = mine.strips.end - mine.strips.first;
     const int64_t spans = op->writes_planes ? strips : ceil_div(strips, larger(1, SPAN_BYTES / work->strip_bytes));
     for (int64_t b = 0; b < blocks; b++) {
@@ -154,13 +161,14 @@ INLINE void multiply_blocks(StaticWork *work, const Thread *thread, Rectangle mi
                 StaticStrip *strip = (StaticStrip *)(scratch + (s - part.strips.first) * work->strip_bytes);
                 describe_strip(op, s * LANES, strip);
                 pack_static_strip(w, s * LANES, (float *)(scratch + layout.rows), strip);
+                if (work->norms) measure_strip(strip, quads_in(w));
             }
             /* As many bytes as these strips have are prefetched, evenly over their tiles. */
             const int64_t following = span + 1 < spans ? part.strips.end : mine.strips.first;
             const int is_last = span + 1 >= spans && b + 1 >= blocks;
             work->ahead = is_last ? afterwards : (uintptr_t)w->codes + following * LANES * w->row_bytes;
             work->pace = smaller(64, ceil_div(4 * LANES, ceil_div(part.tokens.end - part.tokens.first, STATIC_TOKENS)));
-            multiply_span(work, thread, part, scratch, runs, (float *)(scratch + layout.staged));
+            multiply_span(work, thread, part, scratch, runs, (float *)(scratch + layout.staged), span == 0);
         }
     }
 }
@@ -174,7 +182,7 @@ INLINE void multiply_few_static(StaticWork *work, const Thread *thread, Rectangl
             Words tile[1][4];
             multiply_stored_rows(work->w, row, thread->scratch, (const uint8_t *)token, tile[0]);
             const Place place = {thread->scratch, t, row, work->y + t * work->w->rows + row, 0,
-                                 token + work->run_quads};
+                                 .marks = token + work->run_quads};
             store_static_tokens(work, place, 1, tile);
         }
     }
@@ -188,7 +196,8 @@ TARGET static void static_product(const void *arguments, const Thread *thread) {
     const Rectangle mine = rectangle_of(thread, tokens, w->rows);
     if (mine.tokens.first == mine.tokens.end || mine.strips.first == mine.strips.end) return;
 
-    const int64_t strip_bytes = sizeof(StaticStrip) + round_up(quads_in(w), WIDTH) * sizeof(Words[4]);
+    const int64_t quad_bytes = round_up(quads_in(w), WIDTH) * sizeof(Words[4]);
+    const int64_t strip_bytes = sizeof(StaticStrip) + quad_bytes + bytes_of_limits(quads_in(w));
     StaticWork work = {op, w, runs, quads_in(w) / runs, strip_bytes, p->epilogue.activation,
                        data_of(thread, p->epilogue.residual), data_of(thread, p->epilogue.factor),
                        data_of(thread, p->y)};

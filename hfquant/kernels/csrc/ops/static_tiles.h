@@ -28,6 +28,8 @@ typedef struct {
     const uint8_t *zero_run; /* the padding above and below an image, if its bytes are zeros and so can be skipped */
     uintptr_t ahead; /* the next weights to prefetch, which moves on by `pace` bytes with each quad of each tile */
     int64_t pace;
+    uint16_t *norms;   /* [a block's tiles, chunks], or NULL unless the tiles try short sums */
+    int64_t lead;      /* how many more chunks have fitted those than have not */
     Floats squares[2]; /* the sum of the squares of the rounded outputs, which shows a NaN or an overflow */
 } StaticWork;
 
@@ -80,6 +82,7 @@ typedef struct {
     int64_t token, row;
     float *y; /* where its floats go, or NULL if nothing reads them */
     int64_t y_stride;
+    const uint16_t *norms; /* of its inputs, if static_short_sums.h multiplies them */
     const float *marks; /* for a linear layer: its first token's last word, which carries any NaN to the outputs */
 } Place;
 
@@ -150,12 +153,21 @@ TARGET __attribute__((noinline)) static void store_static_tokens(StaticWork *wor
 
 /* ---- Tiles ---- */
 
-/* Multiplies a tile of tokens by the first `vectors` vectors of a strip, and stores the result. */
-INLINE void multiply_static_tile(int tokens, int vectors, StaticWork *work, const Place *place,
-                                 const uint8_t *const *runs) {
-    Words sums[STATIC_TOKENS][4];
-    EACH_VECTOR sums[t][j] = place->strip->start[j];
-    const Words *weights = place->strip->quads[0];
+#ifdef SHORT_SUMS
+#include "static_short_sums.h"
+#else
+#define suits_short_sums(...) 0
+#define has_norms(place) 0
+#define measure_inputs(...) (void)0
+#define bytes_of_limits(quads) 0
+#define measure_strip(...) (void)0
+#define add_chunks(...) (void)0
+#endif
+
+/* Adds the dot products of a tile of tokens with the first `vectors` vectors of a strip. */
+INLINE void add_runs(int tokens, int vectors, StaticWork *work, const StaticStrip *strip, const uint8_t *const *runs,
+                     Words sums[][4]) {
+    const Words *weights = strip->quads[0];
     const int64_t run_count = work->runs, run_bytes = 4 * work->run_quads, pace = work->pace;
     uintptr_t ahead = work->ahead;
     int64_t run = 0;
@@ -179,9 +191,21 @@ INLINE void multiply_static_tile(int tokens, int vectors, StaticWork *work, cons
         } while ((k += 4) < run_bytes);
     } while (++run < run_count);
     work->ahead = ahead;
+}
 
+/* Multiplies a tile of tokens by the first `vectors` vectors of a strip, and stores the result. */
+INLINE void multiply_static_tile(int tokens, int vectors, StaticWork *work, const Place *place,
+                                 const uint8_t *const *runs) {
+    Words sums[STATIC_TOKENS][4], spilled[STATIC_TOKENS][4];
+    if (vectors == 4 && has_norms(place)) {
+        EACH_VECTOR spilled[t][j] = place->strip->start[j];
+        add_chunks(tokens, work, place, runs, spilled);
+        EACH_VECTOR sums[t][j] = spilled[t][j];
+    } else {
+        EACH_VECTOR sums[t][j] = place->strip->start[j];
+        add_runs(tokens, vectors, work, place->strip, runs, sums);
+    }
     if (vectors == 4 && place->row + LANES <= work->w->rows) return store_static_tile(tokens, LANES, work, place, sums);
-    Words spilled[STATIC_TOKENS][4];
     EACH_VECTOR spilled[t][j] = sums[t][j];
     store_static_tokens(work, *place, tokens, spilled);
 }
