@@ -27,6 +27,8 @@ TRELLIS_WIDTHS = {"mlp.c_fc": 2, "mlp.c_proj": 4}  # besides the default 3. Each
 FIXTURE_RECIPES = RECIPES | {
     "trellis": RECIPES["trellis"]
     | {"rules": [{"name": name, "method": "trellis", "options": {"bits": b}} for name, b in TRELLIS_WIDTHS.items()]},
+    "pq-additive": RECIPES["pq-additive"]
+    | {"rules": [{"name": "mlp", "method": "pq", "options": {"block": 4, "additive": True}}]},
     "trellis-5bit": {"method": "trellis", "options": {"bits": 5}},
 }
 PARAMETERS = {

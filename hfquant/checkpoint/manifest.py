@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 # The first release that loads each format. Only the later builds of 0.1.0 load the trellis.
 FIRST_LOADED_BY = {
     **dict.fromkeys(("int8", "int8-static", "int4", "pq", "pq-plain", "row-int8", "fp8", "int4-uniform"), "0.1.0"),
-    "trellis": "0.2.0",
+    **dict.fromkeys(("trellis", "pq-additive"), "0.2.0"),
 }
 
 

@@ -14,14 +14,15 @@ from pydantic import Field, TypeAdapter
 from hfquant.formats.base import Format, Matrix, Parts, Slot
 from hfquant.formats.int4 import Int4
 from hfquant.formats.int8 import Int8
-from hfquant.formats.pq import PlainPq, Pq
+from hfquant.formats.pq import AdditivePq, PlainPq, Pq
 from hfquant.formats.rowwise import Fp8, RowInt8
 from hfquant.formats.static import StaticInt8
 from hfquant.formats.trellis import Trellis
 from hfquant.formats.uniform_int4 import UniformInt4
 
 AnyFormat = Annotated[
-    Int8 | StaticInt8 | Int4 | Pq | PlainPq | Trellis | RowInt8 | Fp8 | UniformInt4, Field(discriminator="name")
+    Int8 | StaticInt8 | Int4 | Pq | AdditivePq | PlainPq | Trellis | RowInt8 | Fp8 | UniformInt4,
+    Field(discriminator="name"),
 ]
 
 __all__ = ["AnyFormat", "Format", "Matrix", "Parts", "Slot", "dump_format", "parse_format"]

@@ -186,7 +186,7 @@ def test_a_product_equals_its_layer_and_so_do_some_of_its_rows(name, tokens):
         assert torch.equal(whole, layer(x))
     else:
         assert_near(whole, x.double() @ (layer.weight.T if name == "float" else layer.weight).double() + layer.bias)
-    rows = slice(16, 64) if name == "trellis" else slice(5, 70)  # a trellis is read in place only in whole strips
+    rows = slice(16, 64) if name in ("trellis", "pq-additive") else slice(5, 70)  # these are read in whole strips
     assert torch.equal(run(lambda graph, x: graph.linear(x, layer, rows), x=x), whole[..., rows])
 
 

@@ -50,6 +50,7 @@ def error_bounds(name, weight):
         # Shannon's bound at 4 + 4/32 bits, and the best single grid of 16 levels (Max, 1960), which 16 grids must beat.
         "int4": (2**-4.125, 0.009497**0.5),
         "pq": vector_quantizer(64),
+        "pq-additive": vector_quantizer(256),
         "pq-plain": vector_quantizer(61),
         "trellis": vector_quantizer(64),  # test_trellis.py holds it to more, on longer rows
     }[name]
@@ -87,7 +88,7 @@ def test_decodes_as_close_to_the_weights_as_theory_says(name):
     assert least < error(matrix.decode(), weight) < greatest
 
 
-@pytest.mark.parametrize("name", ["int8", "int4", "pq", "trellis"])
+@pytest.mark.parametrize("name", ["int8", "int4", "pq", "pq-additive", "trellis"])
 def test_rounding_the_activations_adds_no_more_noise_than_theory_says(name):
     matrix, x = encode(name, normal(96, 192)), normal(64, 192, seed=1)
     deviations = (kernels.bind(matrix).linear(x) - Kernel(matrix, None).linear(x)) / activation_noise(matrix, x)
@@ -145,7 +146,7 @@ def test_a_row_depends_on_no_other(name, tokens):
     assert not y[1].any()
 
 
-@pytest.mark.parametrize("name", ["int4", "pq", "trellis", "int4-uniform"])
+@pytest.mark.parametrize("name", ["int4", "pq", "pq-additive", "trellis", "int4-uniform"])
 def test_gptq_beats_plain_rounding_on_correlated_inputs(name):
     weight, mixing = normal(64, 128), normal(128, 128, seed=1) * torch.logspace(0, -2, 128)[:, None]
     seen, unseen = (normal(1000, 128, seed=seed) @ mixing for seed in (2, 3))

@@ -39,7 +39,8 @@ def test_without_feedback_the_search_finds_the_best_of_all_paths(bits):
 @every_width
 def test_it_beats_any_quantizer_of_pairs_and_not_shannons_bound(bits):
     weight = normal(max(64, 4**bits // 4), 576)  # with few pairs for each centroid, the codebook would memorise them
-    pairs = error(encode("pq", weight, block=2, centroids=4**bits, outliers=0, iterations=40).decode(), weight)
+    free = encode("pq", weight, block=2, centroids=4**bits, additive=False, outliers=0, iterations=40)
+    pairs = error(free.decode(), weight)
     assert 2**-bits < error(encode("trellis", weight, bits=bits).decode(), weight) < math.sqrt(0.85) * pairs
 
 

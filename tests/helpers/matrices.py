@@ -11,6 +11,7 @@ RECIPES = {
     "int8-static": {"method": "int8-static", "options": {"dynamic_above": 1e9, "clipping": "none"}},
     "int4": {"method": "int4"},
     "pq": {"method": "pq", "options": {"block": 2, "centroids": 64}},
+    "pq-additive": {"method": "pq", "options": {"block": 2, "additive": True}},
     "pq-plain": {"method": "pq", "options": {"block": 2, "centroids": 61, "plain": True}},
     "trellis": {"method": "trellis"},
     "row-int8": {"method": "row-int8"},

@@ -89,8 +89,8 @@ def test_a_bare_bound_keeps_the_meaning_that_it_was_saved_with(saved, opened):
 
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "v1").iterdir()), ids=lambda path: path.name)
-def test_only_the_trellis_needs_a_later_release_than_the_first(folder, copy_of):
-    folder, needed = copy_of(folder), "0.2.0" if folder.name.startswith("trellis") else "0.1.0"
+def test_only_the_newer_formats_need_a_later_release_than_the_first(folder, copy_of):
+    folder, needed = copy_of(folder), "0.2.0" if folder.name.startswith(("trellis", "pq-additive")) else "0.1.0"
     assert f"It needs hfquant {needed} or later." in render(describe_folder(folder))
     (folder / SENTENCE_SETTINGS).write_text("{}")
     require_hfquant(folder)

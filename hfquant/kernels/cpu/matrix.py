@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hfquant.formats import Format
 
-ROTATED = ("int8", "int4", "pq", "trellis")
+ROTATED = ("int8", "int4", "pq", "pq-additive", "trellis")
 STATIC = "int8-static"
 FORMATS = (  # numbered as in matrix.h
     *ROTATED,

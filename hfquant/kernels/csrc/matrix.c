@@ -15,7 +15,7 @@ static void unpack_int4(const Matrix *w, int64_t row, int8_t *restrict integers)
 
 /* Unpacks a trellis row, for lookups only. formats/trellis.py defines the code. */
 static void unpack_trellis(const Matrix *w, int64_t row, int8_t *restrict integers) {
-    const int64_t first = row / TRELLIS_ROWS * TRELLIS_ROWS, line_bytes = 4 * smaller(w->rows - first, TRELLIS_ROWS);
+    const int64_t first = row / LINE_ROWS * LINE_ROWS, line_bytes = 4 * smaller(w->rows - first, LINE_ROWS);
     const int words = plane_words(w->bits), field_bits = words / 2;
     const int64_t length = groups_in(w) * words;
     const uint8_t *plane = w->codes + first * w->row_bytes + 4 * (row - first);
@@ -31,13 +31,30 @@ static void unpack_trellis(const Matrix *w, int64_t row, int8_t *restrict intege
                     if (w->bits % 2)
                         code = code << 1 | (lowest_bits[(2 * g + j % 2) * line_bytes + byte] >> quad / 2 & 1);
                     const int mirror = -(int)(parities >> (shift + field_bits - 1) & 1);
-                    integers[g * GROUP + trellis_column(4 * quad + byte)] = w->levels[code] ^ mirror;
+                    integers[g * GROUP + interleaved_column(4 * quad + byte)] = w->levels[code] ^ mirror;
                 }
             }
 }
 
+/* Unpacks a pq-additive row, for lookups only. formats/pq.py defines the code. */
+static void unpack_additive(const Matrix *w, int64_t row, int8_t *restrict integers) {
+    const int64_t first = row / LINE_ROWS * LINE_ROWS, line_bytes = 4 * smaller(w->rows - first, LINE_ROWS);
+    const uint8_t *words = w->codes + first * w->row_bytes + 4 * (row - first);
+    const int blocks = GROUP / w->block;
+    for (int64_t g = 0; g < groups_in(w); g++, words += blocks / 4 * line_bytes, integers += GROUP)
+        for (int f = 0; f < w->block; f++) {
+            const int8_t *tables = (const int8_t *)w->codebook + 2 * f * LEVELS;
+            for (int i = 0; i < blocks; i++) {
+                const int code = words[i / 4 * line_bytes + i % 4], mirror = -(code >> (2 * f < w->block ? 7 : 6) & 1);
+                const int sum = tables[code & 15] + tables[LEVELS + (code >> 2 & 15)];
+                integers[interleaved_column(f * blocks + i)] = sum ^ mirror;
+            }
+        }
+}
+
 void unpack_row(const Matrix *w, int64_t row, int8_t *integers) {
     if (w->format == INT4) return unpack_int4(w, row, integers);
+    if (w->format == ADDITIVE_PQ) return unpack_additive(w, row, integers);
     if (w->format == TRELLIS) return unpack_trellis(w, row, integers);
     memset(integers + w->columns, 0, groups_in(w) * GROUP - w->columns);
     if (w->format == PQ) unpack_pq(w, row, integers);

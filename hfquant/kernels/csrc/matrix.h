@@ -7,7 +7,7 @@
 
 /* Numbered as FORMATS in kernels/cpu/matrix.py. */
 enum {
-    INT8, INT4, PQ, TRELLIS, /* the rotated formats, which ops/rotated_product.h multiplies */
+    INT8, INT4, PQ, ADDITIVE_PQ, TRELLIS, /* the rotated formats, which ops/rotated_product.h multiplies */
     STATIC_INT8,
     FLOAT32, TRANSPOSED_FLOAT32, PLAIN_PQ, UNIFORM_INT4, ROW_INT8, FP8_E4M3, FP8_E5M2 /* ops/float_product.h */
 };
@@ -15,7 +15,7 @@ enum {
 enum {
     GROUP = 64, /* the columns that the rotated formats rotate, and round, together: two runs of 32 */
     LEVELS = 16, /* levels in one of int4's 16 grids */
-    TRELLIS_ROWS = 16 /* rows that are stored interleaved, a word of four bytes at a time */
+    LINE_ROWS = 16 /* rows that are stored interleaved, a word of four bytes at a time */
 };
 
 /* Holds a format's parts and settings, under their names in formats/, and the layer's bias. Unused fields are zero. */
@@ -31,7 +31,7 @@ typedef struct {
     const int8_t *grids;                /* int4: [16, LEVELS] */
     const int8_t *levels;               /* trellis: [2 ** bits] */
 
-    const void *codebook; /* [centroids, block]: int8 for pq, float for pq-plain */
+    const void *codebook; /* [centroids, block], int8 for pq and float for pq-plain. pq-additive: [block, 2, LEVELS] */
     const int32_t *outlier_columns;
     const float *outlier_values; /* both [rows, outliers] */
 
@@ -43,6 +43,7 @@ typedef struct {
 } Matrix;
 
 static inline int is_rotated(const Matrix *w) { return w->format <= TRELLIS; }
+static inline int is_interleaved(const Matrix *w) { return w->format == ADDITIVE_PQ || w->format == TRELLIS; }
 static inline int64_t groups_in(const Matrix *w) { return ceil_div(w->columns, GROUP); }
 static inline int pq_bits(const Matrix *w) { return 64 - __builtin_clzll(w->centroids - 1); }
 
@@ -51,11 +52,11 @@ static inline int64_t outlier_column(const Matrix *w, int64_t i) {
     return smaller((uint32_t)w->outlier_columns[i], w->columns - 1);
 }
 
-/* Returns the 32-bit words in one group of a trellis row's first bit plane, which has 2 or 4 bits a weight. */
+/* Returns the 32-bit words in a group of an interleaved row's first bit plane, which has 2 or 4 bits a weight. */
 static inline int plane_words(int bits) { return bits >= 4 ? 8 : 4; }
 
-/* Returns the column at a place in a trellis group. A word has two columns of each run, for AVX2's 16-bit sums. */
-static inline int trellis_column(int place) { return place / 2 % 2 * (GROUP / 2) + place / 4 * 2 + place % 2; }
+/* Returns the column at a place in such a group. A word has two columns of each run, for AVX2's 16-bit sums. */
+static inline int interleaved_column(int place) { return place / 2 % 2 * (GROUP / 2) + place / 4 * 2 + place % 2; }
 
 /* These unpack the integers of one row of a rotated format, into a buffer of whole groups. */
 void unpack_row(const Matrix *w, int64_t row, int8_t *integers);

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from hfquant.formats import Matrix, Parts
-from hfquant.formats.pq import PlainPq, ProductCodes
+from hfquant.formats.pq import AdditivePq, PlainPq, Pq, ProductCodes
 from hfquant.formats.rotated import LEVEL_LIMIT, RotatedFormat, rotate
 from hfquant.layers.geometry import Encoding
+from hfquant.methods.additive import SUM_LIMIT, round_sums
 from hfquant.methods.base import snap
 
 # Each parameter is the change from a part's clustered value, so weight decay pulls towards that value, not zero.
@@ -63,8 +64,10 @@ class TrainableWeight(nn.Module):
             return format.decode(parts, matrix.columns)
         # This repeats the format's `decode` with `gather`, whose backward pass is many times faster than F.embedding's.
         indices = format.indices(parts, matrix.columns).long()
-        blocks = parts["codebook"].float().T.gather(1, indices.view(1, -1).expand(format.block, -1))
-        weight = blocks.T.reshape(len(indices), -1)[:, : matrix.columns]
+        blocks = format.all_centroids(parts["codebook"].float()).T.gather(
+            1, indices.view(1, -1).expand(format.block, -1)
+        )
+        weight = format.join(blocks.T.unflatten(0, indices.shape), matrix.columns)
         if isinstance(format, PlainPq):
             return weight
         weight = torch.addcmul(parts["offset"], rotate(weight) * parts["scale"][:, None], parts["column_scale"])
@@ -76,9 +79,10 @@ class TrainableWeight(nn.Module):
     def final(self) -> Parts:
         """Returns the trained parts as the format stores them: integer centroids in range, and bfloat16 scales."""
         parts = self.current()
-        if "codebook" in self.changes and not isinstance(self.encoding.format, PlainPq):
+        if "codebook" in self.changes and isinstance(format := self.encoding.format, Pq | AdditivePq):
             # Centroids that have grown past the limit are scaled down, and the row scales make up for it.
-            shrink = LEVEL_LIMIT / parts["codebook"].abs().max().clamp(min=LEVEL_LIMIT)
-            parts |= {"codebook": (parts["codebook"] * shrink).round(), "scale": parts["scale"] / shrink}
+            limit, rounded = (LEVEL_LIMIT, torch.round) if isinstance(format, Pq) else (SUM_LIMIT, round_sums)
+            shrink = limit / format.all_centroids(parts["codebook"]).abs().max().clamp(min=limit)
+            parts |= {"codebook": rounded(parts["codebook"] * shrink), "scale": parts["scale"] / shrink}
         parts |= {name: snap(parts[name]) for name in (*SCALES, "offset") if name in self.changes}
         return {name: parts[name].to("cpu", slot.dtype) for name, slot in self.encoding.layout.items()}

@@ -1,4 +1,4 @@
-/* int8, int4, pq and trellis, on inputs that round to themselves, so that every result must be exact. */
+/* int8, int4, pq, pq-additive and trellis, on inputs that round to themselves, so that every result must be exact. */
 
 enum { LARGEST_CODE = 63, LARGEST_NORM = 125 }; /* of an activation and of a run of them, as ops/rounding.h promises */
 
@@ -26,10 +26,19 @@ static int trellis_integer(const Matrix *w, int64_t r, int64_t k) {
     return (taps[2] ^ taps[4]) >> (width - 1) & 1 ? -1 - w->levels[code] : w->levels[code];
 }
 
+static int additive_integer(const Matrix *w, int64_t r, int64_t k) {
+    const int blocks = 64 / w->block, place = k % 32 / 2 * 4 + k % 64 / 32 * 2 + k % 2, field = place / blocks;
+    const int code = interleaved_byte(w, r, k / 64 * blocks + place % blocks);
+    const int8_t *tables = (const int8_t *)w->codebook + 32 * field;
+    const int sum = tables[code % 16] + tables[16 + code / 4 % 16];
+    return code & (field < w->block / 2 ? 128 : 64) ? -1 - sum : sum;
+}
+
 static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
     const uint8_t *row = w->codes + r * w->row_bytes;
     if (w->format == INT8) return (int8_t)row[k];
     if (w->format == TRELLIS) return trellis_integer(w, r, k);
+    if (w->format == ADDITIVE_PQ) return additive_integer(w, r, k);
     if (w->format == PQ)
         return ((int8_t *)w->codebook)[smaller(unpacked(row, k / w->block, bits), w->centroids - 1) * w->block + k % w->block];
     const int shift = k / 32 % 2 * 4, grid = w->choices[r * groups_in(w) + k / 64] >> shift & 15;
@@ -38,16 +47,18 @@ static int rotated_integer(const Matrix *w, int64_t r, int64_t k, int bits) {
 
 static void check_rotated(int set, int format, int64_t rows, int64_t columns, int64_t tokens) {
     static const int CODEBOOKS[][2] = {{2, 256}, {4, 256}, {8, 256}, {1, 32}, {1, 64}, {2, 64}, {3, 5}, {5, 1000}, {1, 20}, {1, 50}};
-    const int which = between(0, COUNT(CODEBOOKS) - 1), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
-    const int bits = 32 - __builtin_clz(centroids - 1), outliers = format == PQ ? between(0, 2) : 0, trellis_bits = between(2, 5);
+    const int is_pq = format == PQ || format == ADDITIVE_PQ;
+    const int which = between(0, format == ADDITIVE_PQ ? 1 : COUNT(CODEBOOKS) - 1), block = CODEBOOKS[which][0], centroids = CODEBOOKS[which][1];
+    const int bits = 32 - __builtin_clz(centroids - 1), outliers = is_pq ? between(0, 2) : 0, trellis_bits = between(2, 5);
     const int64_t groups = ceil_div(columns, 64);
-    const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32
+    const int64_t row_bytes = format == INT8 ? columns : format == INT4 ? groups * 32 : format == ADDITIVE_PQ ? groups * 64 / block
                               : format == TRELLIS ? groups * 8 * trellis_bits : ceil_div(ceil_div(columns, block) * bits, 8);
     ARRAY(uint8_t, codes, rows * row_bytes, format != INT8 ? rand() : i % columns % 16 ? between(-30, 30) : rand() % 2 ? 127 : -127);
     ARRAY(uint8_t, choices, rows * groups, rand());
     ARRAY(int8_t, grids, 256, between(-45, 45));
     ARRAY(int8_t, levels, 1 << trellis_bits, between(-45, 44));
-    ARRAY(int8_t, codebook, centroids * block, between(-45, 45));
+    ARRAY(int8_t, codebook, (format == ADDITIVE_PQ ? 32 : centroids) * block,
+          format != ADDITIVE_PQ ? between(-45, 45) : between(-22, 22) + (i & 16 ? -90 : 90));
     ARRAY(int32_t, outlier_columns, rows * outliers, between(0, columns - 1));
     ARRAY(float, outlier_values, rows * outliers, between(-9, 9));
     ARRAY(float, scale, rows, i % 2 + 1);
@@ -57,7 +68,7 @@ static void check_rotated(int set, int format, int64_t rows, int64_t columns, in
     Matrix w = {.format = format, .rows = rows, .columns = columns, .row_bytes = row_bytes, .codes = codes, .scale = scale,
                 .bias = bias, .column_scale = column_scale, .offset = offset};
     if (format == INT4) w.choices = choices, w.grids = grids;
-    if (format == PQ) {
+    if (is_pq) {
         w.codebook = codebook, w.block = block, w.centroids = centroids;
         w.outlier_columns = outlier_columns, w.outlier_values = outlier_values, w.outliers = outliers;
     }

@@ -1,5 +1,5 @@
 /* The product of rounded tokens with a matrix in a rotated format. This file divides the work among threads and turns
- * the sums of rotated_rows.h, rotated_tiles.h and trellis_tiles.h into outputs.
+ * the sums of rotated_rows.h, rotated_tiles.h and interleaved_tiles.h into outputs.
  *
  * Up to one panel of tokens, as in decode, is bound by memory: each thread takes a fixed share of the rows, and
  * prefetches through it and on into its share of the next matrix. More tokens are bound by arithmetic, and are cut into
@@ -9,7 +9,7 @@
 #define HFQUANT_ROTATED_PRODUCT_H
 
 #include "rotated_tiles.h"
-#include "trellis_tiles.h"
+#include "interleaved_tiles.h"
 
 enum {
     /* The bytes of rounded tokens in a task, which stay in L2 as the strips pass. AVX-512 CPUs have a larger L2. */
@@ -24,17 +24,12 @@ INLINE void finish_tile(const Matrix *w, const TokenGroup *panel, const float *x
         const Floats scale = load_up_to(w->scale + row + r, count);
         for (int t = 0; t < tokens; t++)
             store(tile->sums[t] + r, multiply_add(load(tile->sums[t] + r), scale, spread(panel[t].shift)));
-        for (int64_t j = 0; j < w->outliers; j++) {
-            int32_t columns[WIDTH] = {0};
-            float values[WIDTH] = {0};
-            for (int64_t i = 0, at = (row + r) * w->outliers + j; i < count; i++, at += w->outliers)
-                columns[i] = outlier_column(w, at), values[i] = w->outlier_values[at];
-            for (int t = 0; t < tokens; t++) {
-                const Floats inputs = gather(x + t * w->columns, (Words)load(columns));
-                store(tile->sums[t] + r, multiply_add(inputs, load(values), load(tile->sums[t] + r)));
-            }
-        }
     }
+    for (int64_t j = 0; j < w->outliers; j++)
+        for (int64_t r = 0, at = row * w->outliers + j; r < smaller(STRIP, w->rows - row); r++, at += w->outliers) {
+            const float *input = x + outlier_column(w, at), value = w->outlier_values[at];
+            for (int t = 0; t < tokens; t++) tile->sums[t][r] = fmaf(input[t * w->columns], value, tile->sums[t][r]);
+        }
 }
 
 /* What one thread needs for its part of a product. */
@@ -85,8 +80,8 @@ INLINE void multiply_first_panel(const Worker *worker, int64_t token, int tokens
     const Matrix *w = worker->p->w;
     const TokenGroup *panel = panel_at(worker, token);
     const int is_few = tokens_in(worker->thread->tensors + worker->p->x) <= FEW_TOKENS;
-    if (w->format == TRELLIS) {
-        decode_trellis_strip(w, row, worker->grids, worker->unpacked, panel, is_few ? tokens : 0, tile, packed);
+    if (is_interleaved(w)) {
+        decode_lines(w, row, worker->grids, worker->unpacked, worker->share, panel, is_few ? tokens : 0, tile, packed);
         if (is_few) return;
         clear(tile);
         return multiply_panel(packed, panel, groups_in(w), tokens, tile, wanted, later_groups(panel));
@@ -142,7 +137,7 @@ INLINE void multiply_one_panel(Worker *worker, int tokens) {
     if (next)
         worker->share = (Share){(uintptr_t)w->codes + mine.end * w->row_bytes,
                                 (uintptr_t)next->codes + next_row * next->row_bytes};
-    if (tokens <= FEW_TOKENS)
+    if (tokens <= FEW_TOKENS && !is_interleaved(w))
         worker->few = lay_out_tokens(panel_at(worker, 0), groups_in(w), tokens, (int8_t *)worker->packed);
     for (int64_t row = mine.first; row < mine.end; row += STRIP) {
         prefetch_row_parts(w, row);
@@ -183,6 +178,9 @@ TARGET static void rotated_product(const void *arguments, const Thread *thread) 
     if (p->w->format == TRELLIS)
         for (int i = 0; i < 2 * LEVELS; i++)
             worker.grids[i] = trellis_level(p->w, i / LEVELS, i % LEVELS) ^ WEIGHT_BIAS;
+    if (p->w->format == ADDITIVE_PQ) /* one table of each two takes the bias */
+        for (int i = 0; i < 2 * LEVELS * p->w->block; i++)
+            worker.grids[i] = ((const uint8_t *)p->w->codebook)[i] + (i & LEVELS ? WEIGHT_BIAS : 0);
     if (p->w->format == PQ && bits_in_place(p->w)) /* a code beyond the codebook is clamped, as in unpack_pq.c */
         for (int i = 0; i < 1 << pq_bits(p->w); i++)
             worker.grids[i] = ((const uint8_t *)p->w->codebook)[smaller(i, p->w->centroids - 1)] + bias;

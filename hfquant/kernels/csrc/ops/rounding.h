@@ -97,11 +97,11 @@ INLINE Floats gains_within_limits(Floats values[WIDTH][GROUP_VECTORS], const Flo
     return gains * (NORM_LIMIT / norms);
 }
 
-/* How a group's codes are ordered: as the columns are, as packed strips are, or as the trellis format is. */
-typedef enum { BY_COLUMN, FOR_TILES, FOR_TRELLIS } Order;
+/* How a group's codes are ordered: as the columns are, as packed strips are, or as interleaved rows are. */
+typedef enum { BY_COLUMN, FOR_TILES, FOR_LINES } Order;
 
-/* Reorders a group's codes as `trellis_column` orders the weights. */
-INLINE void order_for_trellis(Words codes[PARTS]) {
+/* Reorders a group's codes as `interleaved_column` orders the weights. */
+INLINE void order_for_lines(Words codes[PARTS]) {
     uint16_t runs[2][QUADS], pairs[QUADS][2];
     memcpy(runs, codes, GROUP);
     for (int q = 0; q < QUADS; q++) pairs[q][0] = runs[0][q], pairs[q][1] = runs[1][q];
@@ -114,7 +114,7 @@ INLINE Words store_codes(const Floats v[GROUP_VECTORS], float gain, Order order,
     UNROLL for (int i = 0; i < PARTS; i++)
         codes[i] = as_bytes(v[4 * i] * gain, v[4 * i + 1] * gain, v[4 * i + 2] * gain, v[4 * i + 3] * gain);
     if (order == FOR_TILES) order_for_tiles(codes);
-    if (order == FOR_TRELLIS) order_for_trellis(codes);
+    if (order == FOR_LINES) order_for_lines(codes);
     memcpy(group->codes, codes, GROUP);
     return order == BY_COLUMN ? widen_sums(bias_correction(codes)) : bias_correction(codes);
 }
@@ -147,7 +147,7 @@ TARGET static void round_tokens(const void *arguments, const Thread *thread) {
     const Rounding *op = arguments;
     const Matrix w = *op->w;
     const Tensor *x = thread->tensors + op->x;
-    const Order order = w.format == TRELLIS ? FOR_TRELLIS : tokens_in(x) > FEW_TOKENS ? FOR_TILES : BY_COLUMN;
+    const Order order = is_interleaved(&w) ? FOR_LINES : tokens_in(x) > FEW_TOKENS ? FOR_TILES : BY_COLUMN;
     const Range mine = share_of(thread, tokens_in(x));
     for (int64_t t = mine.first; t < mine.end; t++) {
         TokenGroup *groups = token_groups(data_of(thread, op->rounded), &w, t);
