@@ -103,6 +103,10 @@ TARGET static void run_band(const DeltaRule *op, const Thread *thread, int64_t i
     if (!before) memset(band, 0, key_dim * sizeof *band);
     for (int64_t i = 0; before && i < key_dim; i++) {
         load_band_row(band[i], before + in_state + i * value_dim, count);
+        UNROLL for (int line = 0; line < sizeof *band; line += 64) { /* this band's share of the next head, in order */
+            const int64_t ahead = (key_dim * (value_dim + column) - column + i * BAND) * sizeof(float) + line;
+            prefetch_to_l2((uintptr_t)(before + in_state) + ahead), prefetch_to_l2((uintptr_t)(after + in_state) + ahead);
+        }
         UNROLL for (int j = 0; j < FLOAT_VECTORS; j++)
             recalled[j] = multiply_add(spread(keys[i]), band[i][j], recalled[j]);
     }
