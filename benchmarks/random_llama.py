@@ -73,7 +73,8 @@ def random_weights(config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
     noise = (0.02 * torch.randn(pool, generator=torch.Generator().manual_seed(0))).bfloat16()
     for start, (name, shape) in enumerate(shapes.items()):
         matrix = noise[start : start + shape.numel()].view(shape)
-        yield name, matrix if len(shape) > 1 else torch.ones_like(matrix)
+        scales_scores = config.model_type == "gemma4_text" and "k_norm" in name  # its attention has no scale of its own
+        yield name, matrix if len(shape) > 1 else torch.full_like(matrix, len(matrix) ** -0.5 if scales_scores else 1)
 
 
 def write_source(config: PreTrainedConfig, folder: Path) -> None:
