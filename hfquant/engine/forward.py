@@ -1,6 +1,7 @@
 """Takes each call of a model to the engine, or hands it to the model's own code."""
 
 import inspect
+import logging
 import threading
 import warnings
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ from hfquant.engine.runner import Runner
 from hfquant.engine.snapshot import Snapshot, watched_modules
 
 _probing = ContextVar("probing", default=False)
+# It warns that a recurrent layer's plain code is slow, which is of no concern when only a probe runs that code.
+KERNELS_LOG = logging.getLogger("transformers.integrations.hub_kernels")
 
 
 class Verdict(NamedTuple):
@@ -161,6 +164,7 @@ class EngineForward(StandIn):
     @torch.no_grad()
     def _examine(self) -> Verdict:
         model, probing = self.model, _probing.set(True)
+        KERNELS_LOG.addFilter(outside_probes := lambda _: not _probing.get())
         try:
             if reason := why_no_kernels():
                 raise UnsupportedError(reason)
@@ -185,6 +189,7 @@ class EngineForward(StandIn):
         except Exception as error:  # a release of transformers has reshaped the model, and its own code still runs
             return Verdict(Snapshot(model), None, refusal=f"it could not read the model ({error!r})")
         finally:
+            KERNELS_LOG.removeFilter(outside_probes)
             _probing.reset(probing)
 
     @property

@@ -50,6 +50,10 @@ class Runner(ABC):
         """Returns a model with the same layers to probe instead, if this model takes no small input."""
         return None
 
+    def twin(self) -> "Runner | None":
+        """Returns a runner of the same ops whose last bits differ, if there is one."""
+        return None
+
     def as_tuple(self, result: ModelOutput) -> tuple[Any, ...]:
         """Returns the output as the model gives it with `return_dict=False`."""
         return result.to_tuple()

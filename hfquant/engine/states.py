@@ -80,9 +80,9 @@ class States:
                 if state.kind == "conv_states":
                     layer.conv_kernel_size[0] = state.shape[-1]
         with torch.inference_mode(False):
-            counters = torch.full((len(self.layers),), length, device="cpu")
-            for index, layer in enumerate(self.layers.values()):
-                layer.cumulative_length_linear = counters[index]
+            counters = torch.full((len(self.layers),), length, device="cpu").unbind()
+        for layer, counter in zip(self.layers.values(), counters, strict=True):
+            layer.cumulative_length_linear = counter
         _spares[self.cache] = self.before
 
 

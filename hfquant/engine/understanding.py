@@ -50,9 +50,9 @@ REGISTERED = {  # the names of transformers' own entries. Eager attention has no
 }
 IMPORTED_UNCALLED = {("accelerate.hooks", "add_hook_to_module")}  # by a model's file, and not for its `forward`
 OUTPUT_FLAGS = ("output_attentions", "output_router_logits")
-UPGRADE = "A newer hfquant may follow this release of transformers"
 PROBES = 4
 TOLERANCE = 0.1  # the last bit of a norm can tip a later rounding, so the paths differ by the quantization's own noise
+NOISE_MARGIN, MOST_TOLERANCE = 1.5, 0.4  # where that noise is measured to be more. Unrelated outputs differ by 1.4
 
 
 def require_cpu_float32(modules: dict[str, nn.Module]) -> None:
@@ -258,7 +258,9 @@ def is_library_code(function: Any) -> bool:
 def require_agreement(runner: Runner, plain_forward: Callable[..., Any]) -> None:
     """Declines a runner whose outputs differ from the plain layers' on each of several small inputs.
 
-    Wrong ops disagree on every input. A model that only amplifies one flipped rounding disagrees on few.
+    Wrong ops disagree on every input. A model that only amplifies one flipped rounding disagrees on few. In a
+    deep one, flips beget flips until the difference is that of any two runs whose last bits differ. The runner's
+    `twin` measures that.
     """
     for attempt in range(PROBES):
         arguments = runner.probe()
@@ -267,12 +269,21 @@ def require_agreement(runner: Runner, plain_forward: Callable[..., Any]) -> None
             inner.copy_((inner + 101 * attempt) % (runner.config.vocab_size - 5) + 5)
         found, expected = runner(**arguments), plain_forward(**arguments, return_dict=True)
         if type(found) is not type(expected) or found.keys() != expected.keys():
-            raise UnsupportedError(f"its outputs are not those of transformers {transformers.__version__}. {UPGRADE}")
-        differing = [name for name, x in expected.items() if isinstance(x, Tensor) and not _is_near(found[name], x)]
+            raise UnsupportedError(
+                f"its outputs are not those of transformers {transformers.__version__}. Upgrade hfquant"
+            )
+        differing = [
+            name for name, x in expected.items() if isinstance(x, Tensor) and not _is_near(found[name], x, TOLERANCE)
+        ]
+        if differing and (twin := runner.twin()):
+            other = twin(**arguments)
+            noise = {name: float((other[name] - found[name]).norm() / found[name].norm()) for name in differing}
+            bounds = {name: min(NOISE_MARGIN * noise[name], MOST_TOLERANCE) for name in differing}
+            differing = [name for name in differing if not _is_near(found[name], expected[name], bounds[name])]
         if not differing:
             return
-    raise UnsupportedError(f"its {differing[0]} disagreed with the plain layers on a test input. {UPGRADE}")
+    raise UnsupportedError(f"its {differing[0]} disagreed with the plain layers on a test input")
 
 
-def _is_near(x: Tensor, reference: Tensor) -> bool:
-    return x.shape == reference.shape and bool((x - reference).norm() <= TOLERANCE * reference.norm())
+def _is_near(x: Tensor, reference: Tensor, tolerance: float) -> bool:
+    return x.shape == reference.shape and bool((x - reference).norm() <= tolerance * reference.norm())

@@ -4,6 +4,9 @@ import pytest
 from engine_checks import ran_natively
 from tiny_decoders import agree, cache_of, embeddings, falls_back, ids, masks, pair
 
+from hfquant.engine import understanding
+from hfquant.engine.families.gemma4 import Gemma4
+
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_blocks_that_share_keys_run_only_the_tokens_whose_logits_are_kept(attention):
@@ -38,3 +41,13 @@ def test_an_edited_scalar_takes_effect():
         model.model.layers[0].layer_scalar.neg_()
     found, _ = agree(native, plain, x)
     assert not found.logits.equal(before)
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_probe_tells_the_noise_of_many_blocks_from_a_wrong_op(is_right, monkeypatch):
+    monkeypatch.setattr(understanding, "TOLERANCE", 0)  # which the noise of some thirty blocks exceeds as it is
+    if not is_right:
+        monkeypatch.setattr(Gemma4, "rotate", lambda self, graph, attention, x: x)
+    native, _ = pair("gemma4_text", recipe="int8-dynamic")
+    native(ids(1, 9))
+    assert ran_natively(native) if is_right else "disagreed" in native.forward.last_refusal

@@ -1,6 +1,7 @@
 """The states of Qwen 3.5's and LFM2's recurrent layers. test_decoder.py holds both to transformers as any family."""
 
 import copy
+import logging
 import pickle
 
 import pytest
@@ -94,3 +95,14 @@ def test_a_converted_model_runs_in_the_engine(family, recipe, dtype, tmp_path):
     decoder(family).to(dtype).save_pretrained(tmp_path / "source")
     folder = hfquant.convert(tmp_path / "source", recipe, tmp_path / "out", benchmark=False).folder
     assert "runs in the engine" in hfquant.explain(hfquant.from_pretrained(folder)).splitlines()[0]
+
+
+def test_the_probe_does_not_warn_of_slow_code_that_no_call_runs(caplog, monkeypatch):
+    monkeypatch.setattr(logging.Logger, "warning_once", logging.Logger.warning)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
+    native, plain = pair("qwen3_5_text")
+    native(ids(1, 3))
+    assert ran_natively(native) and "much slower" not in caplog.text
+    plain(ids(1, 3))
+    assert "much slower" in caplog.text

@@ -1,6 +1,7 @@
 """What every decoder-only family shares: its arguments, positions, KV cache and heads."""
 
 from abc import abstractmethod
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -133,6 +134,11 @@ class Decoder(Runner):
     @property
     def arguments(self) -> frozenset[str]:
         return super().arguments - {"own"} | set(self.own_arguments)
+
+    def twin(self) -> "Decoder":
+        twin = copy(self)
+        twin.programs, twin.kv_bits = {}, 32 if self.kv_bits == 16 else 16
+        return twin
 
     def build(self, variant: Variant) -> tuple[Program, DecoderGraph]:
         x = self.body(graph := DecoderGraph(variant, self.is_eager, self.kv_bits))

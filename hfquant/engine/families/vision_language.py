@@ -5,6 +5,7 @@ calls the language model, which has an engine of its own.
 """
 
 import inspect
+from copy import copy
 from typing import Any, cast, get_args
 
 from torch import Tensor
@@ -60,6 +61,11 @@ class VisionLanguage(Runner):
     def step(self, input_ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any, kept: int) -> Any:
         self._require_text(input_ids, positions, cache)
         return self.decoder.step(input_ids, mask, positions, cache, kept)
+
+    def twin(self) -> "VisionLanguage":
+        twin = copy(self)
+        twin.decoder = self.decoder.twin()
+        return twin
 
     def _require_text(self, input_ids: Any, position_ids: Tensor | None, cache: Any) -> None:
         if not isinstance(input_ids, Tensor) or not input_ids.is_cpu:
