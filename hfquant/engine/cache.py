@@ -175,7 +175,8 @@ class HeldLayer(DynamicLayer):
 
     def reorder_cache(self, beam_idx: Any) -> None:
         rows, batch = beam_idx.tolist(), self.store.batch
-        if beam_idx.shape != (batch,) or beam_idx.dtype is not torch.int64 or min(rows) < 0 or max(rows) >= batch:
+        are_indices = beam_idx.shape == (batch,) and beam_idx.dtype in (torch.int32, torch.int64)
+        if not are_indices or min(rows) < 0 or max(rows) >= batch:
             return release(self).reorder_cache(beam_idx)
         first, length, earlier = self.span
         self.span = Span(first, length, tuple(rows if earlier is None else (earlier[row] for row in rows)))

@@ -120,6 +120,17 @@ def test_reordering_and_cropping_stay_in_the_store_and_give_the_bits_of_one_pref
     assert torch.equal(cache.layers[1].keys, cache_of(gemma(texts)).layers[1].keys)
 
 
+@pytest.mark.parametrize("search", ["beams", "prompt lookup", "assistant"])
+def test_generate_never_takes_the_keys_out_of_the_store(gemma, search, monkeypatch):
+    options = {
+        "beams": {"num_beams": 3},
+        "prompt lookup": {"prompt_lookup_num_tokens": 3},
+        "assistant": {"assistant_model": pair("gemma3_text", recipe="int8-dynamic")[0]},
+    }
+    monkeypatch.setattr(KVStore, "read", lambda *_: pytest.fail("the cache was decoded"))
+    assert gemma.generate(ids(1, 5).repeat(1, 2), max_new_tokens=14, **options[search]).shape == (1, 24)
+
+
 def test_beams_copy_only_what_they_do_not_share():
     store = KVStore(KVShape(1, 16), 1, 2, Span(0, 64))
     store.write([tuple(normal(2, 2, 1, 64, 16))])
