@@ -133,10 +133,10 @@ class ImageGraph(Graph):
             raise UnsupportedError(f"a convolution does not take the {x.channels} channels that it is given")
         if residual and (residual.resolution, residual.channels) != (resolution, matrix.rows):
             raise UnsupportedError("two of its tensors differ in shape")
-        addend = _floats_of(residual) if residual else None
+        addend = floats_of(residual) if residual else None
         if type(norm) is nn.Identity:
             return self._convolve(x, layer, matrix, resolution, activation, addend, readers)
-        y = _floats_of(self._convolve(x, layer, matrix, resolution, None, None, FLOATS))
+        y = floats_of(self._convolve(x, layer, matrix, resolution, None, None, FLOATS))
         return Images(resolution, y.width, self._batch_norm(y, norm, activation, addend))
 
     def _convolve(
@@ -151,9 +151,9 @@ class ImageGraph(Graph):
     ) -> Images:
         sliding = _sliding(x.resolution, _windows_of(layer))
         if is_static(layer):
-            rounded = x.rounded.get(layer) or self._round(_floats_of(x), layer, ops.PIXELS)
+            rounded = x.rounded.get(layer) or self._round(floats_of(x), layer, ops.PIXELS)
             return self._convolve_bytes(rounded, matrix, sliding, resolution, activation, residual, readers)
-        tokens = _floats_of(x)
+        tokens = floats_of(x)
         if matrix.columns != x.channels or resolution is not x.resolution:
             patches = self.new_value(resolution.pixels, matrix.columns)
             arguments = ops.Patches(sliding, tokens.slot, patches.slot, not isinstance(layer, QuantizedLayer))
@@ -216,7 +216,7 @@ class ImageGraph(Graph):
 
     def average_pool(self, x: Images, each_image: Value) -> Value:
         """Adds global average pooling. `each_image` is an input with the images' batch and a length of 1."""
-        floats, y = _floats_of(x), self.new_value(each_image, x.channels)
+        floats, y = floats_of(x), self.new_value(each_image, x.channels)
         return self.add("average_pool", ops.AveragePool(floats.slot, y.slot), y, floats)
 
     def _resolution_after(self, resolution: Resolution, windows: Windows) -> Resolution:
@@ -247,7 +247,7 @@ def _sliding(resolution: Resolution, windows: Windows) -> ops.Sliding:
     return ops.Sliding(ops.Window(*windows[0]), ops.Window(*windows[1]), resolution.grid.slot)
 
 
-def _floats_of(x: Images) -> Value:
+def floats_of(x: Images) -> Value:
     assert x.floats is not None, "the op that wrote these images was not told of all their readers"
     return x.floats
 

@@ -62,8 +62,20 @@ def test_bytes_between_convolutions_lose_nothing(variant):
     for size in (1, 1), (32, 32), (75, 19):
         x = normal(2, native.config.num_channels, *size)
         assert torch.equal(native(x).last_hidden_state, plain(x).last_hidden_state) and ran_natively(native)
-    kinds = [node.kind for node in native.forward.verdict.runner.graph.nodes]
+    kinds = [node.kind for node in native.forward.verdict.runner.network.graph.nodes]
     assert kinds.count("round_static") == 1 and "patches" not in kinds
+
+
+@pytest.mark.parametrize("recipe", [None, STATIC])
+@pytest.mark.parametrize("cls", [ResNetModel, ResNetForImageClassification])
+def test_hidden_states_are_the_stems_and_each_stages(cls, recipe, monkeypatch):
+    native, plain = pair(cls, recipe)
+    monkeypatch.setattr(family, "PIXELS_PER_THREAD", 1)  # so that the batch runs in parts
+    x = normal(3, 3, 45, 19)
+    found, expected = (model(x, output_hidden_states=True) for model in (native, plain))
+    assert ran_natively(native) and len(found.hidden_states) == 3
+    assert_same(found, expected)
+    assert torch.equal(native(x)[0], found[0]) and native(x).hidden_states is None
 
 
 @pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
@@ -108,6 +120,5 @@ def test_other_calls_run_the_models_own_code():
     native, plain = pair(ResNetForImageClassification)
     x, labels = normal(2, 3, 32, 32), torch.tensor([0, 1])
     torch.testing.assert_close(native(x, labels=labels).loss, plain(x, labels=labels).loss)
-    assert len(native(x, output_hidden_states=True).hidden_states) == 3
     with pytest.raises(ValueError, match="channel dimension"):
         native(normal(2, 4, 32, 32))

@@ -1,5 +1,6 @@
 """ResNet, with basic or bottleneck layers."""
 
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -7,27 +8,33 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention, ImageClassifierOutputWithNoAttention
 
 from hfquant.engine.activations import activation_of
-from hfquant.engine.images import FLOATS, ImageGraph, Images, Readers
+from hfquant.engine.images import FLOATS, ImageGraph, Images, Readers, floats_of
 from hfquant.engine.program import Program, Sizes
 from hfquant.engine.runner import Runner
 
 PIXELS_PER_THREAD = 1 << 16  # a batch runs in parts of about this size, so that their activations stay in the cache
 
 
-class ResNetRunner(Runner):
-    def __init__(self, resnet: Any) -> None:
-        super().__init__(resnet)
-        stem, layers = resnet.embedder.embedder, [layer for stage in resnet.encoder.stages for layer in stage.layers]
+class Network:
+    """A ResNet's program. If it `keeps_states`, the stem and each stage also write floats, which are then outputs."""
+
+    def __init__(self, resnet: Any, head: nn.Module | None, keeps_states: bool) -> None:
+        stem, stages = resnet.embedder.embedder, resnet.encoder.stages
         self.graph = graph = ImageGraph(stem.convolution)
-        first, *readers = [*map(readers_in, layers), FLOATS]
+        layers = [(layer, i == 0) for stage in stages for i, layer in enumerate(stage.layers)]
+        first, *readers = [*(readers_in(layer, keeps_states and is_first) for layer, is_first in layers), FLOATS]
         x = graph.convolve(
             graph.images, stem.convolution, stem.normalization, activation_of(stem.activation), None, first
         )
-        x = graph.max_pool(x, resnet.embedder.pooler)
-        for layer, following in zip(layers, readers, strict=True):
+        x, states = graph.max_pool(x, resnet.embedder.pooler), []
+        for (layer, is_first), following in zip(layers, readers, strict=True):
+            states += [x] if keeps_states and is_first else []
             x = self.residual_layer(layer, x, following)
-        self.features, self.pooled = x, graph.average_pool(x, graph.input("each_image"))
-        self.program: Program
+        self.states = [*states, x] if keeps_states or head is None else []
+        pooled = graph.average_pool(x, graph.input("each_image"))
+        outputs = {f"state {i}": floats_of(state) for i, state in enumerate(self.states)}
+        outputs["head"] = pooled if head is None or type(head) is nn.Identity else graph.linear(pooled, head)
+        self.program = Program(graph, outputs)
 
     def residual_layer(self, layer: Any, x: Images, readers: Readers) -> Images:
         graph, residual = self.graph, x
@@ -41,8 +48,8 @@ class ResNetRunner(Runner):
             x, last.convolution, last.normalization, activation_of(layer.activation), residual, readers
         )
 
-    def run(self, pixel_values: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Runs a batch in parts. Returns the outputs for the whole batch, and the last part's inputs."""
+    def __call__(self, pixel_values: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Runs a batch in parts. Returns the head's [batch, width], and the states in the images' memory format."""
         self.graph.require_images(pixel_values)
         batch, _, height, width = pixel_values.shape
         count, parts = max(1, torch.get_num_threads() * PIXELS_PER_THREAD // (height * width)), []
@@ -50,46 +57,56 @@ class ResNetRunner(Runner):
             inputs = self.graph.inputs_for(images)
             parts.append(self.program(**inputs, each_image=Sizes(images.shape[0], 1)))
         outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
-        return outputs, inputs
+        is_nchw = pixel_values.is_contiguous() or not pixel_values.is_contiguous(memory_format=torch.channels_last)
+        states = []
+        for i, state in enumerate(self.states):
+            height, width, _ = inputs[self.graph.name_of(state.resolution.grid)]
+            features = outputs[f"state {i}"].unflatten(1, (height, width)).permute(0, 3, 1, 2)
+            states.append(features.contiguous() if is_nchw else features)
+        return outputs["head"][:, 0], tuple(states)
+
+
+def readers_in(layer: Any, is_kept: bool) -> Readers:
+    """Returns what reads a residual layer's input: its first convolution, its shortcut, and perhaps the caller."""
+    if type(layer.shortcut) is nn.Identity:
+        return Readers([layer.layer[0].convolution], others=True)
+    return Readers([layer.layer[0].convolution, layer.shortcut.convolution], others=is_kept)
+
+
+class ResNetRunner(Runner):
+    def __init__(self, resnet: Any, head: nn.Module | None = None) -> None:
+        super().__init__(resnet)
+        self.build = partial(Network, resnet, head)
+        self.network = self.build(keeps_states=False)
+
+    @cached_property
+    def network_with_states(self) -> Network:
+        return self.build(keeps_states=True)
 
     def probe(self) -> dict[str, Any]:
         shape = 1, self.config.num_channels, 40, 33
         return {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0))}
 
 
-def readers_in(layer: Any) -> Readers:
-    """Returns what reads a residual layer's input: its first convolution, and its shortcut."""
-    if type(layer.shortcut) is nn.Identity:
-        return Readers([layer.layer[0].convolution], others=True)
-    return Readers([layer.layer[0].convolution, layer.shortcut.convolution])
-
-
 class ResNet(ResNetRunner):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        assert self.features.floats
-        self.program = Program(self.graph, {"features": self.features.floats, "pooled": self.pooled})
-
-    def __call__(self, pixel_values: Any = None) -> Any:
-        outputs, inputs = self.run(pixel_values)
-        height, width, _ = inputs[self.graph.name_of(self.features.resolution.grid)]
-        features = outputs["features"].unflatten(1, (height, width)).permute(0, 3, 1, 2)
-        is_nchw = pixel_values.is_contiguous() or not pixel_values.is_contiguous(memory_format=torch.channels_last)
+    def __call__(self, pixel_values: Any = None, output_hidden_states: Any = None) -> Any:
+        wanted = self.wanted_states(output_hidden_states)
+        pooled, states = (self.network_with_states if wanted else self.network)(pixel_values)
         return BaseModelOutputWithPoolingAndNoAttention(
-            last_hidden_state=features.contiguous() if is_nchw else features,
-            pooler_output=outputs["pooled"].view(len(features), -1, 1, 1),
+            last_hidden_state=states[-1],
+            pooler_output=pooled.view(len(pooled), -1, 1, 1),
+            hidden_states=states if wanted else None,
         )
 
 
 class ResNetClassifier(ResNetRunner):
     def __init__(self, model: Any) -> None:
-        super().__init__(model.resnet)
-        head = model.classifier[1]
-        logits = self.pooled if type(head) is nn.Identity else self.graph.linear(self.pooled, head)
-        self.program = Program(self.graph, {"logits": logits})
+        super().__init__(model.resnet, model.classifier[1])
 
-    def __call__(self, pixel_values: Any = None) -> Any:
-        return ImageClassifierOutputWithNoAttention(logits=self.run(pixel_values)[0]["logits"][:, 0])
+    def __call__(self, pixel_values: Any = None, output_hidden_states: Any = None) -> Any:
+        wanted = self.wanted_states(output_hidden_states)
+        logits, states = (self.network_with_states if wanted else self.network)(pixel_values)
+        return ImageClassifierOutputWithNoAttention(logits=logits, hidden_states=states if wanted else None)
 
 
 RUNNERS = {"ResNetModel": ResNet, "ResNetForImageClassification": ResNetClassifier}
