@@ -51,7 +51,7 @@ def plan_buffers(stages: list[Stage], external: dict[Value, int]) -> dict[Value,
 
 
 def link_products(nodes: Iterable[Node]) -> None:
-    """Tells each product which weights come next, so that an int8-static one can prefetch them as it ends."""
+    """Tells each product which weights come next, so that it can prefetch them as it ends."""
     products = [node.arguments for node in nodes if isinstance(node.arguments, ops.Product)]
     for product, following in pairwise(products):
         product.next = following.w

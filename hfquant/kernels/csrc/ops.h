@@ -48,7 +48,7 @@ typedef struct {
 /* y = epilogue(x @ w.T + bias). `rounded` is x after the format's Rounding op, if it has one. */
 typedef struct {
     const Matrix *w;
-    const Matrix *next; /* the weights that the program reads after these, or NULL. static_product prefetches them */
+    const Matrix *next; /* the weights that the program reads after these, or NULL. Integer products prefetch them */
     Slot x, rounded, y;
     Epilogue epilogue;
 } Product;

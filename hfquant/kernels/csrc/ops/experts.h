@@ -92,13 +92,13 @@ TARGET static void run_expert(const RoutedProduct *op, const Thread *thread, con
     Op *multiply = is_rotated(op->w) ? rotated_product : float_product;
     for (int64_t first = outputs.first, count; first < outputs.end; first += count) {
         count = smaller(outputs.end - first, EXPERT_ROWS / rows_per_output);
-        Matrix w = expert_rows(op, expert, first * rows_per_output, count * rows_per_output);
-        Product product = {&w, NULL, X, ROUNDED, op->gating == GATE_THEN_UP ? GATE : Y, {op->activation, NONE, NONE}};
-        run_alone(multiply, &product, tensors, thread);
+        const Matrix w = expert_rows(op, expert, first * rows_per_output, count * rows_per_output);
         if (op->gating == GATE_THEN_UP) {
-            w = expert_rows(op, expert, width + first, count);
-            product.y = Y, product.epilogue = (Epilogue){IDENTITY, NONE, GATE};
-            run_alone(multiply, &product, tensors, thread);
+            const Matrix up = expert_rows(op, expert, width + first, count);
+            run_alone(multiply, &(Product){&w, &up, X, ROUNDED, GATE, {op->activation, NONE, NONE}}, tensors, thread);
+            run_alone(multiply, &(Product){&up, NULL, X, ROUNDED, Y, {IDENTITY, NONE, GATE}}, tensors, thread);
+        } else {
+            run_alone(multiply, &(Product){&w, NULL, X, ROUNDED, Y, {op->activation, NONE, NONE}}, tensors, thread);
         }
         for (int64_t t = 0; t < tokens; t++) {
             float *place = (float *)y->data + choices[t] * width + first;

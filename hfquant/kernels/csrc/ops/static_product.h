@@ -148,7 +148,7 @@ INLINE void multiply_blocks(StaticWork *work, const Thread *thread, Rectangle mi
     if (suits_short_sums(work, tokens)) work->norms = (uint16_t *)(scratch + layout.norms);
     const int64_t strips = mine.strips.end - mine.strips.first;
     const int64_t spans = op->writes_planes ? strips : ceil_div(strips, larger(1, SPAN_BYTES / work->strip_bytes));
-    for (int64_t b = 0; b < blocks; b++) {
+    for (int64_t b = 0; b < blocks && !is_interrupted(thread); b++) {
         Rectangle part = {{mine.tokens.first + tokens * b / blocks, mine.tokens.first + tokens * (b + 1) / blocks}};
         if (op->sliding.grid != NONE) find_windows(op, thread, part.tokens, runs, edges);
         for (int64_t t = part.tokens.first; op->sliding.grid == NONE && t < part.tokens.end; t++)
