@@ -85,8 +85,8 @@ INLINE Words top_bits_as_masks(Words bytes) { return (Words)((Bytes)bytes < 0); 
 INLINE void decode_additive(int block, Words codes, const uint8_t *tables, Words fields[4]) {
     const Words mirrors[] = {top_bits_as_masks(codes), top_bits_as_masks(codes + codes)};
     UNROLL for (int f = 0; f < block; f++, tables += 2 * LEVELS) {
-        const Bytes sums = (Bytes)look_up_bytes(tables, codes) + (Bytes)look_up_bytes(tables + LEVELS, codes >> 2);
-        fields[f] = (Words)sums ^ mirrors[2 * f / block];
+        const Words first = look_up_bytes(tables, codes), second = look_up_bytes(tables + LEVELS, codes >> 2);
+        fields[f] = (Words)((WrappingBytes)first + (WrappingBytes)second) ^ mirrors[2 * f / block];
     }
 }
 

@@ -174,7 +174,7 @@ TARGET static void rotated_product(const void *arguments, const Thread *thread) 
     const int bias = tokens <= FEW_TOKENS ? WEIGHT_BIAS / 2 : WEIGHT_BIAS; /* as dot_groups says */
     if (p->w->grids)
         for (int i = 0; i < 16 * LEVELS; i += sizeof(Words))
-            store(worker.grids + i, (Floats)((Bytes)load(p->w->grids + i) + (int8_t)bias));
+            store(worker.grids + i, (Floats)((WrappingBytes)load(p->w->grids + i) + (uint8_t)bias));
     if (p->w->format == TRELLIS)
         for (int i = 0; i < 2 * LEVELS; i++)
             worker.grids[i] = trellis_level(p->w, i / LEVELS, i % LEVELS) ^ WEIGHT_BIAS;

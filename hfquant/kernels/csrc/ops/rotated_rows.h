@@ -26,6 +26,8 @@ enum {
     READ_AHEAD = 8192 /* bytes. Nearer than two pages, one run of addresses is read more slowly than several */
 };
 
+typedef uint8_t WrappingBytes __attribute__((vector_size(sizeof(Words))));
+
 /* Returns a token's first group. Its other groups follow at a stride of PANEL. */
 INLINE TokenGroup *token_groups(void *rounded, const Matrix *w, int64_t token) {
     return (TokenGroup *)rounded + token / PANEL * groups_in(w) * PANEL + token % PANEL;
