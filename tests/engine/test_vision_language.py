@@ -9,6 +9,7 @@ from tiny_decoders import WINDOW, agree, agree_throughout, cache_of, falls_back,
 from tiny_vision_language import IMAGE, VISION_LANGUAGE, prompts, vision_language, vision_pair
 
 import hfquant
+from hfquant.engine import generate
 from hfquant.engine.families import language_model_of
 from hfquant.engine.program import Program
 
@@ -33,7 +34,9 @@ def test_text_and_images_equal_transformers(family):
     for options in ({}, {"do_sample": True}, {"num_beams": 2}):
         (found, programs), (expected, _) = (generated(model, prompt, **options) for model in (native, plain))
         assert torch.equal(found, expected) and programs >= 7 + prefills_natively
-    assert native.forward.verdict is verdict
+    with mock.patch.object(generate, "_step", wraps=generate._step) as lean_step:
+        generated(native, prompt)
+    assert lean_step.call_count == 7 and native.forward.verdict is verdict
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])

@@ -95,7 +95,7 @@ class Step:
         self.batch, self.length = batch_and_length(input_ids)
         if not (decoder.config.use_cache if use_cache is None else use_cache):
             if cache is not None:
-                raise UnsupportedError("it is given a cache, and use_cache is off")
+                raise UnsupportedError("it is given a cache, and use_cache is off. Pass use_cache=True")
         elif cache is None:
             if not decoder.config.is_encoder_decoder:
                 raise UnsupportedError("this decoder is set up to run without an encoder")
@@ -110,7 +110,7 @@ class Step:
         if cache is None:
             return KVCache(None, graph.cache, self.batch), KVCache(None, graph.cross_cache, self.batch)
         if type(cache) is not EncoderDecoderCache or cache.self_attention_cache is cache.cross_attention_cache:
-            raise UnsupportedError(f"its cache is a {type(cache).__name__}, and not a plain EncoderDecoderCache")
+            raise UnsupportedError(f"its cache is a {type(cache).__name__}. Pass a plain EncoderDecoderCache")
         cross_kv_cache = KVCache(cache.cross_attention_cache, graph.cross_cache, self.batch)
         if any(bool(cache.is_updated.get(layer)) != bool(cross_kv_cache.length) for layer in range(self.decoder.depth)):
             raise UnsupportedError("its cache's is_updated does not say what the cache holds")

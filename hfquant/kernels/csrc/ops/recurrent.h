@@ -7,6 +7,7 @@
 #define HFQUANT_RECURRENT_H
 
 enum { CHANNEL_SPAN = 512, TOKEN_SPAN = 32 }; /* of one piece of a convolution */
+typedef float TapRows[MOST_TAPS][CHANNEL_SPAN];
 
 /* These two turn torch's [channels, taps] into a row for each tap, and back. The compiler vectorises them. */
 INLINE void split_taps(int taps, const float *restrict x, int64_t count, float (*restrict rows)[CHANNEL_SPAN]) {
@@ -19,19 +20,22 @@ INLINE void join_taps(int taps, const float *const rows[], int64_t count, float 
         UNROLL for (int j = 0; j < taps; j++) y[c * taps + j] = rows[j][c];
 }
 
-INLINE void convolve(int taps, const CausalConvolution *op, const Thread *thread, int64_t item, Range tokens,
-                     int64_t channel) {
+INLINE void load_filters(int taps, const Matrix *w, const Thread *thread, int64_t channel, TapRows filters) {
+    const int64_t count = smaller(CHANNEL_SPAN, w->rows - channel);
+    if (w->format == FLOAT32) return split_taps(taps, (const float *)w->codes + channel * taps, count, filters);
+    for (int64_t c = 0; c < count; c++) {
+        const float *filter = decoded_row(w, channel + c, thread);
+        UNROLL for (int j = 0; j < taps; j++) filters[j][c] = filter[j];
+    }
+}
+
+INLINE void convolve(int taps, const CausalConvolution *op, const Thread *thread, TapRows filters, int64_t channel,
+                     int64_t item, Range tokens) {
     const int64_t length = thread->tensors[op->x].length, width = thread->tensors[op->x].width;
     const int64_t count = smaller(CHANNEL_SPAN, width - channel), in_state = (item * width + channel) * taps;
     const float *x = token_of(thread, op->x, item * length) + channel, *before = data_of(thread, op->state.before);
     float *y = token_of(thread, op->y, item * length) + channel, *after = data_of(thread, op->state.after);
-    _Alignas(64) float weights[MOST_TAPS][CHANNEL_SPAN], earlier[MOST_TAPS][CHANNEL_SPAN];
-    if (op->w->format == FLOAT32) split_taps(taps, (const float *)op->w->codes + channel * taps, count, weights);
-    else
-        for (int64_t c = 0; c < count; c++) {
-            const float *filter = decoded_row(op->w, channel + c, thread);
-            UNROLL for (int j = 0; j < taps; j++) weights[j][c] = filter[j];
-        }
+    _Alignas(64) TapRows earlier;
     if (!tokens.first && before) split_taps(taps, before + in_state, count, earlier);
     else if (!tokens.first) memset(earlier, 0, taps * sizeof *earlier);
 
@@ -44,7 +48,7 @@ INLINE void convolve(int taps, const CausalConvolution *op, const Thread *thread
         for (int64_t c = 0; c < count; c += WIDTH) {
             Floats sum = bias ? load_up_to(bias + channel + c, count - c) : spread(0);
             UNROLL for (int j = 0; j < taps; j++)
-                sum = multiply_add(load_up_to(window[j] + c, count - c), load_up_to(weights[j] + c, count - c), sum);
+                sum = multiply_add(load_up_to(window[j] + c, count - c), load_up_to(filters[j] + c, count - c), sum);
             store_up_to(y + t * width + c, activate(sum, op->activation), count - c);
             prefetch(x + t * width + c, 2 * width * sizeof(float));
             prefetch_to_write(y + t * width + c, 2 * width * sizeof(float));
@@ -57,11 +61,15 @@ TARGET static void causal_convolution(const void *arguments, const Thread *threa
     const CausalConvolution op = *(const CausalConvolution *)arguments;
     const Tensor *x = thread->tensors + op.x;
     const int64_t across = ceil_div(x->width, CHANNEL_SPAN), along = ceil_div(x->length, TOKEN_SPAN);
-    const Range mine = share_of(thread, x->batch * along * across);
+    const int64_t per_channel = x->batch * along;
+    const Range mine = share_of(thread, across * per_channel);
+    _Alignas(64) TapRows filters;
     for (int64_t piece = mine.first; piece < mine.end; piece++) {
-        const int64_t first = piece / across % along * TOKEN_SPAN;
+        const int64_t channel = piece / per_channel * CHANNEL_SPAN, first = piece % along * TOKEN_SPAN;
         const Range tokens = {first, smaller(first + TOKEN_SPAN, x->length)};
-#define CONVOLVE(taps) convolve(taps, &op, thread, piece / across / along, tokens, piece % across * CHANNEL_SPAN)
+#define LOAD_FILTERS(taps) load_filters(taps, op.w, thread, channel, filters)
+#define CONVOLVE(taps) convolve(taps, &op, thread, filters, channel, piece % per_channel / along, tokens)
+        if (piece == mine.first || piece % per_channel == 0) WITH_CONSTANT_UP_TO_6(op.w->columns, LOAD_FILTERS)
         WITH_CONSTANT_UP_TO_6(op.w->columns, CONVOLVE)
     }
 }
