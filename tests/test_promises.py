@@ -32,6 +32,7 @@ FIXTURE_RECIPES = RECIPES | {
     "trellis-5bit": {"method": "trellis", "options": {"bits": 5}},
 }
 PARAMETERS = {
+    "set_kv_cache_bits": "model bits",
     "convert": "source recipe output revision push private calibration eval_data column label_column "
     "require max_size benchmark overwrite trust_remote_code",
     "quantize": "model recipe calibration",

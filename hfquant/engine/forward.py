@@ -103,10 +103,6 @@ class EngineForward(StandIn):
                 raise UnsupportedError(f"{flag} is set. Leave it out")
         if config.output_hidden_states and kwargs.get("output_hidden_states", True) is None:  # families differ in this
             raise UnsupportedError("output_hidden_states is None in the call, and set in the config")
-        if "output_hidden_states" not in verdict.arguments and arguments.pop(
-            "output_hidden_states", config.output_hidden_states
-        ):
-            raise UnsupportedError("output_hidden_states is set")
         return_dict = arguments.pop("return_dict", getattr(config, "return_dict", True))
         if unknown := arguments.keys() - verdict.arguments:
             raise UnsupportedError(f"the engine does not take the argument {min(unknown)}")

@@ -102,6 +102,8 @@ def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = Fals
         job = Job(weight, method.with_data(weight) if has_data else method, stored)
         if job.encoding.nbytes >= stored.nbytes:
             kept_float[weight.name] = "too small to gain"
+        elif _is_short_filter(weight):
+            kept_float[weight.name] = "a short filter for each channel, which is faster in float"
         elif recipe.finetune and not recipe.finetune.covers(weight):
             kept_float[weight.name] = "in none of the recipe's stages"
         else:
@@ -122,6 +124,14 @@ def _traits(model: nn.Module, weight: Weight, model_size: int) -> Traits:
         kinds.add("patches")
     names = [use.name for use in weight.uses]
     return Traits(names, kinds, prod(weight.geometry.shape), model_size, vars(weight.uses[0].module))
+
+
+def _is_short_filter(weight: Weight) -> bool:
+    """Whether the layer is the causal depthwise convolution of a recurrent block, as in Mamba, Qwen 3.5 and LFM2."""
+    module = weight.uses[0].module
+    if not isinstance(module, nn.Conv1d):
+        return False
+    return module.groups == module.in_channels > 1 and module.padding == (module.kernel_size[0] - 1,)
 
 
 def _embeds_patches(weight: Weight) -> bool:

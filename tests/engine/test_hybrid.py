@@ -106,3 +106,10 @@ def test_the_probe_does_not_warn_of_slow_code_that_no_call_runs(caplog, monkeypa
     assert ran_natively(native) and "much slower" not in caplog.text
     plain(ids(1, 3))
     assert "much slower" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_the_short_filters_stay_float(family):
+    model = hfquant.quantize(decoder(family))
+    filters = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
+    assert filters and all(type(module) is torch.nn.Conv1d for module in filters)

@@ -106,7 +106,7 @@ def test_benchmark_from_python(monkeypatch):
     [("bert", "int8-dynamic"), ("llama", "int8-dynamic"), ("gpt2", "int8-dynamic"), ("resnet", "int8-static")],
 )
 def test_the_engine_is_on_agrees_and_can_be_switched_off(converted, monkeypatch, kind, recipe):
-    native = hfquant.from_pretrained(converted(kind, recipe))
+    hfquant.set_kv_cache_bits(native := hfquant.from_pretrained(converted(kind, recipe)), 32)  # as the layers have
     monkeypatch.setenv("HFQUANT_FUSE", "0")
     plain = hfquant.from_pretrained(converted(kind, recipe))
     assert error(tiny.output(native), tiny.output(plain)) < 2e-3
