@@ -61,18 +61,21 @@ def draw_panel(axes: Axes, title: str, rows: list[Row], models: list[str]) -> No
 
 
 def draw(rows: list[Row], path: Path) -> None:
-    models = list(dict.fromkeys(row.model for row in rows))
+    shown = {title: [row for row in rows if row.work in works] for title, works in PANELS.items()}
+    pairs = [list(shown)[:2], list(shown)[2:]]  # the panels in each line of the figure, which share their models
+    models = [list(dict.fromkeys(row.model for title in pair for row in shown[title])) for pair in pairs]
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(9.6, 0.7 + 0.44 * len(models)))
-        panels = figure.subplots(1, len(PANELS), sharex=True, sharey=True)
-        figure.subplots_adjust(left=0.17, right=1, top=0.85, bottom=0, wspace=0.03)
-        for axes, (title, works) in zip(panels, PANELS.items(), strict=True):
-            draw_panel(axes, title, [row for row in rows if row.work in works], models)
+        figure = Figure(figsize=(9.6, 1.1 + 0.44 * sum(map(len, models))))
+        lines = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=list(map(len, models)))
+        figure.subplots_adjust(left=0.2, right=1, top=0.91, bottom=0, wspace=0.03, hspace=0.14)
+        for panels, pair, names in zip(lines, pairs, models, strict=True):
+            for axes, title in zip(panels, pair, strict=True):
+                draw_panel(axes, title, shown[title], names)
+            panels[0].set_yticks(range(len(names)), [name.replace(", ", "\n") for name in names])
+            panels[0].invert_yaxis()
         fastest = max(float(speedup) for row in rows for speedup in (row.speedup, row.peer_speedup))
-        panels[0].set_xlim(0, 2.3 * fastest)  # room for the labels
-        panels[0].set_yticks(range(len(models)), [model.replace(", ", "\n") for model in models])
-        panels[0].invert_yaxis()
-        figure.text(0.005, 0.95, "Speed over float32, and fidelity to it (cosine: 1 is best; KL and WER: 0 is best)")
+        lines[0, 0].set_xlim(0, 1.6 * fastest)  # room for the labels
+        figure.text(0.005, 0.975, "Speed over float32, and fidelity to it (cosine: 1 is best; KL and WER: 0 is best)")
         keys = [Patch(color=OURS, label="hfquant"), Patch(color=THEIRS, label="the fastest peer")]
         figure.legend(handles=keys, loc="upper right", ncols=2, frameon=False, borderaxespad=0.2)
         figure.savefig(path, transparent=True, metadata={"Date": None})
