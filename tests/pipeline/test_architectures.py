@@ -32,7 +32,7 @@ DEEPER = {
 STAY_FLOAT = {
     "deit": "position_embeddings",  # a bare parameter, and not a layer's weight
     "gpt_oss": r"experts\.\w+_bias",  # stacked, the experts' biases form a matrix
-    "mamba": "A_log",  # the state matrix is a bare parameter
+    "mamba": "A_log|conv1d",  # the state matrix is a bare parameter, and the short filters are faster in float
     "mobilenet_v2": r"conv_stem|layer\.[0-2]\.|conv_3x3",  # the recipe skips its smallest convolutions
     # The positional convolution's weight is computed from two parameters, by weight normalization.
     **dict.fromkeys(("hubert", "wav2vec2", "wav2vec2-conformer", "wavlm"), r"pos_conv_embed\.conv"),

@@ -35,6 +35,8 @@ def test_exports_agree_with_their_checkpoints(converted, source, run, python, tm
     cases += [(converted(kind), "float") for kind in ("gpt2", "mixtral", "t5")]
     cases += [(converted("resnet", "int8-static"), "float"), (converted("llama", "pq-2bit"), "float")]
     models = [hfquant.from_pretrained(folder) for folder, _ in cases]
+    for model in models:
+        hfquant.set_kv_cache_bits(model, 32)  # as the exports have in transformers
     for i, ((folder, to), model) in enumerate(zip(cases, models, strict=True)):
         run("export", folder, "--to", to, "-o", f"e{i}", "--no-benchmark")
         torch.save(tiny.inputs(model), tmp_path / f"e{i}.in")

@@ -90,6 +90,7 @@ def exported(run, tmp_path):
         checkpoint = hfquant.convert(source, recipe, tmp_path / "checkpoint", benchmark=False).folder
         run("export", checkpoint, "--to", to, "-o", "export", "--no-benchmark")
         folder, quantized = tmp_path / "export", hfquant.from_pretrained(checkpoint)
+        hfquant.set_kv_cache_bits(quantized, 32)  # as the export has in transformers
         model, info = type(quantized).from_pretrained(folder, output_loading_info=True)
         assert not any(info.values()), info
         # Rounding a row that peaks at 3 sigma to int8 errs by 3 / 127 / sqrt(12) = 0.7%, in 2 layers in series.
