@@ -67,7 +67,7 @@ def draw(rows: list[Row], path: Path) -> None:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(9.6, 1.1 + 0.44 * sum(map(len, models))))
         lines = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=list(map(len, models)))
-        figure.subplots_adjust(left=0.2, right=1, top=0.91, bottom=0, wspace=0.03, hspace=0.14)
+        figure.subplots_adjust(left=0.215, right=1, top=0.91, bottom=0, wspace=0.03, hspace=0.14)
         for panels, pair, names in zip(lines, pairs, models, strict=True):
             for axes, title in zip(panels, pair, strict=True):
                 draw_panel(axes, title, shown[title], names)
