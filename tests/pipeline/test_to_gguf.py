@@ -333,16 +333,31 @@ def test_a_base_file_with_the_wrong_tokenizer_is_noticed(model, run, tmp_path):
     assert "of the tokens differ" in done.err and "of the tokens differ" in Path("out/README.md").read_text()
 
 
+# How llama-embedding's output was seen to go on, on a busy machine, where the next row is [0.2846625,-0.0482385].
+DAMAGED_ROWS = [
+    "[0.2846625,-0.048",
+    "[0.2846625,.2846625,-0.0482385]",
+    "[0.2846625,0.2846625,-0.0482385]",
+    "[0.2846625,,-0.0482385]",
+    "[0.2846625,--0.0482385]",
+    "[0.28466250.2846625,-0.0482385]",
+    "[00.2846625,-0.0482385]",
+    ",[0.2846625,-0.0482385]",
+]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
-def test_output_that_llama_cpp_loses_is_asked_for_again_and_a_hang_is_ended(tmp_path, monkeypatch):
+def test_output_that_llama_cpp_loses_or_damages_is_asked_for_again_and_a_hang_is_ended(tmp_path, monkeypatch):
     def stand_in(script):
         (program := tmp_path / llama_cpp.EMBEDDING).write_text(f"#!/bin/sh\n{script}\n")
         program.chmod(0o755)
-        return llama_cpp.embeddings(program, ["1", "2", "3"], 8, [], tmp_path)
+        return llama_cpp.embeddings(program, ["1", "2", "3"], 2, 8, [], tmp_path)
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    assert stand_in('printf "[[%s.0,0.5],[9.0,0." "$(head -c 1 texts.txt)"').tolist() == [[1, 0.5], [2, 0.5], [3, 0.5]]
-    with pytest.raises(HfquantError, match=re.escape("printed no result. It said: failed to decode")):
+    for rest in ("]", *(f",{row},[0.0000000,0.0000000]]" for row in DAMAGED_ROWS)):
+        rows = f"[[$n.0000000,0.5000000],[$((n + 1)).0000000,0.5000000]{rest}"
+        assert stand_in(f'n=$(head -c 1 texts.txt); echo "{rows}"').tolist() == [[1, 0.5], [2, 0.5], [3, 0.5]]
+    with pytest.raises(HfquantError, match=re.escape("no vector of 2 values, as its source gives. It said: failed")):
         stand_in("echo failed to decode >&2")
     monkeypatch.setattr(llama_cpp, "BASE_SECONDS", 0.2)
     with pytest.raises(HfquantError, match="did not finish"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hfquant.data.samples import Sample
-from hfquant.errors import HfquantError, InputError
+from hfquant.errors import InputError
 from hfquant.source.texts import overlong_text
 from hfquant.targets.gguf.file.contents import Metadata, setting
 from hfquant.targets.gguf.file.reader import read_gguf
@@ -54,10 +54,7 @@ class EmbeddingProbe(Probe):
         pooling = pooling_options(metadata)
 
         def embed(texts: list[Sample]) -> Tensor:
-            vectors = llama_cpp.embeddings(path, [text.value for text in texts], self.limit, pooling, scratch)
-            if (width := vectors.shape[1]) != (expected := self._source[0].shape[1]):
-                raise HfquantError(f"{path.name} gives vectors of {width} values, and its source of {expected}.")
-            return vectors
+            return llama_cpp.embeddings(path, [text.value for text in texts], self._width, self.limit, pooling, scratch)
 
         found = self._quality(embed)
         return replace(found, parts=self._long_in_llama_cpp(path, metadata, scratch)) if parts else found
@@ -73,6 +70,10 @@ class EmbeddingProbe(Probe):
     def _source(self) -> tuple[Tensor, dict[str, Score]]:
         return self._measured(partial(self.task.embed, self.source.bench.reference))
 
+    @property
+    def _width(self) -> int:
+        return self._source[0].shape[1]
+
     def _long_in_llama_cpp(self, path: Path, metadata: Metadata, scratch: Path) -> dict[str, float]:
         """The file's cosine on a text beyond the model's limit.
 
@@ -83,7 +84,7 @@ class EmbeddingProbe(Probe):
         is_declared = task.sentence and task.sentence.max_length == limit
         length = setting(metadata, gguf.Keys.LLM.CONTEXT_LENGTH) if is_declared else limit
         whole, cut = _with_clean_cut(self.inputs.processor, overlong_text(self.inputs.processor, limit), length)
-        vectors = llama_cpp.embeddings(path, [cut], length, pooling_options(metadata), scratch)
+        vectors = llama_cpp.embeddings(path, [cut], self._width, length, pooling_options(metadata), scratch)
         return self._long_figures(task.batch([Sample(whole)]), Outputs(vectors=vectors))
 
     def _long_figures(self, batch: Batch, found: Outputs) -> dict[str, float]:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -25,11 +26,13 @@ LOG_PROBABILITY_RANGE = 16.0  # below the top token's, in the base file; llama-p
 BASE_SECONDS, SECONDS_PER_GB = 600, 3600  # a program's time limit grows with the file
 CPU_ONLY = ("-ngl", "0", "-dev", "none")
 SEPARATOR = "<#hfquant-next-text#>"
-# The programs print from a logging thread, and exit without waiting for it, so the end of their output can be lost.
-# They are run again for what is missing, and the texts to embed are followed by some whose vectors can be spared.
+# The programs print from a logging thread, and exit without waiting for it. So the end of their output can be lost,
+# and the C library's last flush can repeat a few bytes in the middle of it. They are run again for what is missing or
+# damaged, and the texts to embed are followed by some whose vectors can be spared.
 ATTEMPTS = 5
 SECONDS_OF_ATTEMPTS = 20  # on a busy machine a short run loses its end most of the time, so it is tried more often
 SPARE_TEXTS = ("a",) * 64
+PRINTED_VALUE = re.compile(r"-?(\d\.\d{7}|nan|inf)")  # of a vector of length 1
 CAUSE = re.compile(r"error|fail|assert|exceeds", re.IGNORECASE)  # in a line of the log
 
 
@@ -116,7 +119,7 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
     raise _failure(PERPLEXITY, model, "printed no result", printed.log)
 
 
-def embeddings(model: Path, texts: list[str], longest: int, pooling: list[str], scratch: Path) -> Tensor:
+def embeddings(model: Path, texts: list[str], width: int, longest: int, pooling: list[str], scratch: Path) -> Tensor:
     """The texts' vectors, as [texts, width]. No text may have more than `longest` tokens."""
     prompts = scratch.resolve() / "texts.txt"
     options = ["-f", prompts, "--no-escape", "--embd-separator", SEPARATOR, "--embd-output-format", "array", *pooling]
@@ -125,13 +128,22 @@ def embeddings(model: Path, texts: list[str], longest: int, pooling: list[str], 
     while remaining := texts[len(vectors) :]:
         prompts.write_bytes(SEPARATOR.join([*remaining, *SPARE_TEXTS]).encode())
         printed = _run(EMBEDDING, model, [*options, "-c", longest, "-b", longest, "-ub", longest])
-        rows = re.findall(r"\[((?:-?(?:\d+\.\d+|nan|inf),?)+)\]", printed.out)
+        rows = list(_intact_rows(printed.out, width))
         if len(rows) > len(remaining) + len(SPARE_TEXTS):
             raise _failure(EMBEDDING, model, "gave more than one vector for a text", printed.log)
         if (fruitless := 0 if rows else fruitless + 1) == ATTEMPTS:
-            raise _failure(EMBEDDING, model, "printed no result", printed.log)
-        vectors += [list(map(float, row.split(","))) for row in rows[: len(remaining)]]
+            raise _failure(EMBEDDING, model, f"printed no vector of {width} values, as its source gives", printed.log)
+        vectors += rows[: len(remaining)]
     return torch.tensor(vectors)
+
+
+def _intact_rows(printed: str, width: int) -> Iterator[list[float]]:
+    """Yields the rows of `[[0.1234567,...],[...]]`, up to the first that is cut short or has a byte too many."""
+    for row in printed.partition("[[")[2].replace("]]", "],[").split("],[")[:-1]:
+        values = row.split(",")
+        if len(values) != width or not all(map(PRINTED_VALUE.fullmatch, values)):
+            return
+        yield list(map(float, values))
 
 
 def token_ids(model: Path, text: str, scratch: Path) -> list[int]:
