@@ -71,6 +71,21 @@ def test_quotes_in_an_unquoted_tsv_are_text(read):
     assert read("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)) == [(t, "1") for t in texts]
 
 
+@pytest.mark.parametrize("title", ["Summary\n", "Reviews, May\n", "My export\nSource, the shop\n\n"])
+@pytest.mark.parametrize("header", ["text", "text,mood", "body,label", "body,mood", None])
+def test_a_title_that_could_be_a_header_is_skipped(read, title, header):
+    texts = [f"It rains all day on ferry {i}" for i in range(4)]
+    lines = texts if header == "text" else [f"{text},{i % 2}" for i, text in enumerate(texts)]
+    if header is None and title != "Summary\n":  # nothing below it says that it is no header
+        title = "Exported today\n"
+    assert [text for text, _ in read("a.csv", title + "\n".join([header or "", *lines]))] == texts
+
+
+def test_two_names_above_short_texts_are_refused(read):
+    with pytest.raises(hfquant.InputError, match="either 'text' or 'question' may be the header"):
+        read("a.csv", "text\nquestion\nharbour\nferry\n")
+
+
 def test_one_column_keeps_its_commas(read):
     assert read("a.csv", "text\nCold, wet\nLong, dull\n") == [("Cold, wet", "None"), ("Long, dull", "None")]
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from hfquant.common.progress import log
@@ -43,7 +43,7 @@ def read_delimited(file: TextFile, wanted: list[str]) -> Table:
         rows, is_cut = _read_rows(file, delimiter)
     finally:
         csv.field_size_limit(limit)
-    header, body = _split_header(rows, names)
+    header, body = _split_header(file.name, rows, names)
     if body and (titles := len(rows) - len(body) - bool(header)):
         log.info("Skipping %s above the table in %s", counted(titles, "line"), file.name)
     notes = rest_unread(is_cut or len(body) > MAX_ROWS)
@@ -89,7 +89,7 @@ def _regular_rows(lines: list[str], delimiter: str) -> list[list[str]]:
 
 def _has_labels(rows: list[list[str]]) -> bool:
     """Whether a column is mostly numbers or repeats, as no part of a sentence is."""
-    words = ({cell for cell in column if as_number(cell) is None} for column in zip(*rows, strict=True))
+    words = ({cell for cell in column if as_number(cell) is None} for column in zip(*rows, strict=False))
     return 2 * min(map(len, words)) <= len(rows)
 
 
@@ -162,21 +162,51 @@ def _refuse_merged_rows(name: str, rows: list[Row], delimiter: str) -> None:
             raise StrayQuoteError(name, row.line, "takes in the rows below it")
 
 
-def _split_header(rows: list[Row], names: set[str]) -> tuple[list[str] | None, list[Row]]:
+def _split_header(name: str, rows: list[Row], names: set[str]) -> tuple[list[str] | None, list[Row]]:
     """Returns the header's cells, or None, and the rows below it. Titles above the table are dropped."""
     if not rows:
         return None, []
     top = [row.cells for row in rows[:1000]]
     width = _usual([_filled(cells) for cells in top])
     start = next(i for i, cells in enumerate(top) if _filled(cells) >= width)  # titles are narrower than the table
-    known = {i: count for i, cells in enumerate(top[: start + 5]) if (count := _known(cells, names))}
+    titles = _titles_above_gap(rows, names)
+    start = max(start, titles)
+    known = {i: count for i, cells in enumerate(top[: start + 5]) if i >= titles and (count := _known(cells, names))}
     named = (i for i in known if i <= start or width == 1 or _is_header(top[i], top[i + 1 :]))
     header = max(named, key=lambda i: (known[i], _filled(top[i]) > 1), default=None)
-    if header is None and _is_header(top[start], top[start + 1 :]):
-        header = start
+    if header is not None and _filled(top[header]) == 1:  # a title, such as "Summary", can be a column's name too
+        header = None if width > 1 and _has_labels(top[start:]) else _lone_header(name, rows, header, names)
+    if header is None:  # a title such as "Reviews, May" splits like a row, but no column of numbers follows it
+        places = [i for i in (start, start + 1) if _is_names(top[start]) and i < len(top)]
+        places = [i for i in places if _names_numbers(top[i], top[i + 1 :])] + places
+        header = next((i for i in places if _is_header(top[i], top[i + 1 :])), None)
     if header is not None:
         return top[header], rows[header + 1 :]
-    return None, rows[next(i for i, cells in enumerate(top) if i == start or len(cells) >= width > 1) :]
+    return None, rows[
+        next(i for i, cells in enumerate(top) if i == start or (i >= titles and len(cells) >= width > 1)) :
+    ]
+
+
+def _titles_above_gap(rows: list[Row], names: set[str]) -> int:
+    """Counts the short lines that a blank line sets apart from a header below them."""
+    for i, (above, row) in enumerate(pairwise(rows[:TITLE_ROWS]), 1):
+        if not _is_names(above.cells):
+            break
+        if row.line > above.line + 1:
+            is_header = _is_header(row.cells, [below.cells for below in rows[i + 1 : i + 51]])
+            named_above, named = _known(rows[0].cells, names), _known(row.cells, names)
+            return i if named >= max(1, named_above) or (is_header and not named_above) else 0
+    return 0
+
+
+def _lone_header(name: str, rows: list[Row], first: int, names: set[str]) -> int:
+    """Returns the index of a single column's header: the row `first`, unless that is a title above another name."""
+    cells, below = rows[first].cells, [row.cells for row in rows[first + 1 : first + 52]]
+    if not below or below[0] == cells or not _known(below[0], names):
+        return first
+    if _is_header(below[0], below[1:]):
+        return first + 1
+    raise InputError(f"In {name}, either {cells[0]!r} or {below[0][0]!r} may be the header. Delete any title above it.")
 
 
 def _table(name: str, header: list[str] | None, body: list[Row], delimiter: str, notes: list[str]) -> Table:
@@ -241,14 +271,22 @@ def _words(cell: str) -> int:
     return len(cell[:1000].split())
 
 
+def _is_names(cells: list[str]) -> bool:
+    return not any(as_number(cell) is not None or _words(cell) > 3 for cell in cells)
+
+
 def _is_header(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a row looks like a header: short names, above a column of numbers or of longer texts."""
-    if not below or any(as_number(cell) is not None or _words(cell) > 3 for cell in cells):
-        return False
-    for i, cell in enumerate(cells):
-        column = [other[i] for other in below[:50] if i < len(other) and other[i].strip()]
-        if cell.strip() and column and all(as_number(value) is not None for value in column):
-            return True
-        if _words(cell) == 1 and column and sum(map(_words, column)) > 4 * len(column):
-            return True
-    return False
+    named = _named_columns(cells, below)
+    names_texts = any(_words(name) == 1 and sum(map(_words, column)) > 4 * len(column) for name, column in named)
+    return _is_names(cells) and (names_texts or _names_numbers(cells, below))
+
+
+def _names_numbers(cells: list[str], below: list[list[str]]) -> bool:
+    return any(all(as_number(value) is not None for value in column) for _, column in _named_columns(cells, below))
+
+
+def _named_columns(cells: list[str], below: list[list[str]]) -> list[tuple[str, list[str]]]:
+    """Pairs each cell with the first values below it, where there are both."""
+    columns = ([row[i] for row in below[:50] if i < len(row) and row[i].strip()] for i in range(len(cells)))
+    return [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell.strip() and column]
