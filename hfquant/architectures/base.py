@@ -123,6 +123,10 @@ class Architecture:
         found = (reduce(lambda module, name: getattr(module, name, None), path, block) for path in paths)
         return [module for module in found if module is not None]
 
+    def outer(self, base: Any, role: Role) -> Any:
+        """Returns the module of that role before or after the blocks. `base` is the model without its head."""
+        return base.get_submodule({**self.before, **self.after}[role])
+
     def parent(self, block: Any, role: Role) -> Any:
         """Returns the module of a block that holds the one of that role, such as the MLP for "gate"."""
         return block.get_submodule(self.block[role].rpartition(".")[0])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
+from hfquant.architectures import architectures
 from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.encoder import EncoderGraph, runners
@@ -22,22 +23,23 @@ class Bert(TextEncoder):
     output_class = BaseModelOutputWithPoolingAndCrossAttentions
 
     def __init__(self, model: Any, **head: Any) -> None:
+        self.architecture = architectures()[model.config.model_type]
         super().__init__(model, **head)
         embeddings = self.base.embeddings
         self.position_buffer, self.type_buffer = embeddings.position_ids, embeddings.token_type_ids
-        self.position_count = matrix_of(embeddings.position_embeddings).rows
+        self.position_count = matrix_of(self.architecture.outer(self.base, "position_embedding")).rows
         self.zeros = bytes(self.position_count * torch.int64.itemsize)
 
     def body(self, graph: EncoderGraph) -> Value:
-        x = embedded(graph, self.base.embeddings)
-        for layer in self.base.encoder.layer:
-            attention, output = layer.attention.self, layer.attention.output
-            queries, keys, values = (
-                graph.linear(x, part) for part in (attention.query, attention.key, attention.value)
-            )
+        family = self.architecture
+        x = embedded(graph, self.base, family, has_types=True)
+        for block in self.base.get_submodule(family.blocks):
+            attention = family.parent(block, "query")
+            queries, keys, values = (graph.linear(x, part) for part in family.modules(block, "query", "key", "value"))
             attended = graph.self_attention(queries, keys, values, attention.attention_head_size, attention.scaling)
-            x = graph.layer_norm(graph.linear(attended, output.dense, residual=x), output.LayerNorm)
-            x = graph.record(feed_forward(graph, layer, x))
+            output, norm = family.modules(block, "attention_output", "attention_sum_norm")
+            x = graph.layer_norm(graph.linear(attended, output, residual=x), norm)
+            x = graph.record(feed_forward(graph, block, x, family))
         return x
 
     def default_positions(self, input_ids: Tensor, batch: int, length: int) -> Tensor | Sizes:

@@ -18,7 +18,7 @@ class DistilBert(TextEncoder):
         self.position_buffer = self.base.embeddings.position_ids
 
     def body(self, graph: EncoderGraph) -> Value:
-        x = embedded(graph, self.base.embeddings)
+        x = embedded(graph, self.base)
         for layer in self.base.transformer.layer:
             attention, ffn = layer.attention, layer.ffn
             queries, keys, values = (

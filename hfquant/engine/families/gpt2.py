@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions, CausalLMOutputWithCrossAttentions
 
+from hfquant.architectures import architectures
 from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.decoder import Call, Decoder, DecoderGraph
@@ -17,6 +18,7 @@ class GPT2(Decoder):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
+        self.architecture = architectures()[self.config.model_type]
         if self.config.add_cross_attention:
             raise UnsupportedError("this GPT-2 has cross-attention")
 
@@ -24,23 +26,26 @@ class GPT2(Decoder):
         return {name: per_token(ids, name, call.batch, call.length) for name, ids in call.arguments.items()}
 
     def body(self, graph: DecoderGraph) -> Value:
-        x = graph.lookup(self.base.wpe, graph.positions, addend=graph.embed(self.base.wte))
+        family, words = self.architecture, self.architecture.outer(self.base, "embedding")
+        x = graph.lookup(family.outer(self.base, "position_embedding"), graph.positions, addend=graph.embed(words))
         if "token_type_ids" in graph.variant.optional_inputs:  # GPT-2 looks them up in the token embedding
-            x = graph.lookup(self.base.wte, graph.input("token_type_ids"), addend=x)
-        for block in self.base.h:
-            x = self.attention(graph, block.attn, graph.layer_norm(graph.record(x), block.ln_1), residual=x)
-            mlp = block.mlp
-            hidden = graph.linear(graph.layer_norm(x, block.ln_2), mlp.c_fc, activation=activation_of(mlp.act))
-            x = graph.linear(hidden, mlp.c_proj, residual=x)
-        return graph.layer_norm(x, self.base.ln_f)
+            x = graph.lookup(words, graph.input("token_type_ids"), addend=x)
+        for block in self.base.get_submodule(family.blocks):
+            x = self.attention(graph, block, graph.record(x))
+            norm, up, down = family.modules(block, "mlp_norm", "up", "down")
+            hidden = graph.linear(
+                graph.layer_norm(x, norm), up, activation=activation_of(family.parent(block, "up").act)
+            )
+            x = graph.linear(hidden, down, residual=x)
+        return graph.layer_norm(x, family.outer(self.base, "final_norm"))
 
-    def attention(self, graph: DecoderGraph, attention: Any, x: Value, residual: Value) -> Value:
+    def attention(self, graph: DecoderGraph, block: Any, x: Value) -> Value:
+        norm, qkv, output = self.architecture.modules(block, "attention_norm", "qkv", "attention_output")
+        attention, normed = self.architecture.parent(block, "qkv"), graph.layer_norm(x, norm)
         width = attention.split_size
-        queries, keys, values = (
-            graph.linear(x, attention.c_attn, rows=slice(part * width, (part + 1) * width)) for part in range(3)
-        )
+        queries, keys, values = (graph.linear(normed, qkv, rows=slice(i * width, (i + 1) * width)) for i in range(3))
         kv = graph.remember(attention.layer_idx, keys, values, attention.head_dim, None)
-        return graph.linear(graph.attend(queries, kv, attention.scaling), attention.c_proj, residual=residual)
+        return graph.linear(graph.attend(queries, kv, attention.scaling), output, residual=x)
 
 
 RUNNERS = dict.fromkeys(("GPT2Model", "GPT2LMHeadModel", "GPT2ForSequenceClassification"), GPT2)

@@ -41,7 +41,7 @@ class Llama(Decoder):
     def body(self, graph: DecoderGraph) -> Value:
         graph.rotations = self.rotary.angles(graph)
         x = self.blocks(graph, self.embed(graph))
-        return self.rms_norm(graph, self.base.get_submodule(self.architecture.after["final_norm"]), x)
+        return self.rms_norm(graph, self.architecture.outer(self.base, "final_norm"), x)
 
     def blocks(self, graph: DecoderGraph, x: Value) -> Value:
         for block in self.base.get_submodule(self.architecture.blocks):
@@ -63,7 +63,7 @@ class Llama(Decoder):
         return self.add_branch(graph, block, x, hidden, "down", "mlp_output_norm")
 
     def embed(self, graph: DecoderGraph) -> Value:
-        x = graph.embed(self.base.get_submodule(self.architecture.before["embedding"]))
+        x = graph.embed(self.architecture.outer(self.base, "embedding"))
         option = self.architecture.multipliers.embedding
         return graph.elementwise(x, gain=getattr(self.config, option)) if option else x
 

@@ -29,7 +29,7 @@ class MPNet(TextEncoder):
         self.buckets: dict[int, Tensor] = {}  # for each length, the bucket of every relative position
 
     def body(self, graph: EncoderGraph) -> Value:
-        x, bias = embedded(graph, self.base.embeddings), graph.input("bias", dtype=torch.float32)
+        x, bias = embedded(graph, self.base), graph.input("bias", dtype=torch.float32)
         for layer in self.base.encoder.layer:
             attention, head_dim = layer.attention.attn, layer.attention.attn.attention_head_size
             queries, keys, values = (graph.linear(x, part) for part in (attention.q, attention.k, attention.v))

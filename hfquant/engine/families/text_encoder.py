@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from hfquant.architectures.base import Architecture
+from hfquant.architectures.bert import BERT
 from hfquant.engine.activations import activation_of
 from hfquant.engine.errors import UnsupportedError
 from hfquant.engine.families.encoder import Encoder, EncoderGraph
@@ -64,19 +66,20 @@ class TextEncoder(Encoder):
         return arguments
 
 
-def embedded(graph: EncoderGraph, embeddings: Any) -> Value:
+def embedded(graph: EncoderGraph, base: Any, family: Architecture = BERT, has_types: bool = False) -> Value:
     """Adds the ops of BERT's embeddings: words, any token types and positions, summed and normalized."""
-    x = graph.lookup(embeddings.word_embeddings, graph.input("input_ids"))
-    if hasattr(embeddings, "token_type_embeddings"):
-        x = graph.lookup(embeddings.token_type_embeddings, graph.input("token_type_ids"), addend=x)
-    x = graph.lookup(embeddings.position_embeddings, graph.input("position_ids"), addend=x)
-    return graph.record(graph.layer_norm(x, embeddings.LayerNorm))
+    x = graph.lookup(family.outer(base, "embedding"), graph.input("input_ids"))
+    if has_types:
+        x = graph.lookup(family.outer(base, "token_type_embedding"), graph.input("token_type_ids"), addend=x)
+    x = graph.lookup(family.outer(base, "position_embedding"), graph.input("position_ids"), addend=x)
+    return graph.record(graph.layer_norm(x, family.outer(base, "embedding_norm")))
 
 
-def feed_forward(graph: EncoderGraph, layer: Any, x: Value) -> Value:
-    """Adds the ops of a BERT layer's MLP, with its residual and its layer norm."""
-    hidden = graph.linear(x, layer.intermediate.dense, activation=activation_of(layer.intermediate.intermediate_act_fn))
-    return graph.layer_norm(graph.linear(hidden, layer.output.dense, residual=x), layer.output.LayerNorm)
+def feed_forward(graph: EncoderGraph, block: Any, x: Value, family: Architecture = BERT) -> Value:
+    """Adds the ops of a BERT block's MLP, with its residual and its layer norm."""
+    up, down, norm = family.modules(block, "up", "down", "mlp_sum_norm")
+    hidden = graph.linear(x, up, activation=activation_of(family.parent(block, "up").intermediate_act_fn))
+    return graph.layer_norm(graph.linear(hidden, down, residual=x), norm)
 
 
 def start_of(buffer: Tensor, length: int) -> Sizes:
