@@ -163,7 +163,7 @@ def _without_repo(text: str) -> str:
     """Undoes `card.for_repo`."""
     text = re.sub(r'(?m)^model_id = "[\w./-]+"', 'model_id = "."', text)
     text = re.sub(r'(?m)^const modelId = "[\w./-]+"', 'const modelId = "./"', text)
-    text = re.sub(r"(?m)^(ollama run hf\.co/|llama-\w+ -hf )[\w./-]+:", r"\1OWNER/REPO:", text)
+    text = re.sub(r"(?m)^([\w -]+ (?:hf\.co/|-hf ))[\w./-]+:", r"\1OWNER/REPO:", text)
     return re.sub(r"(?m)^hfquant benchmark [\w./-]+", "hfquant benchmark .", text)
 
 
