@@ -18,7 +18,6 @@ from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import data_digest, fingerprint
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.methods.calibration.tables import encode_table, is_only_looked_up
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.training.distillation import Distillation
 from hfquant.methods.training.loop import Training
@@ -81,20 +80,13 @@ def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
     effort, jobs = plan.effort, plan.jobs
     if any(job.method.observes == "hessian" for job in jobs):
         effort.announce([job.weight for job in jobs], plan.calibration_tokens)
-    weights = [job.weight for job in jobs if job.method.rounds_two_sided]
-    two_sided = [weight for weight in weights if gains_from_output_hessian(weight) or is_only_looked_up(weight)]
+    two_sided = [job.weight for job in jobs if job.method.rounds_two_sided and gains_from_output_hessian(job.weight)]
     with TemporaryDirectory(prefix="hfquant-", ignore_cleanup_errors=True) as scratch:
         hessians = {}
         if two_sided and effort.gradient_batches:
             hessians = output_hessians(two_sided, calibration().thinned(effort.gradient_batches), Path(scratch))
-        layers = []
-        for job in jobs:
-            hessian = hessians.get(job.weight.name)
-            if hessian is not None and is_only_looked_up(job.weight):
-                yield job, encode_table(job, hessian)
-            else:
-                layers.append(replace(job, output_hessian=hessian))
-        yield from encode_jobs(layers, calibration, effort.corrects_drift)
+        jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
+        yield from encode_jobs(jobs, calibration, effort.corrects_drift)
 
 
 def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks) -> tuple[Plan, Encoded]:

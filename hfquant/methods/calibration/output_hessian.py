@@ -20,6 +20,7 @@ from hfquant.layers.find import Weight
 from hfquant.methods.calibration.batches import Calibration, observable, without_padding
 from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.methods.calibration.hessian import token_weights, within_memory
+from hfquant.methods.calibration.tables import is_only_looked_up
 from hfquant.methods.calibration.torch_state import without_autocast
 
 BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
@@ -27,10 +28,12 @@ HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens
 
 
 def gains_from_output_hessian(weight: Weight) -> bool:
-    """Whether an output Hessian helps this weight: it does in attention, and in layers that do not widen.
+    """Whether an output Hessian helps this weight: it does in tables, attention, and layers that do not widen.
 
     A layer that widens has nearly independent outputs.
     """
+    if is_only_looked_up(weight):
+        return True
     if weight.kinds != {"linear"} or weight.uses[1:] or not observable(weight.uses[0]):
         return False
     return weight.geometry.rows <= weight.geometry.columns or re.search("attn|attention", weight.name) is not None

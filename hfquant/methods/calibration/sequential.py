@@ -23,6 +23,7 @@ from hfquant.methods.calibration.experts import is_routed, routed_hessians
 from hfquant.methods.calibration.hessian import HessianCache, LayerInput, correct_drift
 from hfquant.methods.calibration.repeated import find_repeated, hessians_over_all_calls
 from hfquant.methods.calibration.runner import BatchRunner, pausing_at, started
+from hfquant.methods.calibration.tables import encode_table, is_only_looked_up
 from hfquant.methods.calibration.torch_state import without_autocast
 
 KERNEL_PAYS_FROM = 256 * 256  # for a matrix with fewer weights, calling an integer kernel costs more than it saves
@@ -32,6 +33,9 @@ def encode_jobs(
     jobs: list[Job], calibration: Callable[[], Calibration], corrects_drift: bool = True
 ) -> Iterator[tuple[Job, Parts]]:
     """Yields each job with its parts. `calibration` is called only if some method needs a Hessian."""
+    tables = [job for job in jobs if job.output_hessian and is_only_looked_up(job.weight)]
+    yield from ((job, encode_table(job)) for job in tables)
+    jobs = [job for job in jobs if not any(job is table for table in tables)]
     if sequential := [job for job in jobs if job.method.observes == "hessian"]:
         yield from _encode_sequentially(sequential, calibration(), corrects_drift)
     for job in jobs:

@@ -5,9 +5,10 @@ A looked-up row is the layer's output. An error e in it therefore costs about e 
 directions that the model reads least.
 """
 
+from dataclasses import replace
+
 from torch import nn
 
-from hfquant.checkpoint.reader import Stored
 from hfquant.formats import Parts
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job
@@ -27,5 +28,6 @@ def is_only_looked_up(weight: Weight) -> bool:
 
 
 @without_autocast()
-def encode_table(job: Job, output_hessian: Stored) -> Parts:
-    return job.method.encode(job, output_hessian.load().to(work_device()))
+def encode_table(job: Job) -> Parts:
+    assert job.output_hessian is not None
+    return job.method.encode(replace(job, output_hessian=None), job.output_hessian.load().to(work_device()))

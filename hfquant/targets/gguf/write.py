@@ -1,6 +1,5 @@
 """Encodes a model's weights into GGUF files, a tensor at a time, and checks each file with the gguf package."""
 
-import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
 from hfquant.methods.calibration.channel_sizes import input_squares
 from hfquant.methods.calibration.effort import Effort, choose_effort
-from hfquant.methods.calibration.output_hessian import output_hessians
+from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.report.results import Layer
@@ -37,7 +36,6 @@ from hfquant.targets.gguf.plan import FilePlan
 if TYPE_CHECKING:
     from hfquant.targets.gguf.target import GgufFiles
 
-TWO_SIDED = re.compile(r"attn_(q|k|qkv|output)\.|ffn_down\.")  # the others' outputs are nearly independent
 # Where 256 of a head's inputs cannot share a step, it takes this type: the widest in blocks of 32 that is no larger
 # than Q6_K. Its weights add about 0.001 more to the relative squared error, so the inputs must save well over that.
 HEAD_FOR_OUTLIERS, OUTLIER_NOISE = "Q5_1", 0.01
@@ -116,8 +114,8 @@ class Encoder:
     def output_hessians(self) -> dict[str, Stored]:
         if not (batches := self.effort.gradient_batches):
             return {}
-        sources = (str(t.source) for t in self.layout.tensors if TWO_SIDED.search(t.name) and self.shares_rows(t))
-        weights = [self.weights[name] for name in dict.fromkeys(sources)]
+        sources = dict.fromkeys(str(tensor.source) for tensor in self.layout.tensors if self.shares_rows(tensor))
+        weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
         return output_hessians(weights, self.calibration().thinned(batches), self.scratch)
 
     def job(self, name: str, type: str, calibrates: bool) -> Job:
