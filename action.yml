@@ -11,6 +11,7 @@ inputs:
   require: {description: "Requirements such as cosine>=0.99, one a line.", default: ""}
   max-size: {description: "A limit on the weight files, such as 90MB.", default: ""}
   calibration: {description: Data to calibrate on., default: ""}
+  effort: {description: "How much to calibrate: low, medium or high.", default: ""}
   eval-data: {description: Data to measure on., default: ""}
   column: {description: The data's input column., default: ""}
   label-column: {description: The data's label column., default: ""}
@@ -33,7 +34,7 @@ inputs:
   trusted-repo: {description: "The repo for which to use trusted publishing. The job needs id-token: write.", default: ""}
   source-token: {description: A Hub token that can read a private or gated source., default: ""}
   extras: {description: "hfquant's extras to install. A target's own packages are added.", default: "data,peft"}
-  cache: {description: Cache the downloads of public repos between runs. Never done when source-token is given., default: "true"}
+  cache: {description: Cache up to 5 GB of public repos between runs. Never done when source-token is given., default: "true"}
 
 outputs:
   repo: {description: The repo that was pushed to., value: "${{ steps.run.outputs.repo }}"}
@@ -110,6 +111,7 @@ runs:
         REQUIRE: ${{ inputs.require }}
         MAX_SIZE: ${{ inputs.max-size }}
         CALIBRATION: ${{ inputs.calibration }}
+        EFFORT: ${{ inputs.effort }}
         EVAL_DATA: ${{ inputs.eval-data }}
         COLUMN: ${{ inputs.column }}
         LABEL_COLUMN: ${{ inputs.label-column }}
@@ -193,6 +195,7 @@ runs:
         value gguf-base "$GGUF_BASE"
         value revision "$REVISION"
         value calibration "$CALIBRATION"
+        value effort "$EFFORT"
         value eval-data "$EVAL_DATA"
         value column "$COLUMN"
         value label-column "$LABEL_COLUMN"

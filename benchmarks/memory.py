@@ -9,10 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
-MAKE = f"""import pathlib, sys, tokenizers, transformers
+OPTIONS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+SHAPES = {"1b": (2048, 5632, 32, 32, 8000), "8b": (4096, 14336, 32, 8, 128256), "70b": (8192, 28672, 64, 8, 128256)}
+MAKE = f"""import json, pathlib, sys, tokenizers, transformers
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from random_llama import write_source
-shape = dict(hidden_size=2048, intermediate_size=5632, vocab_size=8000, num_hidden_layers=int(sys.argv[2]))
+shape = json.loads(sys.argv[2])
 write_source(transformers.LlamaConfig(**shape), pathlib.Path(sys.argv[1]))
 letters = {{chr(code): code for code in range(8000)}}  # so that a calibrated recipe can sample text
 tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token=chr(0)))
@@ -40,12 +42,14 @@ def megabytes(folder: Path) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 24])
+    parser.add_argument("--shape", choices=SHAPES, default="1b", help="that of a block, and of the vocabulary")
     arguments, options = parser.parse_known_args()
     print(json.dumps({"imports": measure("-c", IMPORTS)}))
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as folder:
             source, output = Path(folder, "source"), Path(folder, "out")
-            measure("-c", MAKE, source, layers)
+            shape = dict(zip(OPTIONS, SHAPES[arguments.shape], strict=True), num_hidden_layers=layers)
+            measure("-c", MAKE, source, json.dumps(shape))
             convert, load = (
                 measure("-m", "hfquant", "convert", source, "-o", output, "--no-benchmark", *options),
                 measure("-c", LOAD, output),

@@ -28,6 +28,7 @@ STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": "bert",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "reranker",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "llama",
     "microsoft/resnet-50": "resnet",
 }
 CHAT_TEMPLATE = b"{% for message in messages %}{{ message.content }} {% endfor %}"

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from hfquant import __version__
-from hfquant.cli import benchmark, compare, convert, export, inspect, push, recipes, sync
+from hfquant.cli import benchmark, compare, convert, export, inspect, push, recipes, sync, terminal
 from hfquant.cli.options import exit_code
 from hfquant.common.text import printable
 from hfquant.errors import HfquantError, InputError
@@ -48,6 +48,8 @@ def main(arguments: list[str] | None = None) -> None:
         message = f"Error: {error}" if isinstance(error, HfquantError) else traceback.format_exc()
         print(printable(message), file=sys.stderr)
         sys.exit(exit_code(error))
+    finally:
+        terminal.end_progress()
 
 
 def _in_plain_words(error: Exception) -> Exception:

@@ -41,6 +41,7 @@ def convert(
     calibration: options.Calibration = None,
     no_sampled_text: options.NoSampledText = False,
     effort: options.Effort = None,
+    device: options.Device = None,
     eval_data: options.EvalData = None,
     column: options.Column = None,
     label_column: options.LabelColumn = None,
@@ -64,13 +65,15 @@ def convert(
         chosen = load_for_target(recipe, to, gguf_base=gguf_base).sampling_text(not no_sampled_text)
         chosen = chosen.with_effort(effort).requiring(require or (), max_size)
         data = DataOptions(calibration, eval_data, column, label_column, encoding)
-        conversion = Conversion(chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line)
+        conversion = Conversion(
+            chosen, data, not no_benchmark, overwrite, trust_remote_code, install_line, device=device, joins_launch=True
+        )
         destination = None
         if repo := None if no_push else push or chosen.destination:
             destination = Destination(repo, private, branch, tag, create_pr, force, overwrite_repo, github)
         elif not no_push and (branch or tag or create_pr or private is not None):
             raise InputError("--private, --branch, --tag and --create-pr need a repo. Name it with --push.")
-        terminal.show_progress(quiet=conversion.only_trains)
+        terminal.show_progress(quiet=conversion.only_helps)
         files = conversion.locate(source, revision)
         preview = conversion.preview(files) if dry_run else None
         converted = None if dry_run else conversion.run(files, output, destination)

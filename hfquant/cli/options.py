@@ -33,6 +33,9 @@ NoBenchmark = Annotated[bool, Option("--no-benchmark", help="Measure only what a
 NoSampledText = Annotated[
     bool, _data("--no-sampled-text", help="Do not calibrate a language model on text that it writes itself.")
 ]
+Device = Annotated[
+    str | None, _data(help="Where to calibrate: cpu, cuda or cuda:N. By default, a GPU if there is one.")
+]
 Effort = Annotated[
     str | None, _data(help="How much to calibrate: low, medium or high. By default it suits the model and the machine.")
 ]

@@ -40,7 +40,7 @@ def sync(
 
         members = read_fleet(file, only, Overrides(require or (), max_size, install_line, private, branch, create_pr))
         job = Sync(plan_only=plan, push=not no_push, force=force, overwrite_repo=overwrite_repo)
-        results = [_reported(job.run(member), github) for member in members]
+        results = [_reported(outcome, github) for outcome in job.run_all(members, saves_disk=github)]
     stale = [result for result in results if result["status"] == "stale"]
     keys = ("source", "recipe", "destination", "reason")
     matrix = {"include": [{key: result[key] for key in keys} for result in stale]}

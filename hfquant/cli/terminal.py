@@ -4,6 +4,8 @@ import json
 import logging
 import re
 import sys
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,23 +14,49 @@ from hfquant.common.text import printable
 
 if TYPE_CHECKING:
     from hfquant.hub.publish import Pushed
-    from hfquant.report.results import Layer, Report
+    from hfquant.report.results import Layer, Needs, Report
+
+
+SECONDS_OF_SILENCE = 50  # where stderr is no terminal, and so has no bars, a line follows after this long
 
 
 class _Progress(logging.Handler):
     """Prints log records to stderr without breaking a progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.printed_at, self.ended = time.monotonic(), threading.Event()
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+        self.printed_at = time.monotonic()
+
+    def break_silences(self, log: logging.Logger) -> None:
+        """Runs on a thread of its own, since one step, such as a large layer, can take many minutes."""
+        from hfquant.common.progress import status
+
+        while not self.ended.wait(self.printed_at + SECONDS_OF_SILENCE - time.monotonic()):
+            if time.monotonic() >= self.printed_at + SECONDS_OF_SILENCE:
+                self.printed_at = time.monotonic()
+                log.info("%s", status())
 
 
 def show_progress(quiet: bool = False) -> None:
-    log = logging.getLogger("hfquant")
-    log.handlers, log.propagate = [_Progress()], False
+    end_progress()
+    log, handler = logging.getLogger("hfquant"), _Progress()
+    log.handlers, log.propagate = [handler], False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
+    if not sys.stderr.isatty():
+        threading.Thread(target=handler.break_silences, args=(log,), daemon=True).start()
+
+
+def end_progress() -> None:
+    for handler in logging.getLogger("hfquant").handlers:
+        if isinstance(handler, _Progress):
+            handler.ended.set()
 
 
 def say(text: object) -> None:
@@ -99,11 +127,30 @@ def print_preview(report: "Report", as_json: bool) -> None:
 
     is_estimate = report.is_estimate
     if as_json:
-        return print_json(report_json(report, layers=True) | ({"estimate": True} if is_estimate else {}))
+        found = report_json(report, layers=True) | ({"estimate": True} if is_estimate else {})
+        return print_json(found | ({"needs": report.needs.model_dump()} if report.needs else {}))
     print_layers(report)
     sizes = ", ".join(f"{megabytes(variant.bytes)} as {variant.name}" for variant in report.variants)
     sizes = sizes or ("an estimated " if is_estimate else "") + megabytes(report.weight_bytes)
     say(f"The weights would go from {megabytes(report.source_bytes)} to {sizes}.")
+    if report.needs:
+        print_needs(report.needs)
+
+
+def print_needs(needs: "Needs") -> None:
+    from hfquant.common.progress import duration
+    from hfquant.report.table import megabytes
+
+    work = f"Calibrating on up to {needs.tokens:,} tokens at --effort {needs.effort}" if needs.effort else "Rounding"
+    memory = f"{needs.memory_bytes / 1e9:.1f} GB of memory"
+    memory += f", and {needs.gpu_bytes / 1e9:.1f} GB on the GPU" if needs.gpu_bytes else ""
+    say(f"{work} would take about {duration(needs.seconds)} and {memory}. Measuring the result comes after that.")
+    disk = {
+        "the download": needs.download_bytes,
+        "the result": needs.result_bytes,
+        "saved progress": needs.progress_bytes,
+    }
+    say(f"It needs disk space for {', '.join(f'{use} ({megabytes(size)})' for use, size in disk.items() if size)}.")
 
 
 def print_pushed(pushed: "Pushed") -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+from hfquant.kernels.base import Kernel
 from hfquant.layers.base import QuantizedLayer
 
 
@@ -22,23 +23,27 @@ class QuantizedExperts(QuantizedLayer):
     replaces_forward = True
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if len(args) == 3 and not kwargs and not self.needs_operator(args[0]) and not self._trains(args[2]):
-            x, chosen, weights = args
-            up = self._routed_product("gate_up_proj" if self.has_gate else "up_proj", x, chosen)
-            if up is not None:
-                hidden = self._apply_gate(up) if self.has_gate else self.act_fn(up)
-                if (y := self._routed_product("down_proj", hidden, chosen.reshape(-1, 1))) is not None:
-                    y = self._apply_post_expert_norm(y, chosen.flatten()) if self.has_post_expert_norm else y
-                    return (weights.to(y.dtype)[:, None] @ y.unflatten(0, chosen.shape))[:, 0]
-        return super().forward(*args, **kwargs)
+        y = None
+        if len(args) == 3 and not kwargs and len(self.encodings) == 2 and not self._is_expert_parallel:
+            x, _, weights = args
+            # Autograd must see the call for the tokens, the router's weights, or a float parameter such as a bias.
+            if not any(map(self.needs_operator, (x, weights, *self.parameters()))):
+                y = mix_experts(self, {name: self.kernel(name) for name in self.encodings}, *args)
+        return super().forward(*args, **kwargs) if y is None else y
 
-    def _trains(self, weights: Tensor) -> bool:
-        """Whether autograd must see the call, for the router's weights or for a float parameter such as a bias."""
-        return self.needs_operator(weights) or any(self.needs_operator(x) for x in self.parameters())
 
-    def _routed_product(self: Any, name: str, x: Tensor, chosen: Tensor) -> Tensor | None:
-        """Returns x[t] @ expert.T + bias for each chosen[t, j], as [tokens * top_k, outputs], or None to decline."""
-        if name not in self.encodings or self._is_expert_parallel:
-            return None
-        y = self.kernel(name).routed_linear(x, chosen, self.num_experts)
-        return y if y is None or not self.has_bias else y.add_(getattr(self, f"{name}_bias")[chosen.flatten()])
+def mix_experts(experts: Any, kernels: dict[str, Kernel], x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor | None:
+    """Computes a module of standard experts, given a kernel for each of its two weights, or returns None to decline."""
+
+    def product(name: str, inputs: Tensor, ids: Tensor) -> Tensor | None:
+        """Returns inputs[t] @ expert.T + bias for each ids[t, j], as [tokens * top_k, outputs]."""
+        y = kernels[name].routed_linear(inputs, ids, experts.num_experts)
+        return y if y is None or not experts.has_bias else y.add_(getattr(experts, f"{name}_bias")[ids.flatten()])
+
+    if (up := product("gate_up_proj" if experts.has_gate else "up_proj", x, chosen)) is None:
+        return None
+    hidden = experts._apply_gate(up) if experts.has_gate else experts.act_fn(up)
+    if (y := product("down_proj", hidden, chosen.reshape(-1, 1))) is None:
+        return None
+    y = experts._apply_post_expert_norm(y, chosen.flatten()) if experts.has_post_expert_norm else y
+    return (weights.to(y.dtype)[:, None] @ y.unflatten(0, chosen.shape))[:, 0]

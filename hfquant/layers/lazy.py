@@ -59,15 +59,22 @@ class LazyTensor(Tensor):
         return self.materialize()
 
     def shortcut(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
-        """Returns an operation's result if that needs no values, as with a transpose, and otherwise None."""
+        """Returns an operation's result if that needs few values or none, as with a transpose, and otherwise None."""
         if func in (aten.detach.default, aten.alias.default):
             with torch.inference_mode(self.is_inference()):
                 return LazyTensor(tuple(self.shape), self.dtype, self.device, self.produce)
-        # A linear layer's backward pass saves the transpose. A Slice would keep every layer's values in memory.
-        if func is aten.t.default and self.ndim == 2:
+        if func is aten.embedding.default and args[0] is self and type(self) is LazyTensor:  # only some rows are cast
+            return func(table := self.produce(), args[1].to(table.device)).to(self.device, self.dtype)
+        if func is aten.select.int and args[1] == 0 and type(self) is LazyTensor:  # only one expert of a stack is cast
             with torch.inference_mode(self.is_inference()):
-                shape, strides = tuple(self.shape)[::-1], self.stride()[::-1]
-                return LazyTensor(shape, self.dtype, self.device, lambda: self.materialize().T, strides)
+                shape, strides = tuple(self.shape[1:]), self.stride()[1:]
+                return LazyTensor(shape, self.dtype, self.device, lambda: self.produce()[args[2]], strides)
+        # A product's backward pass saves the transpose. A Slice would keep every layer's values in memory.
+        is_transpose = func is aten.transpose.int and {axis % self.ndim - self.ndim for axis in args[1:]} == {-2, -1}
+        if is_transpose or (func is aten.t.default and self.ndim == 2):
+            with torch.inference_mode(self.is_inference()):
+                shape, strides = swap_last_two(tuple(self.shape)), swap_last_two(self.stride())
+                return LazyTensor(shape, self.dtype, self.device, lambda: self.materialize().mT, strides)
         return None
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -157,6 +164,10 @@ def refresh_slices() -> None:
     for reference in _slices.valuerefs():
         if (view := reference()) is not None:
             view.materialize()
+
+
+def swap_last_two(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2])
 
 
 def identity(values: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from hfquant import kernels
 from hfquant.formats import Matrix
 from hfquant.layers import editing
 from hfquant.layers.geometry import Encoding
-from hfquant.layers.lazy import LazyTensor, Slice, identity, materialized
+from hfquant.layers.lazy import LazyTensor, Slice, identity, materialized, swap_last_two
 from hfquant.layers.peft_calls import COMPARES_ADDRESSES, called_by
 
 aten = torch.ops.aten
@@ -131,7 +131,9 @@ class WeightView(LazyTensor):
         if axes == "conv":
             return None
         if func is aten.t.default or (func is aten.transpose.int and self._last_two(args[1], args[2])):
-            return self._view(lambda values: values.mT, self.matrix, _transposed(self.encoding), _swap(self.stride()))
+            return self._view(
+                lambda values: values.mT, self.matrix, _transposed(self.encoding), swap_last_two(self.stride())
+            )
         if func is aten.select.int and len(shape) > 2 and args[1] == 0:
             return self._expert(args[2])
         if func is aten.index.Tensor and len(shape) > 2 and len(args[1]) == 1 and _is_number(args[1][0]):
@@ -189,12 +191,10 @@ def view_of(matrix: Matrix, encoding: Encoding) -> WeightView:
     return view
 
 
-def _swap(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    return (*sizes[:-2], sizes[-1], sizes[-2])
-
-
 def _transposed(encoding: Encoding) -> Encoding:
-    return replace(encoding, shape=_swap(encoding.shape), axes="in_out" if encoding.axes == "out_in" else "out_in")
+    return replace(
+        encoding, shape=swap_last_two(encoding.shape), axes="in_out" if encoding.axes == "out_in" else "out_in"
+    )
 
 
 def _asks_for_gradients(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hfquant.checkpoint.reader import Stored
+from hfquant.common.ranks import Ranks
 from hfquant.common.yaml_file import Settings
 from hfquant.errors import InputError
 from hfquant.formats import AnyFormat, Format, Matrix, Parts
@@ -29,7 +30,6 @@ class Method(Settings, Generic[Observed]):
     """Turns a float matrix into a format's parts. Its fields are the `options` of a recipe."""
 
     worst_error: ClassVar[float] = 5.0  # a larger |decoded - float| / |float| means that the result is broken
-    drift_damping: ClassVar[float] = 0.1  # the ridge of drift correction, relative to the Hessian's mean diagonal
 
     @property
     def corrects_drift(self) -> bool:
@@ -62,6 +62,10 @@ class Method(Settings, Generic[Observed]):
         """Returns the method to use for this weight: itself, a copy fitted to the shape, or a fallback."""
         return self
 
+    def for_sample(self, columns_per_token: float) -> "Method":
+        """Returns the method to use with a Hessian whose columns are that many for each token that it came from."""
+        return self
+
     def with_data(self, weight: Weight) -> "Method":
         """Returns the method to use if the user gave calibration data. Only methods with optional data change."""
         return self
@@ -76,7 +80,9 @@ class Job:
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
     output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
-    expert_hessian: Callable[[int], Tensor] | None = None  # for fused experts: an expert's Hessian, given its index
+    # For stacked experts: from an expert's index and rows, to those rows corrected for drift and the expert's Hessian.
+    calibrate_expert: Callable[[int, Tensor], tuple[Tensor, Tensor | None]] | None = None
+    ranks: Ranks = Ranks()  # that all encode this job at once, and share its rows
 
     @property
     def encoding(self) -> Encoding:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
-from hfquant.formats.rotated import rotate
+from hfquant.formats.rotated import GROUP, hadamard, rotate
 from hfquant.methods.base import snap, snap_up
 
 OFFSET_MUST_SAVE = 0.02  # the mean row is subtracted only if that shortens rows by 2% (geometric mean)
@@ -22,7 +22,8 @@ GROUP_REACH = 1.3
 class Basis:
     """The change of basis in which weights are rounded: rotate((weight - offset) / column_scale).
 
-    Both tensors are [columns], in float64, so that the codes do not depend on the order in which a machine adds.
+    Both tensors are [columns]. Without a Hessian they are float64, so that the codes do not depend on the order in
+    which a machine adds. A Hessian already does, so with one they are float32.
     """
 
     offset: Tensor
@@ -48,16 +49,21 @@ class Basis:
         # A smooth row resembles one row of the Hadamard matrix, and would rotate into a spike. Random signs prevent it.
         coin = random.Random(0)
         signs = torch.tensor([1.0 if coin.random() < 0.5 else -1.0 for _ in offset], dtype=torch.float64)
-        return cls(offset, snap(spread.sqrt()) * signs)
+        dtype = torch.float64 if hessian is None else torch.float32
+        return cls(offset.to(dtype), (snap(spread.sqrt()) * signs).to(dtype))
 
     def weights(self, rows: Tensor) -> Tensor:
         """Transforms float weights of [rows, columns] into this basis."""
-        return rotate((rows.double() - self.offset) / self.column_scale)
+        return rotate((rows - self.offset).div_(self.column_scale))
 
     def hessian(self, hessian: Tensor) -> Tensor:
         """Returns the Hessian in this basis, R C H C R, since the kernel scales inputs by C and rotates them by R."""
-        scale = self.column_scale.to(hessian)
-        return rotate(rotate(hessian * scale * scale[:, None]).T)
+        scale, rotated = self.column_scale.to(hessian), torch.empty_like(hessian)
+        for first in range(0, len(hessian), GROUP):  # a group of rows at a time, so that there is no other large copy
+            rows = slice(first, first + GROUP)
+            band = rotate(hessian[rows] * scale) * scale[rows, None]
+            rotated[rows] = hadamard(band.device, band.dtype) @ band if len(band) == GROUP else band
+        return rotated
 
     @property
     def parts(self) -> Parts:

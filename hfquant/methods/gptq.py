@@ -2,16 +2,15 @@
 
 Rounding a row w to q costs (w - q) H (w - q)^T in squared output error, where H = E[x^T x] is the Hessian of the
 layer's inputs. GPTQ rounds the columns in turn, and moves those not yet rounded to cancel each error as far as H
-allows. With U the upper Cholesky factor of H's inverse (U^T U = H^-1), rounding block b does:
+allows. With H = R R^T and R upper triangular, the cost is |(w - q) R|^2. So block b should come as close as it can to
 
-    error = (w[b] - q[b]) @ inverse(U[b, b])
-    w[later] -= error @ U[b, later]
+    target = w[b] + (w - q)[earlier] @ R[earlier, b] @ inverse(R[b, b])
 
-and adds |error|^2 to the cost. The caller chooses q[b], so one solver serves uniform grids, learned grids and product
-quantization.
+and adds |(target - q[b]) @ R[b, b]|^2 to the cost. This is LDLQ's form (Chee et al., 2023), which inverts only the
+small blocks. The caller chooses q[b], so one solver serves uniform grids, learned grids and product quantization.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -21,13 +20,20 @@ from torch import Tensor
 
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Method
+from hfquant.methods.cholesky import damped_factor
 
 TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
-LAZY_COLUMNS = 128  # GPTQ's lazy batch: the columns beyond it are updated once a batch, in one matrix product
+# A Hessian from few tokens shows unused directions that other text uses, and GPTQ would move the errors into them.
+# So the damping grows by this times columns / tokens.
+DAMPING_PER_COLUMN = 2.0
+LAZY_COLUMNS = 128  # GPTQ's lazy batch: one matrix product brings it the errors of all earlier batches
 
-# Takes a block's index b, its values [rows, width] and U[b, b] of [width, width], and returns the rounded values.
-# It should minimise |(values - rounded) @ inverse(U[b, b])|^2.
+# Takes a block's index b, its values [rows, width] and U = inverse(R[b, b]), and returns the rounded values.
+# It should minimise |(values - rounded) @ inverse(U)|^2.
 RoundBlock = Callable[[int, Tensor, Tensor], Tensor]
+# Act-order takes the largest inputs first, while the most columns remain to absorb their errors. It can sort whole
+# blocks, or the columns inside each as well.
+ActOrder = Literal["blocks", "columns"] | None
 
 
 class GptqMethod(Method[Tensor | None]):
@@ -50,63 +56,69 @@ class GptqMethod(Method[Tensor | None]):
             return self
         return self.model_copy(update={"damping": max(self.damping, TIED_DAMPING), "correct_drift": False})
 
+    def for_sample(self, columns_per_token: float) -> Method:
+        return self.model_copy(update={"damping": self.damping + DAMPING_PER_COLUMN * min(columns_per_token, 1)})
+
 
 @dataclass(frozen=True)
 class Gptq:
-    """A factored Hessian, ready to round any number of rows.
-
-    It works in float64. A matrix product's last bits depend on its shape, and in float32 that is enough to flip a code,
-    and with it the rest of the row. The codes would then depend on how many rows are rounded at once.
-    """
+    """A factored Hessian, ready to round any number of rows. The large products run on the Hessian's device."""
 
     width: int  # columns in a block
-    blocks: list[int]  # in act-order: the largest inputs first, while the most columns remain to absorb their errors
-    factor: Tensor  # U, of [columns, columns], with its rows and columns in that order
+    order: Tensor  # [columns], as they are rounded. A block's columns stay together
+    feedback: Tensor  # [columns, columns] in that order: R, with each block of columns times inverse(R[b, b])
+    inverses: Tensor  # [blocks, width, width]: each inverse(R[b, b])
 
     @classmethod
-    def prepare(cls, hessian: Tensor, width: int, damping: float, act_order: bool = True) -> "Gptq":
-        """Pads the Hessian to whole blocks, damps it, sorts it into act-order if asked, and factors it."""
-        short = -len(hessian) % width
-        hessian = torch.nn.functional.pad(hessian.double(), (0, short, 0, short))
-        hessian /= hessian.diagonal().mean().clamp(min=1e-300)
-        hessian.diagonal().add_(damping)
-        blocks = hessian.diagonal().view(-1, width).sum(1).argsort(descending=True, stable=True).tolist()
-        blocks = blocks if act_order else sorted(blocks)
-        order = _columns(blocks, width, hessian.device)
-        # Cholesky of the flipped H, flipped back, is an upper R with H = R R^T. Then U = R^-1, without inverting H.
-        reverse = torch.linalg.cholesky(hessian[order][:, order].flip(0, 1)).flip(0, 1)
-        identity = torch.eye(len(order), dtype=torch.float64, device=hessian.device)
-        return cls(width, blocks, torch.linalg.solve_triangular(reverse, identity, upper=True))
+    def prepare(cls, hessian: Tensor, width: int, damping: float, act_order: ActOrder = "blocks") -> "Gptq":
+        """Pads the Hessian to whole blocks, damps it, sorts it, and factors it."""
+        if short := -len(hessian) % width:
+            hessian = torch.nn.functional.pad(hessian, (0, short, 0, short))
+        sizes, order = hessian.diagonal().view(-1, width), torch.arange(len(hessian), device=hessian.device)
+        order = order.view_as(sizes)
+        if act_order == "columns":
+            order = order.gather(1, sizes.argsort(descending=True, stable=True))
+        if act_order:
+            order = order[sizes.sum(1).argsort(descending=True, stable=True)]
+        factor = damped_factor(hessian, damping, order := order.flatten())
+        by_block = factor.view(len(sizes), width, len(sizes), width)
+        corners, identity = by_block.diagonal(0, 0, 2).permute(2, 0, 1), torch.eye(width).to(factor)
+        inverses = torch.linalg.solve_triangular(corners, identity, upper=True)
+        step = max(1, LAZY_COLUMNS // width)
+        for first in range(0, len(sizes), step):
+            band = by_block[first : first + step, :, first:].flatten(0, 1).transpose(0, 1)  # [block, row, width]
+            band.copy_(band @ inverses[first:])
+        return cls(width, order, factor, inverses)
 
     def round(self, rows: Tensor, round_block: RoundBlock) -> None:
         """Calls `round_block` on each block of [rows, columns] in turn. The callback records the codes."""
-        width, factor = self.width, self.factor
-        pending = rows.to(factor)[:, _columns(self.blocks, width, factor.device)]
-        lazy = max(1, LAZY_COLUMNS // width) * width
-        for first in range(0, len(factor), lazy):
-            last = min(first + lazy, len(factor))
-            batch = pending[:, first:last].contiguous()  # each block is overwritten by its `error` once rounded
-            for start in range(first, last, width):
-                block, diagonal = batch[:, start - first :][:, :width], factor[start:, start:][:width, :width]
-                rounded = round_block(self.blocks[start // width], block, diagonal)
-                block.copy_(torch.linalg.solve_triangular(diagonal, block - rounded, upper=True, left=False))
-                batch[:, start - first + width :] -= block @ factor[start : start + width, start + width : last]
-            pending[:, last:] -= batch @ factor[first:last, last:]
+        width, numbers = self.width, (self.order[:: self.width] // self.width).tolist()
+        for first, targets, errors in self._batches(rows):
+            for start in range(0, len(targets), width):
+                block, at = slice(start, start + width), first + start
+                values = torch.addmm(targets[block], self.feedback[first:at, at : at + width].T, errors[:start])
+                errors[block] -= round_block(numbers[at // width], values.T, self.inverses[at // width]).T.to(errors)
 
     def round_columns(self, rows: Tensor, round_column: Callable[[int, Tensor], Tensor]) -> None:
-        """Does what `round` does for blocks of one column, but faster. The callback takes a column of [rows]."""
-        factor, diagonal = self.factor, self.factor.diagonal().tolist()
-        pending = rows.to(factor)[:, self.blocks].T.contiguous()  # each column is overwritten by its `error`
-        for first in range(0, len(factor), LAZY_COLUMNS):
-            last = min(first + LAZY_COLUMNS, len(factor))
-            for i in range(first, last):
-                column = torch.addmv(pending[i], pending[first:i].T, factor[first:i, i], alpha=-1)
-                torch.div(column - round_column(self.blocks[i], column), diagonal[i], out=pending[i])
-            pending[last:].addmm_(factor[first:last, last:].T, pending[first:last], alpha=-1)
+        """Does what `round` does for blocks of one column. The callback takes a column of [rows], on the CPU."""
+        numbers = self.order.tolist()
+        for first, targets, on_device in self._batches(rows):
+            batch, errors = slice(first, first + len(targets)), on_device.cpu()
+            feedback = self.feedback[batch, batch].T.cpu().contiguous()
+            for i, target in enumerate(targets.cpu()):
+                errors[i] -= round_column(numbers[first + i], torch.addmv(target, errors[:i].T, feedback[i, :i]))
+            on_device.copy_(errors)
 
+    def _batches(self, rows: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Yields each lazy batch's start, its targets given the earlier batches, and its weights, as [columns, rows].
 
-def _columns(blocks: list[int], width: int, device: torch.device) -> Tensor:
-    return (torch.tensor(blocks, device=device)[:, None] * width + torch.arange(width, device=device)).flatten()
+        The caller subtracts the rounded values from those weights, which leaves the errors for the later batches.
+        """
+        errors, lazy = rows.to(self.feedback).T[self.order], max(1, LAZY_COLUMNS // self.width) * self.width
+        errors = errors.contiguous()
+        for first in range(0, len(errors), lazy):
+            batch = slice(first, first + lazy)
+            yield first, torch.addmm(errors[batch], self.feedback[:first, batch].T, errors[:first]), errors[batch]
 
 
 def best_scale(target: Tensor, integers: Tensor, hessian: Tensor | None) -> Tensor:

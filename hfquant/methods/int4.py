@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
@@ -13,14 +14,14 @@ from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
 from hfquant.methods.base import Job
 from hfquant.methods.basis import Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.grid_search import GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
-from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
 
 ROW_RMS = 14.0  # a row is scaled to at most this RMS, so that levels within 45 reach 3.2 sigma
 RUN_RMS = 20.0  # no run of a scaled row has a larger RMS than this
 BINS_PER_UNIT, BIN_RANGE = 4, 96  # values within ±96 are binned in quarters, so that rounding is a look-up
 FITTED_RUNS, FITTING_STEPS = 8192, 12
-CANDIDATES = 4  # grids that GPTQ tries for each run
 
 
 class RoundInt4(GptqMethod):
@@ -35,23 +36,21 @@ class RoundInt4(GptqMethod):
         sample = job.sample()
         basis = Basis.fit(sample, observed)
         grids = Grids.fit(_normalize(basis.weights(sample))[0][:, : max(RUN, sample.shape[1] // RUN * RUN)])
-        if observed is not None:
-            grids = Grids(grids.levels.to(observed.device))
+        search = GridSearch(grids.levels)
 
         def encoder_for(hessian: Tensor | None) -> EncodeChunks:
             gptq = None
             if hessian is not None:
-                short = -len(hessian) % GROUP
-                padded = torch.nn.functional.pad(basis.hessian(hessian), (0, short, 0, short))
-                gptq = Gptq.prepare(padded, RUN, self.damping)
+                rotated, short = basis.hessian(hessian), -len(hessian) % GROUP
+                gptq = Gptq.prepare(pad(rotated, (0, short, 0, short)) if short else rotated, RUN, self.damping)
             return partial(encode_chunks, gptq)
 
         def encode_chunks(gptq: Gptq | None, chunks: Iterable[Tensor]) -> Iterator[Parts]:
             def round_rows(values: Tensor, scale: Tensor) -> Chunk:
-                return *(grids.round_with_gptq(gptq, values) if gptq else grids.round(values)), scale
+                return *(_round_with_gptq(gptq, search, values) if gptq else grids.round(values)), scale
 
             normalized = (_normalize(basis.weights(rows)) for rows in chunks)
-            for levels, choices, scale in map_in_slabs(round_rows, normalized, observed):
+            for levels, choices, scale in map_in_slabs(round_rows, normalized, SLAB_WEIGHTS if gptq else 0):
                 yield {**Int4.pack(levels, choices), "scale": scale}
 
         return encode_rows(job, {**basis.parts, "grids": grids.levels}, observed, encoder_for)
@@ -63,19 +62,31 @@ def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:
     return split_columns(rows / scale[:, None], GROUP).flatten(1).float(), scale
 
 
+def _round_with_gptq(gptq: Gptq, search: GridSearch, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each weight's level, [rows, columns], and each run's grid, [rows, runs]."""
+    levels = torch.empty(len(values), values.shape[1] // RUN, RUN, dtype=torch.uint8)
+    choices = torch.empty_like(levels[:, :, 0])
+
+    def round_run(run: int, block: Tensor, factor: Tensor) -> Tensor:
+        levels[:, run], choices[:, run], rounded = search(block, factor)
+        return rounded
+
+    gptq.round(values, round_run)
+    return levels.flatten(1), choices
+
+
 def _bins(values: Tensor) -> Tensor:
     return ((values + BIN_RANGE) * BINS_PER_UNIT).clamp_(0, 2 * BIN_RANGE * BINS_PER_UNIT - 1).long()
 
 
 class Grids:
-    """A matrix's grids, with look-ups of [bin, grid]: the nearest level's index, its squared error and its value."""
+    """A matrix's grids, with look-ups of [bin, grid]: the nearest level's index, and its squared error."""
 
     def __init__(self, levels: Tensor) -> None:
         self.levels = levels  # [grid, level]
-        centres = (torch.arange(2 * BIN_RANGE * BINS_PER_UNIT, device=levels.device) + 0.5) / BINS_PER_UNIT - BIN_RANGE
+        centres = (torch.arange(2 * BIN_RANGE * BINS_PER_UNIT) + 0.5) / BINS_PER_UNIT - BIN_RANGE
         distance, self.nearest = (centres[:, None, None] - levels).abs().min(2)  # [bin, grid]
         self.error = distance.square()
-        self.rounded = levels.T.gather(0, self.nearest)
 
     @classmethod
     def fit(cls, values: Tensor) -> "Grids":
@@ -106,28 +117,3 @@ class Grids:
         bins = _bins(values).view(-1, RUN)
         choices = self.costs(bins).argmin(1, keepdim=True)
         return self.nearest[bins, choices].view_as(values), choices.view(len(values), -1)
-
-    def round_with_gptq(self, gptq: Gptq, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Rounds by GPTQ, and returns what `round` does.
-
-        GPTQ moves a run's values while it rounds them, so the best grid is not known beforehand. Each run is rounded
-        column by column on its few most promising grids at once, and keeps the one with the least error.
-        """
-        levels = torch.empty(len(values), values.shape[1] // RUN, RUN, dtype=torch.int64, device=self.levels.device)
-        choices = torch.empty_like(levels[:, :, 0])
-
-        def round_run(run: int, block: Tensor, factor: Tensor) -> Tensor:
-            tried = self.costs(_bins(block)).topk(CANDIDATES, largest=False).indices  # [rows, candidate]
-            pending = block.T[:, :, None].repeat(1, 1, CANDIDATES).flatten(1)  # [32, rows * candidate]
-            slots, errors = torch.empty_like(pending, dtype=torch.int64), torch.empty_like(pending)
-            for i in range(RUN):
-                column = torch.addmv(pending[i], errors[:i].T, factor[:i, i], alpha=-1) if i else pending[0]
-                torch.add(tried.view(-1), _bins(column), alpha=GRIDS, out=slots[i])
-                torch.div(column - self.rounded.take(slots[i]), factor[i, i], out=errors[i])
-            best = errors.square_().sum(0).view_as(tried).argmin(1, keepdim=True)
-            won = slots.view(RUN, -1, CANDIDATES).gather(2, best.expand(RUN, -1, -1))[:, :, 0].T
-            levels[:, run], choices[:, run] = self.nearest.take(won), tried.gather(1, best)[:, 0]
-            return self.rounded.take(won)
-
-        gptq.round(values, round_run)
-        return levels.flatten(1), choices

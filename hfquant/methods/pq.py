@@ -22,7 +22,7 @@ from hfquant.methods.basis import GROUP_REACH, Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod, best_scale
 from hfquant.methods.kmeans import kmeans, nearest
 from hfquant.methods.rows import EncodeChunks, encode_rows
-from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
 
 PEAK_REACH = 3.0  # the largest magnitude in a normalised row at 4 bits a weight or more; twice this at fewer
 CENTROID_RANGE = 4.0  # centroids of normalised rows are clamped to this, so that their integer steps stay fine
@@ -110,7 +110,7 @@ class ProductQuantize(GptqMethod):
             if hessian is not None:
                 in_block_order = format.split(format.split(basis.hessian(hessian)).flatten(1).T).flatten(1).T
                 gptq = Gptq.prepare(in_block_order, self.block, self.damping)
-            assigned = partial(map_in_slabs, partial(assign, gptq), hessian=hessian)
+            assigned = partial(map_in_slabs, partial(assign, gptq), size=SLAB_WEIGHTS // 4 if gptq else 0)
             return lambda chunks: starmap(pack_rows, assigned(map(normalize, chunks)))
 
         return encode_rows(job, {**basis.parts, "codebook": codebook}, observed, encoder_for)
@@ -140,9 +140,9 @@ class ProductQuantize(GptqMethod):
             size = codebook.abs().max().clamp(min=1e-30)
             indices = nearest(blocks.flatten(0, 1) / size, codebook / size).view(blocks.shape[:2])
             return indices, (blocks - codebook[indices]).square().sum((1, 2))
-        codebook, costs = codebook.to(gptq.factor), gptq.factor.new_zeros(len(rows))
+        codebook, costs = codebook.to(gptq.feedback), gptq.feedback.new_zeros(len(rows))
         if self.block == 1:
-            return _assign_scalars(rows, codebook[:, 0], gptq), costs  # these are tried at one size only
+            return _assign_scalars(rows, codebook[:, 0], gptq), costs.cpu()  # these are tried at one size only
         indices = torch.empty(blocks.shape[:2], dtype=torch.int64, device=codebook.device)
 
         def round_block(number: int, values: Tensor, factor: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class ProductQuantize(GptqMethod):
             return codebook[chosen]
 
         gptq.round(blocks.flatten(1), round_block)
-        return indices, costs
+        return indices.cpu(), costs.cpu()
 
     def _pack(self, indices: Tensor) -> Parts:
         return {"codes": pack_bits(indices, self.format().bits)}
@@ -170,8 +170,8 @@ class ProductQuantize(GptqMethod):
 
 def _assign_scalars(rows: Tensor, centroids: Tensor, gptq: Gptq) -> Tensor:
     """Returns each weight's centroid by GPTQ, for blocks of one weight, where bisection finds the nearest."""
-    levels, order = centroids.sort(stable=True)
+    levels, order = centroids.cpu().sort(stable=True)
     midpoints = (levels[:-1] + levels[1:]) / 2
-    ranks = torch.empty(rows.T.shape, dtype=torch.int64, device=levels.device)
+    ranks = torch.empty(rows.T.shape, dtype=torch.int64)
     gptq.round_columns(rows, lambda i, column: levels.take(torch.bucketize(column, midpoints, out=ranks[i])))
     return order[ranks.T]

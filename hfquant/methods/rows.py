@@ -1,11 +1,16 @@
-"""Takes a matrix's rows through a GPTQ method: a chunk at a time, an expert at a time, or two-sidedly."""
+"""Takes a matrix's rows through a GPTQ method: a chunk at a time, an expert at a time, or two-sidedly.
+
+Ranks take equal parts of the rows, or whole experts, and each ends with all the codes.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
 from hfquant.formats import Parts
+from hfquant.formats.base import row_chunks
 from hfquant.methods.base import Job
 from hfquant.methods.two_sided import round_two_sided
 
@@ -15,19 +20,34 @@ EncoderFor = Callable[[Tensor | None], EncodeChunks]  # factors a Hessian, once 
 
 def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: EncoderFor) -> Parts:
     """Encodes the job's rows, and returns all its parts: the per-row ones together with `shared`."""
-    if (hessian_of := job.expert_hessian) is not None:
-        experts = enumerate(_experts(job))
-        return job.gather(shared, (own for i, rows in experts for own in encoder_for(hessian_of(i))(rows)))
+    ranks = job.ranks
+    if (calibrate := job.calibrate_expert) is not None:
+        experts = islice(enumerate(_experts(job)), ranks.index, None, ranks.count)
+        calibrated = (calibrate(expert, torch.cat(chunks)) for expert, chunks in experts)
+        by_expert = ranks.join_shares([list(encoder_for(own)([rows])) for rows, own in calibrated])
+        return job.gather(shared, chain.from_iterable(by_expert))
     encode_chunks, format, layout = encoder_for(hessian), job.encoding.format, job.encoding.layout
+
+    def encode_together(rows: Tensor) -> list[Parts]:
+        own = rows.tensor_split(ranks.count)[ranks.index]
+        return list(chain.from_iterable(ranks.gather(list(encode_chunks(_chunks(own))))))
+
     if job.output_hessian is None or hessian is None:
-        return job.gather(shared, encode_chunks(job.chunks()))
+        encoded = encode_chunks(job.chunks()) if ranks.count == 1 else encode_together(torch.cat(list(job.chunks())))
+        return job.gather(shared, encoded)
 
     def round_rows(rows: Tensor) -> tuple[Parts, Tensor]:
-        (own,) = encode_chunks([rows])
+        pieces = encode_together(rows.cpu())
+        own = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
         stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
-        return own, format.decode(format.arrange(stored), rows.shape[1])
+        return own, format.decode(format.arrange(stored), rows.shape[1]).to(rows.device)
 
-    return job.gather(shared, [round_two_sided(torch.cat(list(job.chunks())), job.output_hessian.load(), round_rows)])
+    matrix = torch.cat(list(job.chunks())).to(hessian.device)
+    return job.gather(shared, [round_two_sided(matrix, job.output_hessian.load(), round_rows)])
+
+
+def _chunks(rows: Tensor) -> list[Tensor]:
+    return [rows[some] for some in row_chunks(*rows.shape)]
 
 
 def _experts(job: Job) -> Iterator[list[Tensor]]:

@@ -71,7 +71,7 @@ class StreamSearch:
         self.gptq = None
         if hessian is not None:
             padded = torch.nn.functional.pad(hessian, (0, len(self.order) - len(hessian)) * 2)
-            self.gptq = Gptq.prepare(padded[self.order][:, self.order], self.width, damping, act_order=False)
+            self.gptq = Gptq.prepare(padded[self.order][:, self.order], self.width, damping, act_order=None)
 
     def codes(self, rows: Tensor) -> Tensor:
         """Rounds [rows, columns], in the levels' units, to uint8 codes of [rows, groups * 64]."""

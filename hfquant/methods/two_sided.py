@@ -23,7 +23,7 @@ def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows)
     """Rounds a matrix of [rows, columns] with feedback between groups of rows, and returns its per-row parts."""
     # A row's error is in proportion to its norm, so the work is in those units.
     norms, width = rows.norm(dim=1, keepdim=True).clamp(min=1e-20), ceil_div(len(rows), GROUPS)
-    hessian = output_hessian.to(rows.device).double() * norms * norms.T
+    hessian = output_hessian.to(rows) / output_hessian.diagonal().max() * (sizes := norms / norms.max()) * sizes.T
     order = hessian.diagonal().argsort(descending=True, stable=True)  # it also spreads each head over the groups
     sorted_norms, groups = norms[order].split(width), dict[int, Parts]()
 
@@ -35,4 +35,4 @@ def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows)
 
     padded = torch.nn.functional.pad((rows / norms)[order].T, (0, -len(rows) % width))
     Gptq.prepare(hessian[order][:, order], width, DAMPING).round(padded, round_group)
-    return {name: torch.cat([groups[n][name] for n in sorted(groups)])[order.argsort()] for name in groups[0]}
+    return {name: torch.cat([groups[n][name] for n in sorted(groups)])[order.argsort().cpu()] for name in groups[0]}

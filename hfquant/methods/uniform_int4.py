@@ -13,7 +13,7 @@ from hfquant.formats.uniform_int4 import Group, UniformInt4
 from hfquant.methods.base import Job, snap_up
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.rows import EncodeChunks, encode_rows
-from hfquant.methods.slabs import Chunk, map_in_slabs
+from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
 
 SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)  # the scales tried, as shares of the one that clips nothing
 
@@ -38,7 +38,7 @@ class RoundUniformInt4(GptqMethod):
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
             scaled = ((rows, _best_scales(split_columns(rows, self.group), importance)) for rows in chunks)
-            for levels, scale in map_in_slabs(round_rows, scaled, observed):
+            for levels, scale in map_in_slabs(round_rows, scaled, SLAB_WEIGHTS if gptq else 0):
                 yield {"codes": pack_bits(levels + 8, 4), "scale": scale}
 
         return encode_chunks
@@ -59,7 +59,7 @@ def _best_scales(groups: Tensor, importance: Tensor) -> Tensor:
 
 
 def _round_with_gptq(gptq: Gptq, rows: Tensor, steps: Tensor) -> Tensor:
-    steps = steps.T.contiguous()
+    steps = steps.T.cpu().contiguous()
     levels = torch.empty_like(steps)
 
     def round_column(column: int, values: Tensor) -> Tensor:

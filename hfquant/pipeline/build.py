@@ -1,6 +1,6 @@
 """One recipe on one model, for any target: check it, write its files or search for them, measure, write the card."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from hfquant.common.progress import log
 from hfquant.errors import HfquantError
 from hfquant.hub.model_files import locate
 from hfquant.methods import rescaling
+from hfquant.methods.calibration.needs import Work
 from hfquant.pipeline.search import Search, check_search
 from hfquant.recipes.figures import SIZES, SPEEDS
 from hfquant.recipes.schema import BaseRecipe
@@ -19,8 +20,11 @@ from hfquant.report.inherit import install_line
 from hfquant.report.results import RECIPE_FILE, Report
 from hfquant.targets import target_class
 from hfquant.targets.base import Runtime, Target
+from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.multimodal.base import Multimodal
 from hfquant.workbench.gates import check_gates
 from hfquant.workbench.lineage import inherited_metadata
+from hfquant.workbench.resources import announce, needs_of, require_memory
 from hfquant.workbench.source_model import SourceModel
 
 
@@ -43,6 +47,15 @@ class Build:
         """Under `--no-benchmark`, only what a requirement names is measured."""
         return self.benchmark or bool(self.recipe.required_figures - set(SIZES))
 
+    @cached_property
+    def work(self) -> Work | None:
+        """The calibration by GPTQ that the recipe needs. For a search, that of its smallest mix."""
+        target, task = self.target.ladder(Path()).smallest() if self.recipe.searches else self.target, self.source.task
+        if (work := target.work()) is None:
+            return None
+        writes = isinstance(task.text_task if isinstance(task, Multimodal) else task, CausalLanguage)
+        return replace(work, sampler=self.source.config if writes and self.recipe.sampled_text else None)
+
     def check(self) -> int:
         """Raises any error that can be found before the weights are downloaded. Returns the disk space to allow."""
         target, recipe = self.target, self.recipe
@@ -56,6 +69,8 @@ class Build:
         runtime.check(recipe.required_figures, self.measures or recipe.searches)
         if target.rescales:
             target.source.require_calibration(recipe.name)
+        if self.work:
+            require_memory(self.work)
         if recipe.searches:
             return check_search(target) * size
         uses_data = target.uses_calibration or target.rescales or target.finishes(True)
@@ -65,6 +80,7 @@ class Build:
 
     def preview(self) -> Report:
         self.target.preview(report := self._blank_report())
+        report.needs = needs_of(report, self.work)
         return report
 
     def run(self, folder: Path) -> Report:
@@ -73,6 +89,8 @@ class Build:
         if self.recipe.searches:
             target, report = Search(target, runtime, self._write, self.measures).run(folder)
         else:
+            if self.work:
+                announce(self.work, self.source.ranks.count)
             report = self._write(target, folder)
         for caveat in report.caveats:
             log.warning("%s", caveat)

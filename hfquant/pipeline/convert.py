@@ -8,13 +8,16 @@ from pathlib import Path
 
 from hfquant.common.arguments import DataLike, RecipeLike
 from hfquant.common.atomic import require_space
+from hfquant.common.devices import working_on
 from hfquant.common.launch import launched_rank
 from hfquant.common.progress import log
+from hfquant.common.ranks import Ranks
 from hfquant.errors import InputError
 from hfquant.hub.adapters import base_of, has_quantized_base, is_adapter
 from hfquant.hub.licences import cards_of
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.hub.publish import Destination, Pushed
+from hfquant.methods.calibration.journal import progress_folder, removed_on_success
 from hfquant.pipeline.build import Build
 from hfquant.pipeline.enforce import enforce_requirements
 from hfquant.pipeline.identity import planned_report, with_base
@@ -23,6 +26,7 @@ from hfquant.recipes.schema import BaseRecipe, Recipe
 from hfquant.report.inherit import UNREAD, install_line, source_metadata
 from hfquant.report.results import Report
 from hfquant.targets.recipes import load_for_target
+from hfquant.workbench.resources import require_disk
 from hfquant.workbench.source_model import DataOptions, SourceModel, open_source
 
 FILES_BESIDE_WEIGHTS = 30_000_000  # bytes of disk to allow for the tokenizer, the card and the plots
@@ -71,6 +75,7 @@ def convert(
     sampled_text: bool = True,
     effort: str | None = None,
     overwrite_repo: bool = False,
+    device: str | None = None,
 ) -> Result:
     """Quantizes a model from the Hub or a folder, measures it, writes its card, and pushes it if asked.
 
@@ -107,6 +112,8 @@ def convert(
             else what suits the model and the machine.
         overwrite_repo: Whether the push may replace the weights of another model, commit, target or recipe, and files
             that hfquant did not make.
+        device: Where to calibrate and train: `"cpu"`, `"cuda"`, or one such as `"cuda:1"`. By default, a GPU if there
+            is one.
 
     Returns:
         The folder, the measured figures, and the repo and commit if the result was pushed.
@@ -121,7 +128,7 @@ def convert(
     chosen = load_for_target(recipe, to, gguf_base=gguf_base).sampling_text(sampled_text).with_effort(effort)
     chosen = chosen.requiring([require] if isinstance(require, str) else require, max_size)
     data = DataOptions(calibration, eval_data, column, label_column, encoding)
-    conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code)
+    conversion = Conversion(chosen, data, benchmark, overwrite, trust_remote_code, device=device)
     files, repo = conversion.locate(source, revision), push or chosen.destination
     destination = Destination(repo, private, overwrite_repo=overwrite_repo) if repo else None
     converted = conversion.run(files, output, destination)
@@ -157,6 +164,9 @@ class Conversion:
     trust_remote_code: bool = False
     install: str | None = None
     inputs: dict[str, str] = field(default_factory=dict)  # for the report, in place of `settings`
+    device: str | None = None
+    resumes_as: str | None = None  # names its saved progress, if its output folder differs from run to run
+    joins_launch: bool = False  # whether all ranks of a launch are known to run this same conversion
 
     def locate(self, source: str | PathLike[str] | None, revision: str | None) -> ModelFiles:
         """Finds the source's files. The recipe's `revision:` applies only to the recipe's own `source:`."""
@@ -188,9 +198,14 @@ class Conversion:
     def run(
         self, files: ModelFiles, output: str | PathLike[str] | None, destination: Destination | None = None
     ) -> Converted | None:
-        """Builds the folder, after checking that it can be pushed. None on a process that only helps to train."""
-        if self.only_trains:
-            self._share_training(files)
+        """Builds the folder, after checking that it can be pushed. None on a process that only helps the first rank."""
+        with working_on(self.device):
+            return self._run(files, self.output_folder(files, output), destination)
+
+    def _run(self, files: ModelFiles, place: Path, destination: Destination | None) -> Converted | None:
+        ranks, progress = Ranks.join() if self.shares_work else Ranks(), progress_folder(self.resumes_as or place)
+        if self.only_helps:
+            self._help(files, ranks, progress)
             return None
         inputs = self.inputs or self.settings(files) | {
             "made_by": "convert"
@@ -199,11 +214,14 @@ class Conversion:
         if destination:
             destination.check(planned.source).check_weights(planned)
             destination.check_metadata(source_metadata(*(card for own in with_base(files) for card in cards_of(own))))
-        place = self.output_folder(files, output)
-        with result_folder(place, self.overwrite, files.folder, planned) as folder:
+        with removed_on_success(progress), result_folder(place, self.overwrite, files.folder, planned) as folder:
             source = open_source(files, folder.parent, self.data, self.trust_remote_code)
+            source.ranks, source.progress = ranks, progress
             build = Build(source, self.recipe, self.benchmark, self.install, inputs)
-            require_space(folder, build.check() + FILES_BESIDE_WEIGHTS, "the result")
+            size = build.check()
+            require_space(folder, size + FILES_BESIDE_WEIGHTS, "the result")
+            if build.work:
+                require_disk(build.work, size, folder, progress)
             report = build.run(folder)
             report.source_digest = planned.source_digest
             report.write(folder)
@@ -212,16 +230,28 @@ class Conversion:
         return Converted(place, report, destination)
 
     @property
-    def only_trains(self) -> bool:
-        """Whether a launcher started this process as a rank other than the first, to fine-tune."""
-        trains = isinstance(self.recipe, Recipe) and self.recipe.finetune is not None
-        return trains and launched_rank() not in (None, 0)
+    def trains(self) -> bool:
+        return isinstance(self.recipe, Recipe) and self.recipe.finetune is not None
 
-    def _share_training(self, files: ModelFiles) -> None:
+    @property
+    def shares_work(self) -> bool:
+        """A search is left to the first rank, since what it does next depends on what it has measured."""
+        return self.trains or (self.joins_launch and not self.recipe.searches)
+
+    @property
+    def only_helps(self) -> bool:
+        """Whether a launcher started this process as a rank other than the first, which alone writes the result."""
+        return (self.trains or self.joins_launch) and launched_rank() not in (None, 0)
+
+    def _help(self, files: ModelFiles, ranks: Ranks, progress: Path) -> None:
+        if not self.shares_work:
+            return
         with tempfile.TemporaryDirectory() as scratch:
-            build = Build(open_source(files, Path(scratch), self.data, self.trust_remote_code), self.recipe)
-            build.target.check()
-            build.target.help_to_train()
+            source = open_source(files, Path(scratch), self.data, self.trust_remote_code)
+            source.ranks, source.progress = ranks, progress
+            (target := Build(source, self.recipe).target).check()
+            if target.uses_calibration:
+                target.help(Path(scratch))
 
     def preview(self, files: ModelFiles) -> Report:
         """The dry run: what `run` would write, worked out without the weights. An adapter gets its base's plan."""
@@ -231,4 +261,5 @@ class Conversion:
             raise InputError(f"{files.name} adapts a quantized model, which must be decoded, so it has no dry run.")
         source = SourceModel(base_of(files) if is_adapter(files) else files, self.trust_remote_code)
         source.data = self.data
-        return Build(source, self.recipe).preview()
+        with working_on(self.device):
+            return Build(source, self.recipe).preview()

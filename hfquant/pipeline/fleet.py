@@ -13,6 +13,7 @@ from pydantic import Field, ValidationError
 from hfquant.common.yaml_file import Settings, read_yaml
 from hfquant.errors import InputError, describe_invalid, suggest
 from hfquant.hub.publish import Destination
+from hfquant.methods.calibration.effort import EffortName
 from hfquant.pipeline.convert import Conversion
 from hfquant.recipes.schema import BaseRecipe, OneOrMany, Requirements
 from hfquant.targets import about
@@ -34,6 +35,7 @@ class Entry(Settings):
     to: str | None = None
     recipes: Annotated[list[str], OneOrMany, Field(min_length=1)] = []  # empty for the target's default
     gguf_base: str | None = None
+    effort: EffortName | None = None
     require: Annotated[Requirements, Field(max_length=MAX_REQUIREMENTS)] = []
     max_size: str | None = None
     revision: str | None = None
@@ -92,7 +94,13 @@ class Member:
         entry = self.entry
         calibration, evaluation = (_beside(self.folder, name) for name in (entry.calibration, entry.eval_data))
         data = DataOptions(calibration, evaluation, entry.column, entry.label_column, entry.encoding)
-        return Conversion(self.recipe, data, trust_remote_code=entry.trust_remote_code, install=entry.install_line)
+        return Conversion(
+            self.recipe,
+            data,
+            trust_remote_code=entry.trust_remote_code,
+            install=entry.install_line,
+            resumes_as=f"{self.repo}@{entry.branch}",
+        )
 
     def destination(self) -> Destination:
         entry = self.entry
@@ -130,7 +138,7 @@ def _members(path: Path, overrides: Overrides) -> list[Member]:
         try:
             entry = Entry.model_validate(fleet.defaults | ({"source": own} if isinstance(own, str) else own))
             named = [recipe_named(name, entry.to, entry.gguf_base) for name in entry.recipes or (None,)]
-            recipes = [recipe.requiring(entry.require, entry.max_size) for recipe in named]
+            recipes = [recipe.with_effort(entry.effort).requiring(entry.require, entry.max_size) for recipe in named]
         except (ValidationError, InputError) as error:
             cause = describe_invalid(error) if isinstance(error, ValidationError) else error
             advice = ". Put it in quotes." if str(cause).endswith("a valid string") else ""  # YAML took it for a number

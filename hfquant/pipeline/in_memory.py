@@ -28,6 +28,7 @@ from hfquant.recipes.plan import Plan, make_plan
 from hfquant.recipes.schema import Recipe
 from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Task, task_for
+from hfquant.workbench.resources import require_memory
 from hfquant.workbench.sampled_text import calibration_mixture, require_real_images
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,6 +64,8 @@ def quantize_in_place(
     plan.float_weights.require_finite(plan.plain_tensors())
     if calibration is not None and not plan.needs_data:
         log.warning("Recipe %s has no use for calibration data.", chosen.name)
+    if plan.work:
+        require_memory(plan.work)
     calibrate = calibrator(body, calibration, hub_arguments, plan)
     with evaluating(body):
         plan, encoded = encode(plan, calibrate, lambda: deepcopy(body))

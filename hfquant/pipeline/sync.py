@@ -2,13 +2,17 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from huggingface_hub import constants
+
 from hfquant.common.text import printable
 from hfquant.errors import HfquantError, InputError
 from hfquant.hub.model_files import ModelFiles
+from hfquant.hub.public_cache import cached_repos, trim
 from hfquant.hub.publish import Destination, Pushed
 from hfquant.pipeline.convert import Conversion
 from hfquant.pipeline.fleet import Member
@@ -40,6 +44,15 @@ class Sync:
     force: bool = False  # treat every member as stale
     overwrite_repo: bool = False  # also replace what sync did not make
     digests: InputDigests = field(default_factory=InputDigests)
+
+    def run_all(self, members: list[Member], saves_disk: bool = False) -> Iterator[Outcome]:
+        """With `saves_disk`, large downloads that this run made are deleted once no later member names them."""
+        cache = Path(constants.HF_HUB_CACHE)
+        earlier = cached_repos(cache) if saves_disk else set()
+        for number, member in enumerate(members, 1):
+            yield (outcome := self.run(member))
+            if saves_disk and outcome.reason and not self.plan_only and cache.is_dir():
+                trim(cache, earlier | {later.entry.source for later in members[number:]})
 
     def run(self, member: Member) -> Outcome:
         """Converts and pushes a member that is stale. An error goes in the outcome, so the other members go on."""

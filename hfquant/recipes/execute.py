@@ -12,17 +12,17 @@ from torch import nn
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log, track
+from hfquant.common.ranks import Ranks
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import Calibration
-from hfquant.methods.calibration.fingerprint import data_digest, fingerprint
+from hfquant.methods.calibration.batches import Calibration, data_digest
+from hfquant.methods.calibration.fingerprint import fingerprint
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.training.distillation import Distillation
 from hfquant.methods.training.loop import Training
 from hfquant.methods.training.noise import QuantNoise
-from hfquant.methods.training.ranks import Ranks
 from hfquant.methods.training.stages import Stages
 from hfquant.recipes.plan import Plan
 from hfquant.recipes.static_ranges import settle_ranges
@@ -78,21 +78,19 @@ def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan,
 def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
     """Yields each encoded weight, with two-sided rounding and drift correction where the plan's effort allows."""
     effort, jobs = plan.effort, plan.jobs
-    if any(job.method.observes == "hessian" for job in jobs):
-        effort.announce([job.weight for job in jobs], plan.calibration_tokens)
     two_sided = [job.weight for job in jobs if job.method.rounds_two_sided and gains_from_output_hessian(job.weight)]
     with TemporaryDirectory(prefix="hfquant-", ignore_cleanup_errors=True) as scratch:
         hessians = {}
         if two_sided and effort.gradient_batches:
             hessians = output_hessians(two_sided, calibration().thinned(effort.gradient_batches), Path(scratch))
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
-        yield from encode_jobs(jobs, calibration, effort.corrects_drift)
+        yield from encode_jobs(jobs, calibration, effort)
 
 
 def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks) -> tuple[Plan, Encoded]:
     recipe, settings = plan.recipe, plan.recipe.finetune
     assert settings is not None
-    teacher = calibrate(settings.tokens)
+    teacher = calibrate(settings.tokens).alone()
     device = next(teacher.model.parameters()).device
     student = student.float().eval().requires_grad_().to(device)
     # Embeddings are frozen: only the rows of tokens in the data would train, and they would drift from the others.
@@ -100,7 +98,7 @@ def _finetune(plan: Plan, calibrate: Calibrate, student: nn.Module, ranks: Ranks
         student.get_parameter(job.weight.name).requires_grad_("embedding" not in job.weight.kinds)
 
     def calibration() -> Calibration:
-        return replace(calibrate(plan.calibration_tokens), model=student)
+        return replace(calibrate(plan.calibration_tokens).alone(), model=student)
 
     training = Training(student, teacher, settings, ranks, None)
     if ranks.is_first:

@@ -1,6 +1,8 @@
 """Applies a recipe to a model's shapes. That fixes each weight's format and the checkpoint's size in advance."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import isqrt, prod
 
 from torch import nn
@@ -13,7 +15,9 @@ from hfquant.formats import Slot
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.effort import Effort, choose_effort
+from hfquant.methods.calibration.effort import Effort
+from hfquant.methods.calibration.needs import Work, choose_effort
+from hfquant.methods.calibration.stand_in import tolerate_stand_ins
 from hfquant.recipes.schema import Recipe, Traits
 
 
@@ -36,13 +40,21 @@ class Plan:
         """Whether a language model adds its own text to the calibration data. Fine-tuning uses only the user's data."""
         return self.recipe.sampled_text and self.recipe.finetune is None
 
-    @property
+    @cached_property
     def effort(self) -> Effort:
         return choose_effort(self.recipe.effort, [job.weight for job in self.jobs])
 
     @property
     def calibration_tokens(self) -> int:
         return self.recipe.calibration_tokens or self.effort.tokens([job.weight for job in self.jobs])
+
+    @property
+    def work(self) -> Work | None:
+        """What GPTQ has to do, if it rounds any weight."""
+        if not (jobs := [job for job in self.jobs if job.method.observes == "hessian"]):
+            return None
+        weights = [job.weight for job in self.jobs]
+        return Work(weights, self.effort, self.calibration_tokens, stands_in=tolerate_stand_ins(jobs))
 
     def manifest(self, provenance: Provenance) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}
@@ -104,6 +116,8 @@ def make_plan(float_weights: FloatWeights, recipe: Recipe, has_data: bool = Fals
             kept_float[weight.name] = "too small to gain"
         elif _is_short_filter(weight):
             kept_float[weight.name] = "a short filter for each channel, which is faster in float"
+        elif _is_router(float_weights.model, weight):
+            kept_float[weight.name] = "a router, whose errors would send tokens to other experts"
         elif recipe.finetune and not recipe.finetune.covers(weight):
             kept_float[weight.name] = "in none of the recipe's stages"
         else:
@@ -124,6 +138,18 @@ def _traits(model: nn.Module, weight: Weight, model_size: int) -> Traits:
         kinds.add("patches")
     names = [use.name for use in weight.uses]
     return Traits(names, kinds, prod(weight.geometry.shape), model_size, vars(weight.uses[0].module))
+
+
+def _is_router(model: nn.Module, weight: Weight) -> bool:
+    """Whether a linear layer gives a score for each of the experts that are beside it, or beside its parent."""
+    path = weight.layer.split(".")
+    if weight.kinds != {"linear"} or not {"router", "gate"} & set(path[-2:]):
+        return False
+    parents = (model.get_submodule(".".join(path[:-up])) for up in (1, 2) if up <= len(path))
+    beside = (experts for parent in parents if (experts := getattr(parent, "experts", None)) is not None)
+    return any(
+        weight.geometry.rows == (len(x) if isinstance(x, Sized) else getattr(x, "num_experts", 0)) for x in beside
+    )
 
 
 def _is_short_filter(weight: Weight) -> bool:

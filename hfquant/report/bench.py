@@ -4,9 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
-import psutil
 import torch
 import transformers
 from torch import nn
@@ -255,11 +253,3 @@ def held_bytes(model: nn.Module, float_size: int | None = None) -> int:
         return float_size if float_size and parameter.is_floating_point() else parameter.itemsize
 
     return sum(p.numel() * width(p) for p in model.parameters()) + sum(buffer.nbytes for buffer in model.buffers())
-
-
-def free_memory() -> int:
-    """The bytes of memory available, within the container's cgroup limit if there is one."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    free = psutil.virtual_memory().available
-    return min(free, int(text) - psutil.Process().memory_info().rss) if text.isdecimal() else free

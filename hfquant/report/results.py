@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from hfquant import __version__
 from hfquant.checkpoint.manifest import Provenance
@@ -193,6 +193,19 @@ class Packaging(BaseModel):
     copies: list[str] = []  # weight files repeated under a second name, which do not count towards the size
 
 
+class Needs(BaseModel):
+    """A dry run's estimates of what converting takes on this machine, apart from measuring the result."""
+
+    download_bytes: int
+    result_bytes: int
+    progress_bytes: int = 0
+    effort: str | None = None
+    tokens: int = 0
+    seconds: int = 0
+    memory_bytes: int = 0
+    gpu_bytes: int = 0
+
+
 class Report(BaseModel):
     """One result: what it was made from and how, what its files are, and what was measured."""
 
@@ -217,6 +230,7 @@ class Report(BaseModel):
     source_bytes: int
     weight_bytes: int
     is_estimate: bool = False  # whether a dry run could only estimate `weight_bytes`
+    needs: Needs | None = Field(default=None, exclude=True)  # of a dry run
     layers: list[Layer] = []
     float_layers: list[FloatLayer] = []
     dropped: list[str] = []

@@ -17,6 +17,7 @@ from hfquant.hub.model_files import ModelFiles
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.allocation import Allocator
 from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.needs import Work
 from hfquant.methods.rescaling import rescale
 from hfquant.methods.rescaling.head import RoundInputs
 from hfquant.recipes.schema import BaseRecipe
@@ -117,6 +118,10 @@ class Target(ABC, Generic[OwnRecipe]):
     def uses_calibration(self) -> bool:
         """Whether the user's calibration data would change the weights."""
 
+    def work(self) -> Work | None:
+        """The calibration by GPTQ that `write` would do, if any, worked out without the weights."""
+        return None
+
     @abstractmethod
     def preview(self, report: Report) -> None:
         """Gives `report` the layers and sizes that `write` would, worked out without the weights."""
@@ -133,9 +138,13 @@ class Target(ABC, Generic[OwnRecipe]):
         The folder's parent is scratch space.
         """
 
-    def help_to_train(self) -> None:
-        """Does the share of a recipe's fine-tuning that falls to a rank other than the first, which writes nothing."""
-        raise NotImplementedError
+    def help(self, scratch: Path) -> None:
+        """Does the share of calibration and training that falls to a rank other than the first.
+
+        It must take the same steps as `write`. A target with large files does so without writing them.
+        """
+        (folder := scratch / "unused").mkdir()
+        self.write(Report.unnamed(), folder)
 
     def finishes(self, benchmark: bool) -> bool:
         """Whether `finish` has work to do."""

@@ -11,11 +11,13 @@ import numpy as np
 
 from hfquant.methods.allocation import Allocator, relative_error
 from hfquant.methods.base import Job
+from hfquant.methods.calibration.needs import Work
 from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hfquant.recipes.plan import Plan, make_plan
 from hfquant.recipes.schema import Recipe, build_method
 from hfquant.targets.base import Ladder, Target
 from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.workbench.resources import announce_search
 
 SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on
 CAUSAL_SEARCH_TOKENS = 4096  # a language model needs less, since each of its tokens is a prediction
@@ -61,7 +63,7 @@ class RecipeLadder(Ladder):
         plan, recipe = self.plan, self.asked.recipe
         most = CAUSAL_SEARCH_TOKENS if isinstance(self.asked.source.task, CausalLanguage) else SEARCH_TOKENS
         tokens = min(most, recipe.calibration_tokens or most)
-        plan.effort.announce_search([job.weight for job in plan.jobs], plan.calibration_tokens, tokens)
+        announce_search(Work([job.weight for job in plan.jobs], plan.effort, plan.calibration_tokens), tokens)
         sensitivity = measure_sensitivity(plan.jobs, self.asked.calibration(tokens, recipe.sampled_text))
         return self.costs(self.units(plan.jobs), sensitivity)
 

@@ -2,7 +2,7 @@
 
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from transformers.utils import logging
 
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json
 from hfquant.common.arguments import DataLike
+from hfquant.common.devices import free_memory, work_device
 from hfquant.common.progress import log
+from hfquant.common.ranks import Ranks
 from hfquant.data import Reader, built_in_text
 from hfquant.data.images.pictures import has_images
 from hfquant.data.samples import Samples
@@ -21,14 +23,16 @@ from hfquant.errors import InputError, some
 from hfquant.hub.adapters import is_adapter, merge_adapter
 from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, not_fetched
+from hfquant.kernels.cpu import backend
 from hfquant.loader.architecture import holds_all_of, infer_head_class, language_model_class, saved_with_head
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, model_class, read_config
-from hfquant.methods.calibration.batches import Calibration, work_device
-from hfquant.report.bench import Bench, free_memory
+from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.fingerprint import fingerprint
+from hfquant.report.bench import Bench
 from hfquant.source.client import Client
 from hfquant.tasks import Task, task_of
-from hfquant.workbench.sampled_text import Mixture, calibration_mixture, complete_in_int8
+from hfquant.workbench.sampled_text import Mixture, calibration_mixture, complete_on_a_copy
 
 HELD_OUT = 8  # with no evaluation data, one calibration sample in this many is held out to measure on
 HEADROOM = 1.3  # memory needed per byte of tensors, allowing for activations and for copies made while loading
@@ -74,6 +78,8 @@ class SourceModel:
         self.calibration_samples: Samples | None = None
         self.evaluation_samples: Samples | None = None
         self.calibrated_on: str | None = None  # what the latest calibration read, for the card
+        self.ranks = Ranks()  # that calibrate it together
+        self.progress: Path | None = None  # where calibration saves its progress
         self._mixtures: dict[tuple[int, bool], Mixture] = {}
 
     def _saved_class(self) -> str | None:
@@ -205,16 +211,24 @@ class SourceModel:
         model = self.runnable(work_device(), weights)
         if (tokens, sampled) not in self._mixtures:
             assert self.calibration_samples is not None
-            complete = self._complete if sampled else None
+            complete = partial(complete_on_a_copy, self.float_weights, self.runnable, self.ranks) if sampled else None
             mixture = calibration_mixture(self.task, self.calibration_samples, model, tokens, complete)
             self._mixtures[tokens, sampled] = mixture
         batches, self.calibrated_on = self._mixtures[tokens, sampled]
-        return Calibration(model, self.task, batches)
+        plain = Calibration(model, self.task, batches)
+        return Calibration(model, self.task, batches, self.ranks, cache(partial(self._saved_in, plain, weights)))
 
-    def _complete(self, given: torch.Tensor) -> torch.Tensor:
-        if (needed := self.memory_needed(1)) > free_memory():
-            raise MemoryError(f"its int8 copy takes {needed / 1e9:.1f} GB")
-        return complete_in_int8(self.float_weights, lambda: self.runnable(torch.device("cpu")), given)
+    def _saved_in(self, calibration: Calibration, weights: FloatWeights | None) -> Path | None:
+        """The threads and the kernel are in the key, since they can change a product's last bits, and so the codes."""
+        machine = torch.get_num_threads(), (native := backend()) and native.instruction_set
+        if not (self.progress and (key := fingerprint(weights or self.float_weights, calibration, machine))):
+            return None
+        try:
+            (folder := self.progress / key[:32]).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            log.warning("Calibration cannot save its progress, so it would start again if interrupted: %s", error)
+            return None
+        return folder
 
     def load(self, folder: Path, dtype: str = "float32") -> PreTrainedModel:
         """Loads the source or a checkpoint of it. The seed is fixed, so that missing weights start alike in both."""

@@ -22,6 +22,7 @@ VISION_LANGUAGE = {
     "mistral3": ("ministral3", {}, {**SQUARE, "head_dim": 8, "model_type": "pixtral"}, {}),
     "gemma3": ("gemma3_text", {}, SQUARE, {"mm_tokens_per_image": IMAGE_TOKENS}),
     "gemma4": ("gemma4_text", {}, {**GEMMA4_TOWER, "position_embedding_size": 8}, {}),
+    "lfm2_vl": ("lfm2", {}, {**TOWER, "patch_size": 2, "num_patches": 16}, {"projector_hidden_size": 24}),
     "qwen2_vl": ("llama", MULTIMODAL_ROPE, {**QWEN_TOWER, "embed_dim": 16, "hidden_size": 72}, {}),
     "qwen2_5_vl": ("qwen2", MULTIMODAL_ROPE, {**QWEN_TOWER, "out_hidden_size": 72}, {}),
     "qwen3_vl": ("qwen3", MULTIMODAL_ROPE, {**QWEN3_TOWER, "deepstack_visual_indexes": [0]}, {}),
@@ -55,6 +56,9 @@ def prompts(family, batch=2, length=13):
     elif family == "gemma4":
         places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).repeat(batch, 1, 1)
         image = {"pixel_values": torch.rand(batch, 16, 12), "image_position_ids": places, "mm_token_type_ids": is_image}
+    elif family == "lfm2_vl":
+        image = {"pixel_values": torch.randn(batch, 16, 12), "spatial_shapes": torch.full((batch, 2), 4)}
+        image |= {"pixel_attention_mask": torch.ones(batch, 16, dtype=torch.int64)}
     else:
         image = {"pixel_values": pixels[:, None] if family in ("idefics3", "smolvlm") else pixels}
         image |= {"token_type_ids": is_image} if family == "gemma3" else {}

@@ -1,4 +1,4 @@
-"""Layers that are called several times, the settings that a forward pass changes, and GPTQ's slabs of rows."""
+"""Layers that are called several times, and the settings that a forward pass changes."""
 
 import contextvars
 import copy
@@ -17,12 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch
 from transformers.pytorch_utils import Conv1D
 
 import hfquant
-from hfquant.formats import base
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods import slabs
-from hfquant.methods.calibration import repeated, sequential
+from hfquant.methods.calibration import block_weights, repeated
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
-from hfquant.methods.gptq import Gptq
 from hfquant.methods.int4 import RoundInt4
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.plan import make_plan
@@ -64,7 +61,7 @@ def hessians(monkeypatch):
 @pytest.fixture(params=["decoded", "kernel"])
 def with_and_without_kernels(request, monkeypatch):
     if request.param == "kernel":
-        monkeypatch.setattr(sequential, "KERNEL_PAYS_FROM", 0)
+        monkeypatch.setattr(block_weights, "KERNEL_PAYS_FROM", 0)
 
 
 @torch.no_grad()
@@ -253,30 +250,6 @@ def test_a_callers_autocast_does_not_reach_the_rounding(recipe):
     with torch.autocast("cpu", torch.bfloat16):
         found = parts()
     assert all(torch.equal(found[name], part) for name, part in parts().items())
-
-
-@pytest.mark.parametrize("method", ["int4", "int4-uniform", "pq"])
-def test_gptq_takes_the_rows_that_fit_and_gives_the_same_codes(method, monkeypatch):
-    (job,) = plan_of(nn.Linear(200, 93), {"method": method}).jobs
-    x = normal(500, 200) @ normal(200, 200, seed=1)
-    solver = "round_columns" if method == "int4-uniform" else "round"
-    rows, gptq_round = [], getattr(Gptq, solver)
-    monkeypatch.setattr(Gptq, solver, lambda self, some, *rest: rows.append(len(some)) or gptq_round(self, some, *rest))
-    monkeypatch.setattr(base, "CHUNK", 23 * 200)
-    expected = job.method.encode(job, x.T @ x)
-    assert rows == [23, 23, 23, 23, 1]
-    for room, sizes in ((2 * 23 * 256, [46, 46, 1]), (10**9, [93])):
-        monkeypatch.setattr(slabs, "slab_weights", lambda device, room=room: room)
-        rows.clear()
-        found = job.method.encode(job, x.T @ x)
-        assert rows == sizes and all(torch.equal(found[name], part) for name, part in expected.items())
-
-
-def test_a_gpu_with_8_gb_to_spare_takes_an_8b_models_widest_layer_at_once(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (6 << 30, 24 << 30))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 5 << 30)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 3 << 30)
-    assert slabs.slab_weights(torch.device("cuda", 1)) >= 4096 * 14336
 
 
 def test_one_massive_token_does_not_drown_the_hessian(hessians):

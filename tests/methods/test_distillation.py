@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import hfquant
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import effort
+from hfquant.methods.calibration.needs import Work
 from hfquant.methods.training import distillation
 from hfquant.methods.training.loop import Training
 from hfquant.recipes.plan import make_plan
@@ -112,7 +113,7 @@ def test_only_high_effort_distils_and_only_within_its_budget():
 
     high, small = effort.EFFORTS["high"], weights(384, 6)
     assert 100_000 < high.distillation_tokens(small) < 120_000
-    assert high.seconds(small) > replace(high, distillation_flops=0).seconds(small)
+    assert Work(small, high, 1).seconds() > Work(small, replace(high, distillation_flops=0), 1).seconds()
     assert effort.EFFORTS["medium"].distillation_tokens(small) == 0
     for other in (weights(64, 2, 300), weights(768, 12), weights(384, 6, 1_000_000)):  # tiny, slow, and too large
         assert high.distillation_tokens(other) == 0

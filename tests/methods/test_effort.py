@@ -1,7 +1,9 @@
 """--effort: what each level does, and which one a model gets on a machine."""
 
+import json
 import logging
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf_models
@@ -11,10 +13,12 @@ import torch
 import transformers as tf
 
 import hfquant
+from hfquant.common import devices
 from hfquant.layers.find import distinct, find_weights, tied_groups
-from hfquant.methods.calibration import effort, sequential
+from hfquant.methods.calibration import effort, needs, stages
 from hfquant.recipes import execute
 from hfquant.report.results import Report
+from hfquant.workbench import resources
 from hfquant.workbench.source_model import SourceModel
 
 SHAPES = {
@@ -36,27 +40,36 @@ def machine(monkeypatch):
     def become(threads, gigabytes):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        monkeypatch.setattr(effort.psutil, "virtual_memory", lambda: SimpleNamespace(total=gigabytes * 1e9))
+        memory = SimpleNamespace(total=gigabytes * 1e9, available=gigabytes * 1e9)
+        monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: memory)
+        monkeypatch.setattr(devices, "CGROUP_FILES", ())
+        monkeypatch.setattr(needs, "_timed_rates", lambda _: needs.nominal_rates())
 
     return become
 
 
 @pytest.mark.parametrize(
     ("size", "threads", "gigabytes", "expected"),
-    [("135M", 2, 8, "high"), ("1B", 8, 32, "medium"), ("1B", 8, 16, "low"), ("1B", 8, 8, "low"), ("8B", 16, 64, "low")],
+    [
+        ("135M", 16, 8, "high"),
+        ("135M", 2, 8, "medium"),
+        ("1B", 8, 8, "medium"),
+        ("8B", 2, 16, "medium"),
+        ("8B", 2, 6, "low"),
+    ],
 )
 def test_the_default_follows_the_model_and_the_machine(machine, size, threads, gigabytes, expected):
     machine(threads, gigabytes)
-    assert effort.choose_effort(None, weights_of(size)).name == expected
-    assert effort.choose_effort("high", weights_of(size)).name == "high"
+    assert needs.choose_effort(None, weights_of(size)).name == expected
+    assert needs.choose_effort("high", weights_of(size)).name == "high"
 
 
 def test_long_work_says_first_how_long_it_may_take(machine, caplog):
     machine(16, 64)
     with caplog.at_level(logging.INFO, "hfquant"):
-        effort.EFFORTS["low"].announce(weights_of("135M"), 1024)
+        resources.announce(needs.Work(weights_of("135M"), effort.EFFORTS["low"], 1024), 1)
         assert not caplog.text
-        effort.EFFORTS["high"].announce(weights_of("8B"), 131072)
+        resources.announce(needs.Work(weights_of("8B"), effort.EFFORTS["high"], 131072), 1)
     assert "At --effort high, calibrating on up to 131,072 tokens may take" in caplog.text and "hours" in caplog.text
 
 
@@ -65,7 +78,7 @@ def test_a_search_gives_its_estimate_before_it_calibrates(tmp_path, monkeypatch,
     def interrupt(*args, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(effort, "_flops", lambda: 1e3)
+    monkeypatch.setattr(needs, "_timed_rates", lambda _: needs.Rates(1e3, 1e3))
     monkeypatch.setattr(SourceModel, "calibration", interrupt)
     gguf_models.save(tmp_path / "source", "llama")
     with caplog.at_level(logging.INFO, "hfquant"), pytest.raises(KeyboardInterrupt):
@@ -79,14 +92,70 @@ def test_a_search_gives_its_estimate_before_it_calibrates(tmp_path, monkeypatch,
 @pytest.mark.parametrize(("name", "uses_gradients"), [("low", False), ("medium", True)])
 def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gradients):
     calls = set()
-    for module, function in ((execute, "output_hessians"), (sequential, "correct_drift")):
+    for module, function in ((execute, "output_hessians"), (stages, "correct_drift")):
         real = getattr(module, function)
-        monkeypatch.setattr(module, function, lambda *a, real=real, function=function: calls.add(function) or real(*a))
+        monkeypatch.setattr(
+            module, function, lambda *a, real=real, function=function, **k: calls.add(function) or real(*a, **k)
+        )
     source = tiny.save(tiny.build("bert"), tmp_path / "source")
     result = hfquant.convert(source, "int4", tmp_path / "out", benchmark=False, effort=name)
     assert calls == ({"output_hessians", "correct_drift"} if uses_gradients else set())
     report = Report.read(result.folder)
     assert report.recipe["effort"] == name and report.command[-4:] == ["--recipe", "int4", "--effort", name]
+
+
+def test_the_memory_estimate_does_not_grow_with_depth():
+    weights, medium = weights_of("8B"), effort.EFFORTS["medium"]
+    shallow = [weight for weight in weights if not re.search(r"layers\.([2-9]|\d\d)\.", weight.name)]
+    assert needs.Work(shallow, medium, 24576).memory() == needs.Work(weights, medium, 24576).memory() < 12e9
+
+
+@pytest.mark.parametrize("name", effort.EFFORTS)
+@pytest.mark.parametrize("target", [None, "gguf"])
+def test_every_effort_is_held_against_the_free_memory_before_any_work(machine, tmp_path, monkeypatch, name, target):
+    gguf_models.save(tmp_path / "source", "llama")
+    machine(2, 0.001)
+    monkeypatch.setattr(SourceModel, "calibration", None)
+    with pytest.raises(hfquant.InputError, match=f"--effort {name} needs about .* GB of memory"):
+        hfquant.convert(tmp_path / "source", "Q4_0" if target else "int4", tmp_path / "out", to=target, effort=name)
+
+
+def test_a_gpus_memory_is_checked_and_not_the_hosts(machine, monkeypatch):
+    machine(2, 512)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 << 30, 8 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    resources.require_memory(work := needs.Work(weights_of("8B"), effort.EFFORTS["medium"], 24576))
+    with devices.working_on("cuda:0"), pytest.raises(hfquant.InputError, match=r"cuda:0 has 2.1 GB free.*--device cpu"):
+        resources.require_memory(work)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cgroup").exists(), reason="cgroups are Linux's")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_containers_limit_counts_but_not_its_cached_files(tmp_path, monkeypatch, version):
+    files = {"memory.max": 1000, "memory.current": 700, "memory.stat": "anon 200\nactive_file 100\ninactive_file 400"}
+    if version == 1:
+        files = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 500"}
+    (folder := tmp_path / ("memory" if version == 1 else "")).mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(f"{text}\n")
+    monkeypatch.setattr(devices, "CGROUPS", tmp_path)
+    assert (devices.total_memory(), devices.free_memory()) == (1000, 800)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gpu", "Give cpu, cuda"), ("cuda:63", "There is no device cuda:63")])
+def test_a_device_that_is_not_there_is_refused(source, tmp_path, name, cause):
+    with pytest.raises(hfquant.InputError, match=cause):
+        hfquant.convert(source("llama"), "int4", tmp_path / "out", device=name)
+
+
+@pytest.mark.parametrize("recipe", ["int4", "int8-dynamic"])
+def test_a_dry_run_gives_time_memory_and_disk(run, source, recipe):
+    command = "convert", source("llama"), "--recipe", recipe, "--device", "cpu", "--dry-run"
+    assert re.search(r"would take about a minute and [\d.]+ GB of memory.*\nIt needs disk space for", run(*command).out)
+    found = json.loads(run(*command, "--json").out)["needs"]
+    assert (found["progress_bytes"] > found["result_bytes"] > 0) == (found["effort"] is not None) == (recipe == "int4")
 
 
 def test_an_unknown_effort_is_refused():

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.tasks.outputs import Outputs
 
@@ -12,7 +13,9 @@ from hfquant.tasks.outputs import Outputs
 def test_the_gradients_of_logits_have_the_softmaxs_fisher_information():
     count, probabilities, found = 100_000, torch.tensor([0, 0.5, 0.3, 0, 0.15, 0.05, 0]), []
     logits = (probabilities.log() + 7).expand(count, -1)
-    gradients = OutputGradients(SimpleNamespace(run=lambda _: Outputs(logits=gradients.watch(logits, found.append))))
+    gradients = OutputGradients(
+        Calibration(None, SimpleNamespace(outputs=lambda *_: Outputs(logits=gradients.watch(logits, found.append))), [])
+    )
     assert gradients.run(None) == count
 
     (gradient,) = found  # each row is the drawn class's one-hot vector, less the probabilities

@@ -4,8 +4,10 @@ import logging
 
 import pytest
 import tiny
+import tiny_decoders
 import torch
 import transformers
+from engine_checks import ran_natively
 
 import hfquant
 from hfquant.data.built_in import built_in_openings, built_in_text
@@ -13,7 +15,8 @@ from hfquant.hub.model_files import locate
 from hfquant.methods.calibration import sampling
 from hfquant.report.results import Report
 from hfquant.tasks import task_for
-from hfquant.workbench.source_model import DataOptions, open_source
+from hfquant.workbench.sampled_text import complete_on_a_copy
+from hfquant.workbench.source_model import DataOptions, SourceModel, open_source
 
 RECIPE = {"extends": "int4", "calibration_tokens": 512}
 
@@ -94,3 +97,18 @@ def test_a_model_that_cannot_generate_falls_back_with_a_warning(source, caplog):
     model.prepare_inputs_for_generation = lambda *args, **kwargs: 1 / 0
     hfquant.quantize(model, RECIPE)
     assert "could not write text" in caplog.text and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "lfm2"])
+def test_a_model_with_float_routers_or_convolutions_samples_in_the_engine(family, tmp_path, monkeypatch):
+    tiny_decoders.decoder(family).save_pretrained(tmp_path)
+    source, complete, in_engine = SourceModel(locate(tmp_path)), sampling.complete, []
+
+    def watched(model, *arguments):
+        ids = complete(model, *arguments)
+        in_engine.append(ran_natively(model))
+        return ids
+
+    monkeypatch.setattr(sampling, "complete", watched)
+    complete_on_a_copy(source.float_weights, source.runnable, source.ranks, torch.tensor([[5, -1, -1]]))
+    assert in_engine == [True]

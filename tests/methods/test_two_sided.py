@@ -5,11 +5,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from hfquant.layers.find import find_weights
 from hfquant.layers.lazy import LazyTensor
 from hfquant.methods import two_sided
-from hfquant.methods.calibration import output_hessian
+from hfquant.methods.calibration import offloading, output_hessian
 from hfquant.pipeline.in_memory import calibrator
 
 
@@ -34,7 +35,7 @@ def test_errors_cancel_in_the_directions_that_are_read():
 
 
 def test_an_output_hessian_spans_what_later_layers_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(output_hessian, "BYTES_AT_ONCE", 1)  # a pass for each layer
+    monkeypatch.setattr(offloading, "ACTIVATION_BYTES", 0)  # the backward pass reads its activations from disk
     model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
     weights, _ = find_weights(model, [["0.weight"], ["1.weight"]])
     found = output_hessian.output_hessians(weights, calibrator(model, [torch.randn(64, 16)])(1), tmp_path)
@@ -58,3 +59,35 @@ def test_a_backward_pass_holds_no_weight_that_is_on_disk(shape, bias):
     assert read and not any(storage() for storage in read)
     assert torch.allclose(y, nn.functional.linear(x, weight, bias), atol=1e-5)
     assert torch.allclose(torch.autograd.grad(y.sum(), x)[0], weight.sum(0).expand(shape), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "product", [lambda x, w: x @ w.transpose(-2, -1), lambda x, w: nn.functional.linear(x[0], w[1])]
+)
+def test_a_backward_pass_holds_no_stack_of_experts(product):
+    weight, read = torch.randn(3, 8, 16), []
+
+    def produce():
+        read.append(weakref.ref((values := weight.clone()).untyped_storage()))
+        return values
+
+    x = torch.randn(3, 5, 16, requires_grad=True)
+    with offloading.activations_on_disk(None):
+        y = product(x, LazyTensor((3, 8, 16), torch.float32, torch.device("cpu"), produce))
+        assert read and not any(storage() for storage in read)
+        found = torch.autograd.grad(y.square().sum(), x)[0]
+    assert torch.allclose(found, torch.autograd.grad(product(x, weight).square().sum(), x)[0], atol=1e-4)
+
+
+def test_one_expert_of_a_stack_on_disk_is_cast_alone():
+    stack, cast = torch.randn(3, 8, 16).bfloat16(), []
+
+    class CountCasts(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            cast.extend([args[0].numel()] if func is torch.Tensor.to else [])
+            return func(*args, **(kwargs or {}))
+
+    expert = LazyTensor((3, 8, 16), torch.float32, torch.device("cpu"), lambda: stack)[-1]
+    with CountCasts():
+        assert torch.equal(expert.materialize(), stack[2].float())
+    assert cast == [8 * 16]

@@ -84,7 +84,7 @@ def action(tmp_path):
         (
             {"fleet": "models.yaml"},
             "source to recipe gguf-base revision output push tag trust-remote-code "
-            "calibration eval-data column label-column encoding",
+            "calibration effort eval-data column label-column encoding",
         ),
     ],
 )

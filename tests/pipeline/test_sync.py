@@ -130,6 +130,7 @@ def test_each_changed_setting_makes_a_repo_stale(hub, fleet, run, tmp_path):
         ({"max_size": "1MB"}, "the requirements changed"),
         ({"calibration": None}, "the calibration data changed"),
         ({"eval_data": "fit/a.csv"}, "the evaluation data changed"),
+        ({"effort": "low"}, "the recipe changed"),
         ({"column": "other"}, "the column changed"),
         ({"label_column": "label"}, "the label column changed"),
         ({"encoding": "cp1251"}, "the encoding changed"),

@@ -29,6 +29,12 @@ ENTRY_POINTS = {
     "hfquant_convolve": (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int, c_int, c_int),
     "hfquant_lookup": (c_void_p, c_void_p, c_void_p, c_int64, c_int, c_int),
 }
+ENCODERS: dict[str, tuple[Any, ...]] = {  # each one's result, then its arguments, which end with the thread count
+    "hfquant_search_trellis": (c_int64, c_void_p, c_int),
+    "hfquant_search_grids": (c_int64, c_void_p, c_int),
+    "hfquant_round_int8": (None, c_void_p, c_int),
+    "hfquant_transpose": (None, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int),
+}
 INTERPRETER = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyThread_get_thread_ident")
 BAD_INPUT, OUT_OF_MEMORY = -1, -2
 
@@ -51,7 +57,8 @@ def load_library() -> ctypes.CDLL | str:
         return f"its C library does not load ({error})"
     for name, arguments in ENTRY_POINTS.items():
         setattr(library, name, ctypes.PYFUNCTYPE(c_int64, *arguments)((name, library)))
-    library.hfquant_search_trellis.argtypes, library.hfquant_search_trellis.restype = (c_void_p, c_int), c_int64
+    for name, (result, *others) in ENCODERS.items():
+        setattr(library, name, ctypes.CFUNCTYPE(result, *others)((name, library)))
     interpreter = (getattr(ctypes.pythonapi, name) for name in INTERPRETER)
     library.hfquant_use_interpreter(*interpreter, ctypes.c_ulong(threading.main_thread().ident or 0))
     library.hfquant_use_openmp(*_torchs_openmp())

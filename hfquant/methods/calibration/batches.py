@@ -1,13 +1,15 @@
 """A model with its calibration batches, and how a layer's input becomes the rows that its weight matrix multiplies."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
+from hfquant.common.ranks import Ranks
+from hfquant.data.samples import digest
 from hfquant.layers.convolution import patches
 from hfquant.layers.find import Use
 from hfquant.tasks import Batch, Task
@@ -23,6 +25,21 @@ class Calibration:
     model: nn.Module
     task: Task
     batches: list[Batch]
+    ranks: Ranks = Ranks()  # that share the work. Each of them has all the batches
+    saved_in: Callable[[], Path | None] = lambda: None  # a folder that is named for the model and the batches, if any
+
+    @property
+    def own_batches(self) -> list[Batch]:
+        return self.ranks.share(self.batches)
+
+    def alone(self) -> "Calibration":
+        """Returns the same calibration for this process by itself, with no progress saved."""
+        return Calibration(self.model, self.task, self.batches)
+
+    def folder_for(self, settings: object) -> Path | None:
+        """Returns where to save the progress of work that depends on this calibration and on `settings` alone."""
+        root = self.saved_in()
+        return root and root / digest((settings, self.ranks.count, data_digest(self)))[:32]
 
     def run(self, batch: Batch) -> Outputs:
         return self.task.outputs(self.model, batch)
@@ -33,8 +50,9 @@ class Calibration:
         return replace(self, batches=[self.batches[i] for i in sorted(chosen)])
 
 
-def work_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+def data_digest(calibration: Calibration) -> str:
+    """Hashes the batches as the model gets them, which covers whatever the tokenizer or the image processor did."""
+    return digest([(b.positional, b.arguments, b.extras, [s.label for s in b.samples]) for b in calibration.batches])
 
 
 def observable(use: Use) -> bool:

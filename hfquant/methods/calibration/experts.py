@@ -1,27 +1,37 @@
-"""Hessians for the fused experts of a mixture: each from the tokens that were routed to it, in the float model.
+"""Calibration for the stacked experts of a mixture: each gets a Hessian from the tokens that were routed to it.
 
 transformers stacks a layer's experts in two 3-D weights, and calls their module with the tokens, each token's chosen
 experts and its weights for them. A token's error reaches the output times that weight, so it counts by its square.
+
+Only the tokens are kept. An expert's Hessian is computed when its rows are rounded, since all would take gigabytes.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hfquant.errors import InputError
+from hfquant.common.devices import work_device
+from hfquant.common.ranks import Ranks
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import Calibration, without_padding, work_device
-from hfquant.methods.calibration.hessian import HEAVIEST_TOKEN, LayerInput, token_weights
-from hfquant.methods.calibration.runner import pausing_at, started
-from hfquant.methods.calibration.torch_state import without_autocast
+from hfquant.methods.calibration.batches import without_padding
+from hfquant.methods.calibration.hessian import (
+    HEAVIEST_TOKEN,
+    HessianSum,
+    LayerInput,
+    correct_drift,
+    regression,
+    token_weights,
+)
 
-# An expert that saw few tokens leans on the Hessian of all of them, which counts as this many tokens for each column.
+# Every expert also takes tokens that the router sent elsewhere, which count as this many for each of its columns.
+# A rare expert then still has a Hessian of full rank, and a common one hardly notices.
 PRIOR_TOKENS_PER_COLUMN = 0.25
+TOKENS_AT_ONCE = 2048
+
+Project = Callable[[int, Tensor, bool], Tensor]  # an expert, its tokens, and whether to use its rounded first weight
 
 
 def is_routed(job: Job) -> bool:
@@ -31,22 +41,17 @@ def is_routed(job: Job) -> bool:
     return use.kind == "experts" and has_interface and not job.weight.uses[1:]
 
 
-def routed_hessians(jobs: list[Job], calibration: Calibration) -> Iterator[tuple[Job, Tensor]]:
-    """Yields each job that tokens reach, with its `expert_hessian` set, and the Hessian of all its experts together."""
-    waiting: dict[nn.Module, list[Job]] = defaultdict(list)
-    for job in jobs:
-        waiting[calibration.model.get_submodule(job.weight.layer)].append(job)
-    order = {module: i for i, module in enumerate(calibration.model.modules())}
-    with pausing_at(waiting), started(calibration.run, calibration.batches if jobs else []) as runners:
-        while waiting and (inputs := [runner.waiting for runner in runners if runner.waiting]):
-            experts = min((given.module for given in inputs), key=order.__getitem__)
-            routing = Routing.of(experts, [given for given in inputs if given.module is experts])
-            for job in waiting.pop(experts, []) if routing else []:
-                assert routing is not None
-                yield routing.job_and_hessian(job)
-            for runner in runners:
-                if waiting and runner.waiting and runner.waiting.module is experts:
-                    runner.advance()
+def routing_of(given: LayerInput, in_float: LayerInput | None) -> list[Tensor] | None:
+    """Returns one call's fields of `Routing`, or None if its arguments are not the standard ones."""
+    tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
+    if sorted(table.is_floating_point() for table in tables) != [False, True]:
+        return None
+    chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
+    if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
+        return None
+    float_tokens = in_float.x if in_float is not None and in_float.x.shape == given.x.shape else given.x
+    fields = given.x.float(), float_tokens.float(), chosen, router_weights.float()
+    return [without_padding(tensor, given.batch).cpu() for tensor in fields]
 
 
 @dataclass(frozen=True)
@@ -54,54 +59,87 @@ class Routing:
     """The calibration tokens that reached one module of fused experts, and how the router assigned them."""
 
     experts: Any
+    may_round: bool  # whether the Hessians' products may be in int8
     tokens: Tensor  # [tokens, width]
+    float_tokens: Tensor  # the same tokens in the float model
     chosen: Tensor  # [tokens, k]: the indices of each token's experts
     router_weights: Tensor  # [tokens, k]: each token's weights for those experts, scaled to an RMS of 1
 
     @classmethod
-    def of(cls, experts: nn.Module, inputs: list[LayerInput]) -> "Routing | None":
-        """Gathers the routing from the module's calls, or returns None if their arguments are not the standard ones."""
-        calls: list[list[Tensor]] = []
-        for given in inputs:
-            tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
-            if sorted(table.is_floating_point() for table in tables) != [False, True]:
-                return None
-            chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
-            if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
-                return None
-            calls.append([without_padding(tensor, given.batch) for tensor in (given.x, chosen, router_weights)])
-        tokens, chosen, router_weights = (torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True))
-        router_weights = router_weights.float()
-        return cls(experts, tokens.float(), chosen, router_weights / router_weights.square().mean().sqrt())
-
-    @without_autocast()
-    def job_and_hessian(self, job: Job) -> tuple[Job, Tensor]:
-        """Returns the job with its `expert_hessian` set, and the Hessian of all its experts together.
-
-        An expert's Hessian is computed again when it is needed, since keeping them all could take gigabytes.
-        """
-        up_weight = None
-        if job.weight.uses[0].parameter == "down_proj":
-            up_weight = getattr(self.experts, self.up_name).clone()  # a weight that is on disk is then read only once
-        total = partial(self._hessian_sum, up_weight)
-        pooled = sum(map(total, range(self.experts.num_experts)), torch.zeros(())) / self.chosen.numel()
-        if not pooled.isfinite().all():
-            raise InputError(f"The inputs of {job.weight.name} are not finite on the calibration data.")
-        prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
-        return replace(job, expert_hessian=lambda expert: total(expert) + prior), pooled
+    def of(cls, experts: Any, may_round: bool, calls: list[list[Tensor]], ranks: Ranks) -> "Routing | None":
+        """Joins all ranks' calls, so that any rank can round any expert."""
+        if not (calls := [call for share in ranks.gather(calls) for call in share]):
+            return None
+        tokens, float_tokens, chosen, weights = (
+            torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True)
+        )
+        return cls(experts, may_round, tokens, float_tokens, chosen, weights / weights.square().mean().sqrt())
 
     @property
-    def up_name(self) -> str:
-        return "gate_up_proj" if self.experts.has_gate else "up_proj"
+    def tokens_per_expert(self) -> float:
+        return self.chosen.numel() / self.experts.num_experts
 
-    def _hessian_sum(self, up_weight: Tensor | None, expert: int) -> Tensor:
-        """Returns the sum of x^T x over an expert's inputs, or given `up_weight`, over the inputs of its down_proj."""
-        token, place = torch.where(self.chosen == expert)
-        x = self.tokens[token]
-        if up_weight is not None:
-            weight = up_weight[expert].to(x)
-            x = x @ (weight if self.experts.is_transposed else weight.T)
-            x = x + getattr(self.experts, f"{self.up_name}_bias")[expert].to(x) if self.experts.has_bias else x
-            x = self.experts._apply_gate(x) if self.experts.has_gate else self.experts.act_fn(x)
-        x = x * self.router_weights[token, place, None] * token_weights(x, HEAVIEST_TOKEN).sqrt()
-        return x.T @ x
+    def for_first_weight(self, job: Job, corrects_drift: bool) -> tuple[Job, Tensor | None]:
+        """Returns the job of `up_proj` or `gate_up_proj`, ready to round, and the Hessian of all its experts together.
+
+        All experts read the same tokens, so one drift correction, from all of those, serves them all.
+        """
+        total = HessianSum(self.may_round)
+        for q, x in zip(self.tokens.split(TOKENS_AT_ONCE), self.float_tokens.split(TOKENS_AT_ONCE), strict=True):
+            total.add_rows(q, x - q if corrects_drift else None, token_weights(q, HEAVIEST_TOKEN))
+        if (pooled := total.mean(job.weight.name)) is None:
+            return job, None
+        if total.drift is not None:
+            job = correct_drift(job, regression(total.drift, pooled, total.count), is_of_outputs=False)
+
+        def calibrate(expert: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+            tokens, weights = self._routed_to(expert)
+            own = self._sum(self.tokens[tokens], None, weights)
+            hessian = own.mean(job.weight.name)
+            prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
+            return rows, prior if hessian is None else prior.add_(hessian, alpha=own.count)
+
+        return replace(job, calibrate_expert=calibrate), pooled
+
+    def for_down(self, job: Job, corrects_drift: bool, project: Project) -> tuple[Job, Tensor]:
+        """Returns the job of `down_proj`, ready to round, and an identity, since its experts' inputs are unrelated."""
+        columns = job.encoding.columns
+        others = torch.arange(0, len(self.tokens), max(1, len(self.tokens) // columns), device=self.tokens.device)
+        other_weights = self.tokens.new_full((len(others), 1), PRIOR_TOKENS_PER_COLUMN * columns / len(others))
+
+        def calibrate(expert: int, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+            tokens, weights = (
+                torch.cat(pair) for pair in zip(self._routed_to(expert), (others, other_weights), strict=True)
+            )
+            q = self._hidden(expert, project(expert, self.tokens[tokens], True))
+            x = self._hidden(expert, project(expert, self.float_tokens[tokens], False)) if corrects_drift else None
+            own = self._sum(q, None if x is None else x.sub_(q), weights)
+            if (hessian := own.mean(job.weight.name)) is None:
+                return rows, None
+            if own.drift is not None:
+                rows = (
+                    rows
+                    + rows @ regression(own.drift, hessian, float(weights.sum() ** 2 / weights.square().sum())).cpu()
+                )
+            return rows, hessian * own.count
+
+        return replace(job, calibrate_expert=calibrate), torch.eye(columns, dtype=torch.float32, device=others.device)
+
+    def _routed_to(self, expert: int) -> tuple[Tensor, Tensor]:
+        """Returns the indices of an expert's tokens, and their squared router weights as [tokens, 1]."""
+        tokens, places = torch.where(self.chosen == expert)
+        return tokens, self.router_weights[tokens, places, None].square()
+
+    def _sum(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> HessianSum:
+        total = HessianSum(self.may_round)
+        if len(rows):
+            total.add_rows(rows, errors, weights * token_weights(rows, HEAVIEST_TOKEN))
+        return total
+
+    def _hidden(self, expert: int, projected: Tensor) -> Tensor:
+        experts = self.experts
+        if experts.has_bias:
+            projected += getattr(experts, "gate_up_proj_bias" if experts.has_gate else "up_proj_bias")[expert].to(
+                projected
+            )
+        return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)

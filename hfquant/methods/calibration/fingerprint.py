@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from hfquant.data.samples import digest
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.batches import Calibration, data_digest
 
 LIBRARIES = ("torch", "transformers", "kernels", "timm")  # whose code a version number identifies
 
@@ -35,11 +35,6 @@ def fingerprint(float_weights: FloatWeights, calibration: Calibration, settings:
 
 def weights_digest(float_weights: FloatWeights) -> str:
     return digest({name: list(map(digest, stored.pieces())) for name, stored in float_weights.tensors.items()})
-
-
-def data_digest(calibration: Calibration) -> str:
-    """Hashes the batches as the model gets them, which covers whatever the tokenizer or the image processor did."""
-    return digest([(b.positional, b.arguments, b.extras, [s.label for s in b.samples]) for b in calibration.batches])
 
 
 def is_library_code(model: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hfquant.methods.calibration.batches import Calibration
+from hfquant.methods.calibration.offloading import activations_on_disk
 from hfquant.tasks import Batch
 from hfquant.tasks.outputs import Outputs
 
@@ -17,7 +18,7 @@ class OutputGradients:
     """
 
     def __init__(self, calibration: Calibration) -> None:
-        self.calibration, self.generator = calibration, torch.Generator().manual_seed(0)
+        self.calibration, self.generator = calibration, torch.Generator().manual_seed(calibration.ranks.index)
         # This zero is added to every watched output. Asking for its gradient runs the backward pass through all of
         # them, whether or not the weights require gradients, and computes none for the weights.
         self.anchor = torch.zeros((), requires_grad=True)
@@ -30,9 +31,10 @@ class OutputGradients:
     @torch.enable_grad()
     def run(self, batch: Batch) -> int:
         """Runs one batch forwards and backwards, and returns how many predictions its gradients are summed over."""
-        score, predictions = _random_score(self.calibration.run(batch), self.generator)
-        if score.requires_grad:
-            torch.autograd.grad(score, self.anchor, allow_unused=True)
+        with activations_on_disk(self.calibration.saved_in()):
+            score, predictions = _random_score(self.calibration.run(batch), self.generator)
+            if score.requires_grad:
+                torch.autograd.grad(score, self.anchor, allow_unused=True)
         return predictions
 
 

@@ -5,6 +5,8 @@ rows of [columns]. Averaged over the calibration tokens:
 
     hessian = E[q^T q]          GPTQ's H, less a constant factor
     drift   = E[(x - q)^T q]    how the error already in the input correlates with the input
+
+Only W @ drift is needed. For a layer that narrows, it is cheaper to sum that directly, from the error in its outputs.
 """
 
 from collections.abc import Callable
@@ -15,15 +17,22 @@ import torch
 from torch import Tensor, nn
 
 from hfquant.checkpoint.reader import Stored
+from hfquant.common.devices import work_device
+from hfquant.common.ranks import Ranks
 from hfquant.errors import InputError
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import input_rows, work_device
+from hfquant.methods.calibration.batches import input_rows
+from hfquant.methods.calibration.products import Products
+from hfquant.methods.cholesky import damped_factor
 from hfquant.tasks import Batch
 
-BAND = 256  # rows of the Hessian's upper triangle that one matrix product fills
 # A language model's first token can have inputs a thousand times the others' (Sun et al., 2024, arXiv:2402.17762). It
 # would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest.
 HEAVIEST_TOKEN = 32
+# Much of an input's error cannot be told from the input, and a regression that fits it does harm on other text. So the
+# ridge is this times columns / tokens.
+RIDGE_PER_COLUMN, LEAST_RIDGE = 16, 0.1
+MOST_CORRECTED = 1 << 27  # weights that are held in float32. A larger matrix is corrected each time that it is read
 
 Item = TypeVar("Item")
 
@@ -38,7 +47,7 @@ class LayerInput:
     others: tuple[object, ...] = ()  # the call's further arguments
 
     def rows(self) -> Tensor:
-        return input_rows(self.module, self.x, self.batch)
+        return input_rows(self.module, self.x, self.batch).to(work_device(), torch.float32)
 
     @property
     def is_conv(self) -> bool:
@@ -52,62 +61,41 @@ class LayerInput:
 
 
 class HessianSum:
-    """A Hessian that is added up call by call."""
+    """A Hessian and a drift that are added up call by call.
 
-    def __init__(self) -> None:
-        self.upper: Tensor | None = None
+    With `may_round`, the products may be in int8. With `layer`, which multiplies rows by the weight, `drift` is that of
+    the layer's outputs.
+    """
+
+    def __init__(self, may_round: bool = False, layer: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.products, self.layer = Products(may_round), layer
         self.count = 0
+        self.drift: Tensor | None = None  # set by `mean`
 
-    def add(self, given: LayerInput) -> tuple[Tensor, Tensor]:
-        """Adds one call's inputs. Returns them as [tokens, columns], and each token's weight in the sum."""
-        rows = given.rows().to(work_device(), torch.float32)
-        weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN)
-        self.upper, self.count = _add_upper_product(self.upper, rows * weights.sqrt()), self.count + len(rows)
-        return rows, weights
+    def add(self, given: LayerInput, in_float: LayerInput | None = None) -> None:
+        """Adds one call's inputs. `in_float` is the same call in the float model."""
+        rows, errors = given.rows(), None
+        if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
+            errors = in_float.rows() - rows
+        self.add_rows(rows, errors, rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN))
 
-    def mean(self, name: str) -> Tensor | None:
-        """Returns the Hessian, or None if no token was added or its values are subnormal."""
-        if self.upper is None or not self.count:
+    def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> None:
+        """Adds q and x - q, of [tokens, columns], with each token's weight of [tokens, 1]."""
+        self.products.add(rows, self.layer(errors) if self.layer and errors is not None else errors, weights.sqrt())
+        self.count += len(rows)
+
+    def mean(self, name: str, ranks: Ranks = Ranks()) -> Tensor | None:  # noqa: B008
+        """Ends all ranks' sums, and returns the Hessian, or None if it has no tokens or its values are subnormal."""
+        (products := self.products).finish()
+        hessian, drift, count = ranks.sum(products.square), ranks.sum(products.cross), sum(ranks.gather(self.count))
+        self.products, self.count = Products(), count
+        if hessian is None or not count:
             return None
-        if not self.upper.isfinite().all():
+        if not all(bound.isfinite() for bound in hessian.aminmax()):
             raise InputError(f"The inputs of {name} are not finite on the calibration data.")
-        hessian = (self.upper.triu() + self.upper.triu(1).T) / self.count
+        hessian, self.drift = hessian.div_(count), None if drift is None else drift.div_(count)
         # Subnormal numbers have too few bits to keep it positive definite. The layer is then rounded to nearest.
         return None if 0 < hessian.diagonal().mean() < torch.finfo(hessian.dtype).tiny else hessian
-
-
-class HessianCache:
-    """Keeps the last Hessian and drift, since consecutive layers often read the same tensor, as Q, K and V do."""
-
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []  # held, so that their ids cannot be reused
-        self.key: list[tuple[int, object]] = []
-        self.result: tuple[Tensor | None, Tensor | None] = (None, None)
-
-    def hessian_and_drift(
-        self, name: str, inputs: list[LayerInput], float_inputs: list[LayerInput]
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Returns the Hessian (None without tokens) and drift (None without float inputs), as [columns, columns]."""
-        tensors = [given.x for given in (*inputs, *float_inputs)]
-        # A tensor may have been changed in place since. One made in inference mode has no version to tell by.
-        key = [(id(x), object() if x.is_inference() else x._version) for x in tensors]
-        if key != self.key or inputs[0].is_conv:  # each convolution cuts its own patches from the tensor
-            self.tensors, self.key, self.result = tensors, key, _accumulate(name, inputs, float_inputs)
-        return self.result
-
-
-def _accumulate(
-    name: str, inputs: list[LayerInput], float_inputs: list[LayerInput]
-) -> tuple[Tensor | None, Tensor | None]:
-    float_by_batch = {id(given.batch): given for given in float_inputs}
-    total, drift = HessianSum(), None
-    for given in inputs:
-        rows, weights = total.add(given)
-        in_float = float_by_batch.get(id(given.batch))
-        if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
-            drift = _add_product(drift, (in_float.rows().to(rows) - rows).mul_(weights), rows)
-    hessian = total.mean(name)
-    return hessian, None if hessian is None or drift is None else drift / total.count
 
 
 def token_weights(rows: Tensor, heaviest: float) -> Tensor:
@@ -128,26 +116,36 @@ def within_memory(items: list[Item], width: Callable[[Item], int], limit: int) -
     return groups
 
 
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    return a.T @ b if total is None else total.addmm_(a.T, b)
+def regression(drift: Tensor, hessian: Tensor, tokens: float) -> Tensor:
+    """Returns drift @ inverse(hessian + ridge * its mean diagonal * I), in `drift`'s own memory."""
+    ridge = max(LEAST_RIDGE, RIDGE_PER_COLUMN * len(hessian) / tokens)
+    factor, size = damped_factor(hessian, ridge), hessian.diagonal().mean().clamp(min=1e-30)
+    for rows in drift.split(1024):
+        halfway = torch.linalg.solve_triangular(factor.T, (rows / size).to(factor), upper=False, left=False)
+        rows.copy_(torch.linalg.solve_triangular(factor, halfway, upper=True, left=False))
+    return drift
 
 
-def _add_upper_product(total: Tensor | None, rows: Tensor) -> Tensor:
-    """Adds the upper triangle of rows^T rows. It is symmetric, so this saves nearly half of the work."""
-    total = rows.new_zeros(rows.shape[1], rows.shape[1]) if total is None else total
-    for start in range(0, len(total), BAND):
-        total[start : start + BAND, start:].addmm_(rows[:, start : start + BAND].T, rows[:, start:])
-    return total
-
-
-def correct_drift(job: Job, hessian: Tensor, drift: Tensor) -> Job:
+def correct_drift(job: Job, correction: Tensor, is_of_outputs: bool) -> Job:
     """Returns the job with float weights W' that best reproduce the float model's outputs from quantized inputs.
 
-    This is ridge regression of x W^T on q, pulled towards W:  W' = W + W @ drift @ inverse(hessian + damping * I).
-    The objective is that of GPTAQ's asymmetric calibration (Li et al., 2025), here solved once before rounding.
+    This is ridge regression of x W^T on q, pulled towards W:  W' = W + W @ regression(drift, hessian). The objective is
+    that of GPTAQ's asymmetric calibration (Li et al., 2025), here solved once before rounding. `correction` is that
+    regression, of the inputs' drift or of the outputs'.
     """
-    damped = hessian.double()
-    damped.diagonal().add_(job.method.drift_damping * damped.diagonal().mean() + 1e-30)
-    correction = torch.linalg.solve(damped, drift.double(), left=False).float().cpu()
-    matrix = torch.cat([torch.addmm(rows, rows, correction) for rows in job.chunks()])
-    return replace(job, stored=Stored.of(job.weight.geometry.from_matrix(matrix)))
+    geometry, start = job.weight.geometry, 0
+    if not is_of_outputs and geometry.axes == "out_in" and geometry.rows * geometry.columns > MOST_CORRECTED:
+
+        def read(some: slice) -> Tensor:
+            rows = job.stored.read(some).to(correction)
+            return (rows @ correction).add_(rows).cpu()
+
+        return replace(job, stored=Stored(job.stored.shape, torch.float32, read))
+    matrix = correction.cpu() if is_of_outputs else torch.empty(geometry.rows, geometry.columns, dtype=torch.float32)
+    for rows in job.chunks():
+        place = matrix[start : (start := start + len(rows))]
+        if is_of_outputs:
+            place += rows
+        else:
+            place.copy_(torch.addmm(rows := rows.to(correction), rows, correction))
+    return replace(job, stored=Stored.of(geometry.from_matrix(matrix)))

@@ -3,28 +3,35 @@
 GPTQ counts every output of a layer alike. With G = E[g^T g] over the gradients g of the model's output with respect to
 the layer's, the divergence from a weight error E is about trace(G E H E^T), as in YAQA (Tseng et al., 2025,
 arXiv:2505.22988). Queries and keys gain most, since attention reads only a few directions of each head.
+
+A backward pass reaches all layers at once, and all their G would not fit in memory. So each layer's gradients go to a
+file, as bfloat16, and its G is formed when the layer is rounded.
 """
 
 import re
+import shutil
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from hfquant.checkpoint.reader import Stored, open_tensors
+from hfquant.checkpoint.reader import Stored
+from hfquant.common.devices import release_memory, work_device
 from hfquant.common.progress import log, track
+from hfquant.common.ranks import Ranks
 from hfquant.layers.find import Weight
 from hfquant.methods.calibration.batches import Calibration, observable, without_padding
 from hfquant.methods.calibration.gradients import OutputGradients
-from hfquant.methods.calibration.hessian import token_weights, within_memory
+from hfquant.methods.calibration.hessian import token_weights
+from hfquant.methods.calibration.journal import naming_a_full_disk
+from hfquant.methods.calibration.products import Products
 from hfquant.methods.calibration.tables import is_only_looked_up
 from hfquant.methods.calibration.torch_state import without_autocast
 
-BYTES_AT_ONCE = 1 << 31  # the most that one pass over the data accumulates; further weights take another pass
 HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens would make up most of G
+FINISHED = "finished"  # an empty file, written last
 
 
 def gains_from_output_hessian(weight: Weight) -> bool:
@@ -40,42 +47,66 @@ def gains_from_output_hessian(weight: Weight) -> bool:
 
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
-    """Returns G of [outputs, outputs] by weight name, for each layer that affects the output. `scratch` holds them."""
-    found: dict[str, Stored] = {}
-    for number, group in enumerate(within_memory(weights, _outputs, BYTES_AT_ONCE)):
+    """Returns G of [outputs, outputs] by weight name, for each layer that affects the output.
+
+    The gradients are kept with the calibration's saved progress, or else in `scratch`. Ranks load a G together.
+    """
+    ranks = calibration.ranks
+    folder = calibration.folder_for(("gradients", ranks.index, [weight.name for weight in weights]))
+    folder = folder or scratch / "gradients"
+    files = {weight.name: folder / str(number) for number, weight in enumerate(weights)}
+    if folder.parent == scratch or not (folder / FINISHED).exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
         try:
-            hessians = _accumulate(group, calibration)
+            _save_gradients(weights, calibration, files)
         except RuntimeError as error:  # a model that is made only for inference may overwrite what autograd needs
             log.info("The model gives no gradients (%r), so its rows are rounded independently.", str(error)[:100])
-            break
-        save_file(hessians, path := scratch / f"output-hessians-{number}.safetensors")
-        found |= open_tensors([path])
-    return found
+            for file in files.values():
+                file.unlink(missing_ok=True)
+        (folder / FINISHED).touch()
+        release_memory()
+    reached = {name for own in ranks.gather([name for name in files if files[name].exists()]) for name in own}
+    sizes = {weight.name: outputs_of(weight) for weight in weights if weight.name in reached}
+    return {name: Stored((n, n), torch.float32, partial(_form, files[name], n, ranks)) for name, n in sizes.items()}
 
 
-def _outputs(weight: Weight) -> int:
+def outputs_of(weight: Weight) -> int:
     return weight.geometry.columns if weight.kinds == {"embedding"} else weight.geometry.rows
 
 
-def _accumulate(weights: list[Weight], calibration: Calibration) -> dict[str, Tensor]:
-    sums: dict[str, Tensor] = {}
+def _save_gradients(weights: list[Weight], calibration: Calibration, files: dict[str, Path]) -> None:
     gradients = OutputGradients(calibration)
 
     @without_autocast()
-    def add(name: str, gradient: Tensor) -> None:
+    def append(file: Path, gradient: Tensor) -> None:
         rows = without_padding(gradient, batch).float()
-        rows = rows * token_weights(rows, HEAVIEST_TOKEN).sqrt()
-        sums[name] = sums[name].addmm_(rows.T, rows) if name in sums else rows.T @ rows
+        if rows.isfinite().all() and rows.any():
+            rows = (rows * token_weights(rows, HEAVIEST_TOKEN).sqrt()).bfloat16().cpu().contiguous()
+            with naming_a_full_disk(file.parent), file.open("ab") as opened:
+                opened.write(rows.view(torch.uint8).numpy().data)
 
-    def watch(name: str, module: nn.Module, args: object, output: Tensor) -> Tensor:
+    def watch(file: Path, module: nn.Module, args: object, output: Tensor) -> Tensor:
         if not torch.is_grad_enabled():  # the model's own code has turned it off here
             return output
-        return gradients.watch(output, partial(add, name))
+        return gradients.watch(output, partial(append, file))
 
     with ExitStack() as cleanup:
         for weight in weights:
             module = calibration.model.get_submodule(weight.layer)
-            cleanup.enter_context(module.register_forward_hook(partial(watch, weight.name)))
-        for batch in track(calibration.batches, "Measuring how each layer's errors reach the output"):
+            cleanup.enter_context(module.register_forward_hook(partial(watch, files[weight.name])))
+        for batch in track(calibration.own_batches, "Measuring how each layer's errors reach the output"):
             gradients.run(batch)
-    return {name: total.cpu() for name, total in sums.items() if total.isfinite().all() and total.any()}
+
+
+@without_autocast()
+def _form(file: Path, outputs: int, ranks: Ranks, rows: slice) -> Tensor:
+    products = Products(may_round=True)
+    if file.exists():
+        gradients = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.bfloat16).view(-1, outputs)
+        for some in gradients.to(work_device()).split(1024):
+            products.add(some := some.float(), None, some.new_ones(1, 1))
+    products.finish()
+    total = ranks.sum(products.square)
+    assert total is not None
+    return total[rows]

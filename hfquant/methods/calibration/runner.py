@@ -1,17 +1,40 @@
-"""A forward pass that can be paused at a layer's input, and resumed."""
+"""A forward pass that pauses before each of some modules, and lets the caller decide what they return."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
-from torch import Tensor, nn
+from torch import nn
 
 from hfquant.methods.calibration.hessian import LayerInput
 from hfquant.methods.calibration.torch_state import keeping_torch_state
 from hfquant.tasks import Batch
 
 Run = Callable[[Batch], object]  # a forward pass
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module that is about to run on one batch."""
+
+    module: nn.Module
+    forward: Callable[..., Any]  # the module's own
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    batch: Batch
+
+    @property
+    def input(self) -> LayerInput:
+        x, *others = (*self.args, *self.kwargs.values())
+        return LayerInput(self.module, x, self.batch, tuple(others))
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
 
 
 class BatchRunner(greenlet):
@@ -22,36 +45,73 @@ class BatchRunner(greenlet):
     """
 
     def __init__(self, run: Run, batch: Batch) -> None:
-        def to_the_end() -> None:
-            run(batch)
-
-        super().__init__(to_the_end)
+        super().__init__(partial(self._to_the_end, run))
         self.gr_context = copy_context()
         self.batch = batch
-        self.waiting: LayerInput | None = None  # the input of the layer at which it is paused; None at the end
+        self.waiting: Call | None = None  # the call at which it is paused; None at the end
+        self.is_inside = False  # whether it is running a function for `inside`, and so does not pause
+        self.mail: list[Any] = []  # between the two sides. An argument of `switch` would stay alive on the paused one
 
-    def advance(self) -> None:
-        with keeping_torch_state():
-            self.waiting = self.switch()
+    def inside(self, function: Callable[[Call], Result]) -> Result:
+        """Applies a function to the paused call, under the settings that the model has there, such as its autocast."""
+        self.mail, self.is_inside = [function], True
+        self._switch()
+        self.is_inside = False
+        return self.mail.pop()
+
+    def resume(self, result: Any = None) -> None:
+        """Makes the paused call return `result`, and runs on to the next pause."""
+        self.mail = [result]
+        self._switch()
 
     def abandon(self) -> None:
         with keeping_torch_state():
             self.throw()
+        self.waiting = None
+
+    def pause(self, call: Call) -> Any:
+        self.waiting = call
+        while True:
+            with keeping_torch_state():
+                self.parent.switch()
+            if not self.is_inside:
+                return self.mail.pop()
+            self.mail.append(self.mail.pop()(call))
+
+    def _to_the_end(self, run: Run) -> None:
+        run(self.batch)
+        self.waiting = None
+
+    def _switch(self) -> None:
+        with keeping_torch_state():
+            self.switch()
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Gives one module another `forward` for the block. Its hooks still run."""
+    before = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(module).update(forward=before) if before else vars(module).pop("forward")
 
 
 @contextmanager
 def pausing_at(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Makes runners pause before each call of these modules."""
 
-    def pause(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if isinstance(runner := getcurrent(), BatchRunner):
-            with keeping_torch_state():
-                x, *others = (*args, *kwargs.values())
-                runner.parent.switch(LayerInput(module, x, runner.batch, tuple(others)))
+    def pause(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(runner := getcurrent(), BatchRunner) and not runner.is_inside:
+            return runner.pause(Call(module, forward, args, kwargs, runner.batch))
+        return forward(*args, **kwargs)
 
     with ExitStack() as cleanup:
         for module in modules:
-            cleanup.enter_context(module.register_forward_pre_hook(pause, with_kwargs=True))
+            cleanup.enter_context(forward_replaced(module, partial(pause, module, module.forward)))
+            # nn.TransformerEncoderLayer has a fused path that calls none of its layers, unless one has a hook.
+            cleanup.enter_context(module.register_forward_pre_hook(lambda *_: None))
         yield
 
 
@@ -62,7 +122,7 @@ def started(run: Run, batches: list[Batch]) -> Iterator[list[BatchRunner]]:
     with ExitStack() as cleanup:
         for runner in runners:
             cleanup.callback(runner.abandon)
-            runner.advance()
+            runner.resume()
         yield runners
 
 
@@ -72,5 +132,5 @@ def each_input(modules: Collection[nn.Module], run: Run, batches: Iterable[Batch
         for batch in batches:
             with started(run, [batch]) as (runner,):
                 while runner.waiting:
-                    yield runner.waiting
-                    runner.advance()
+                    yield runner.waiting.input
+                    runner.resume(runner.inside(Call.run))

@@ -13,18 +13,21 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
-from hfquant.common.progress import track
+from hfquant.common.progress import Meter
+from hfquant.common.ranks import Ranks
 from hfquant.data.built_in import built_in_openings
 from hfquant.data.samples import Sample, Turn
-from hfquant.formats.base import ceil_div
+from hfquant.engine.runner import KV_CACHE_BITS
+from hfquant.formats.base import ceil_div, split_columns
 from hfquant.tasks import Batch
 from hfquant.tasks.inputs.modalities import Text
 from hfquant.tasks.language.causal import generate
 
 LENGTH = 256  # tokens in a sample
 KINDS = ("prose", "chat", "languages", "code", "prose", "maths", "chat", "languages", "prose", "code")  # in turn
-KV_CACHE_BYTES = 1 << 29  # the KV cache's budget, which decides how many samples are written at once
-FEWEST_AT_ONCE, MOST_AT_ONCE = 8, 64
+KV_CACHE_BYTES = 1300 << 20  # the KV cache's budget, which decides how many samples are written at once
+FEWEST_AT_ONCE, MOST_AT_ONCE = 12, 96  # in between, a multiple of the fewest: the tokens that the kernels take together
+BUCKET = 256  # tokens of the vocabulary
 PLAIN = {  # generation settings that override the model's own generation config
     **dict.fromkeys(("eos_token_id", "stop_strings", "forced_eos_token_id", "max_time")),
     "repetition_penalty": 1.0,
@@ -61,36 +64,70 @@ def _opening_ids(inputs: Text) -> Iterator[list[int]]:
 
 
 @torch.no_grad()
-def complete(model: PreTrainedModel, given: Tensor) -> Tensor:
+def complete(model: PreTrainedModel, given: Tensor, ranks: Ranks = Ranks()) -> Tensor:  # noqa: B008
     """Fills in the rows of `openings`. A row goes on past an end-of-text token.
 
     Tokens are drawn from the whole distribution. Top-k text reads better, but real text is full of unlikely tokens.
     """
-    config: Any = model.config.get_text_config()
-    bytes_per_token = 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
-    heads, kv_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(kv_heads, int) and 0 < kv_heads < heads:
-        bytes_per_token = ceil_div(bytes_per_token * kv_heads, heads)
-    at_once = min(max(KV_CACHE_BYTES // (bytes_per_token * given.shape[1]), FEWEST_AT_ONCE), MOST_AT_ONCE)
+    bits = getattr(model, KV_CACHE_BITS, torch.finfo(model.dtype).bits)
+    at_once = samples_at_once(model.config, bits)
     # Drawn beforehand, so that a sample does not depend on those beside it.
     draws = torch.rand(given.shape, generator=torch.Generator().manual_seed(0))
-    groups = list(zip(given.split(at_once), draws.split(at_once), strict=True))
-    description = f"Sampling {given.numel():,} tokens from the model to calibrate on"
-    return torch.cat([_complete_together(model, *group) for group in track(groups, description)])
+    count = min(len(given), ranks.count * ceil_div(len(given), at_once * ranks.count))
+    groups = ranks.share(list(zip(given.tensor_split(count), draws.tensor_split(count), strict=True)))
+    with Meter(
+        f"Sampling {given.numel():,} tokens from the model to calibrate on", len(groups) * given.shape[1]
+    ) as meter:
+        own = [_complete_together(model, *group, meter) for group in groups]
+    return torch.cat(ranks.join_shares(own))
 
 
-def _complete_together(model: PreTrainedModel, given: Tensor, draws: Tensor) -> Tensor:
+def memory(config: Any, weights: int, bits: int) -> int:
+    """Estimates the bytes for sampling with weights and a KV cache of that many bits. A growing cache is copied."""
+    return weights * bits // 8 + 2 * samples_at_once(config, bits) * kv_cache_bytes(config, bits)
+
+
+def kv_cache_bytes(config: Any, bits: int) -> int:
+    """Estimates the KV cache of one whole sample."""
+    config = config.get_text_config()
+    width = getattr(config, "hidden_size", 1)
+    heads, kv_heads = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(kv_heads, int) and 0 < kv_heads < heads:
+        width = ceil_div(width * kv_heads, heads)
+    return LENGTH * 2 * getattr(config, "num_hidden_layers", 1) * width * bits // 8
+
+
+def samples_at_once(config: Any, bits: int) -> int:
+    fitting = KV_CACHE_BYTES // kv_cache_bytes(config, bits) // FEWEST_AT_ONCE * FEWEST_AT_ONCE
+    return min(max(fitting, FEWEST_AT_ONCE), MOST_AT_ONCE)
+
+
+def _complete_together(model: PreTrainedModel, given: Tensor, draws: Tensor, meter: Meter) -> Tensor:
     """Completes rows as one batch. Openings are fed a token at a time too, so that no row needs padding."""
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         """Processes logits so that greedy decoding picks the opening's next token, or else the sampled one."""
         wanted, draw = (tensor[:, ids.shape[1], None].to(ids.device) for tensor in (given, draws))
-        drawn = torch.searchsorted(scores.softmax(1).cumsum(1), draw.contiguous()).clamp_(max=scores.shape[1] - 1)
-        return torch.zeros_like(scores).scatter_(1, torch.where(wanted < 0, drawn, wanted), 1.0)
+        meter.advance()
+        return scores.scatter_(1, torch.where(wanted < 0, _drawn(scores.softmax(1), draw), wanted), torch.inf)
 
     first = Batch({"input_ids": given[:, :1], "attention_mask": torch.ones_like(given[:, :1])})
     processors = LogitsProcessorList([choose])
     return generate(model, first, given.shape[1] - 1, exactly=False, logits_processor=processors, **PLAIN).cpu()
+
+
+def _drawn(probabilities: Tensor, draw: Tensor) -> Tensor:
+    """Returns where each row's running sum passes its draw. It finds the bucket first, since running sums are slow."""
+    buckets = split_columns(probabilities, BUCKET)
+    totals = buckets.sum(2)
+    ends = totals.cumsum(1)
+    bucket = torch.searchsorted(ends, draw * ends[:, -1:], right=True).clamp_(max=ends.shape[1] - 1)
+    inside, left = (
+        buckets.take_along_dim(bucket[:, :, None], 1)[:, 0],
+        draw * ends[:, -1:] - (ends - totals).gather(1, bucket),
+    )
+    place = torch.searchsorted(inside.cumsum(1), left, right=True).clamp_(max=BUCKET - 1)
+    return (bucket * BUCKET + place).clamp_(max=probabilities.shape[1] - 1)
 
 
 def as_batches(ids: Tensor, tokens_per_batch: int) -> list[Batch]:

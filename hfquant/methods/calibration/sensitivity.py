@@ -76,12 +76,11 @@ class _MatrixErrors:
         hessian = basis.hessian(hessian)
         gptq = Gptq.prepare(hessian, 1, GptqMethod.model_fields["damping"].default)
         rounded = torch.randn(ERROR_SAMPLES, len(hessian), generator=torch.Generator().manual_seed(0))
-        # With U the Cholesky factor of the inverse Hessian, GPTQ answers an error d in column j by changing the later
-        # columns too, so that the whole row is off by d * U[j] / U[j, j]. U's columns are in the order of rounding.
-        compensated = torch.empty_like(rounded)
-        compensated[:, gptq.blocks] = rounded @ (gptq.factor / gptq.factor.diagonal()[:, None]).float().cpu()
+        # GPTQ leaves each column a plain rounding error from its target. Those errors are (w - q) @ feedback.
+        compensated, feedback = torch.empty_like(rounded), gptq.feedback.float().cpu()
+        compensated[:, gptq.order.cpu()] = torch.linalg.solve_triangular(feedback, rounded, upper=True, left=False)
         samples = rotate(torch.cat([rounded, compensated])) * basis.column_scale  # back in the layer's own basis
-        row_variance = torch.cat([basis.weights(rows).square().mean(1) for rows in job.chunks()])
+        row_variance = torch.cat([basis.weights(rows).square().mean(1) for rows in job.chunks()]).double()
         return cls(samples.float(), row_variance, float(hessian.trace()))
 
     def summarize_input(self, module: nn.Module, x: Tensor, output: Tensor) -> Tensor:
@@ -184,7 +183,7 @@ class _Probe(RoundInt8):
 
 def measure_sensitivity(jobs: list[Job], calibration: Calibration) -> dict[str, Sensitivity]:
     """Returns the sensitivity of each job's weight, by name. A tied weight's is the sum over its layers."""
-    errors = _errors_by_layer(jobs, calibration)
+    errors = _errors_by_layer(jobs, calibration := calibration.alone())
     measured = _measure_layers(errors, calibration)
     found = {}
     for job in jobs:

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from torch import nn
 
+from hfquant.common.devices import work_device
 from hfquant.formats import Parts
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import work_device
 from hfquant.methods.calibration.torch_state import without_autocast
 
 

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
+from hfquant.common.ranks import Ranks
 from hfquant.errors import HfquantError
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.training.loop import Training
-from hfquant.methods.training.ranks import Ranks
 from hfquant.methods.training.settings import Finetune
 from hfquant.methods.training.stages import Stages
 from hfquant.tasks import Batch

@@ -11,10 +11,10 @@ from torch import Tensor, distributed, nn
 
 from hfquant.common.atomic import replacing
 from hfquant.common.progress import log, track
+from hfquant.common.ranks import Ranks
 from hfquant.errors import HfquantError
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.training.noise import QuantNoise
-from hfquant.methods.training.ranks import Ranks
 from hfquant.methods.training.settings import Finetune
 from hfquant.methods.training.stages import Stages
 from hfquant.tasks import Batch

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
+from hfquant.common.ranks import Ranks
 from hfquant.errors import InputError
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
@@ -21,7 +22,6 @@ from hfquant.methods.calibration.batches import Calibration, evaluating
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.training.centroids import TrainableWeight
 from hfquant.methods.training.hooks import transform_weight
-from hfquant.methods.training.ranks import Ranks
 from hfquant.methods.training.settings import Finetune
 
 ATTRIBUTE = "hfquant_stages"

@@ -9,7 +9,7 @@ import numpy as np
 
 from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.methods.allocation import Allocator
-from hfquant.methods.calibration.effort import TOKENS_PER_BATCH
+from hfquant.methods.calibration.needs import TOKENS_PER_BATCH, Work
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.ggml import relative_error
 from hfquant.targets.base import Ladder, Target
@@ -18,6 +18,7 @@ from hfquant.targets.gguf.file.mixes import MIXES, fitting_type, is_quantizable,
 from hfquant.targets.gguf.file.reader import tensor_bytes
 from hfquant.targets.gguf.plan import FilePlan, plan_mix
 from hfquant.targets.gguf.write import Encoder
+from hfquant.workbench.resources import announce_search
 
 SEARCH_BATCHES = 16  # of the calibration data, to measure sensitivity on
 LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands for its fallback
@@ -65,10 +66,12 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
 
     Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
     """
-    encoder.effort.announce_search(list(encoder.weights.values()), encoder.tokens, SEARCH_BATCHES * TOKENS_PER_BATCH)
+    announce_search(
+        Work(list(encoder.weights.values()), encoder.effort, encoder.tokens), SEARCH_BATCHES * TOKENS_PER_BATCH
+    )
     floats = encoder.target.weights
     jobs = [encoder.job(name, "Q8_0", calibrates=True) for name in cut_from]
-    sensitivity = measure_sensitivity(jobs, encoder.calibration().thinned(SEARCH_BATCHES))
+    sensitivity = measure_sensitivity(jobs, encoder.calibration.thinned(SEARCH_BATCHES))
     sizes, losses = np.zeros((2, len(jobs), len(LADDER)))
     for i, (job, tensors) in enumerate(zip(jobs, cut_from.values(), strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]

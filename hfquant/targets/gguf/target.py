@@ -1,10 +1,15 @@
 """Writes a GGUF file for each of a recipe's types, straight from the float weights."""
 
+from collections import deque
 from functools import cached_property
+from math import prod
 from pathlib import Path
 
 from hfquant.errors import InputError
 from hfquant.hub.licences import copy_licences
+from hfquant.layers.find import find_weights
+from hfquant.methods.calibration.needs import Work, choose_effort
+from hfquant.methods.calibration.stand_in import MOST_BITS
 from hfquant.report.results import RECIPE_FILE, Packaging, Report, Variant
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.gguf.activations import round_inputs
@@ -74,6 +79,16 @@ class GgufFiles(Target[GgufRecipe]):
     def uses_calibration(self) -> bool:
         return any(plan.needs_data for plan in self._plans(self.outline))
 
+    def work(self) -> Work | None:
+        if not (plans := [plan for plan in self._plans(self.outline) if plan.uses_gptq]):
+            return None
+        weights = find_weights(self._outlined.model, self._outlined.groups)[0]
+        effort = choose_effort(self.recipe.effort, weights)
+        bits = 8 * max(plan.nbytes for plan in plans) / sum(prod(weight.geometry.shape) for weight in weights)
+        return Work(
+            weights, effort, self.recipe.calibration_tokens or effort.tokens(weights), stands_in=bits <= MOST_BITS
+        )
+
     def preview(self, report: Report) -> None:
         self._describe(report, self._plans(self.outline))
 
@@ -91,6 +106,11 @@ class GgufFiles(Target[GgufRecipe]):
             report.metadata["pipeline_tag"] = "feature-extraction"
         report.usage = self.runtime(folder.parent).usage(report)
         copy_licences(source.files, folder)
+
+    def help(self, scratch: Path) -> None:
+        encoder = Encoder(self, scratch)
+        for plan in map(encoder.with_fitting_head, self._plans(self.layout)):
+            deque(encoder.rounded(plan) if plan.uses_gptq else (), maxlen=0)
 
     def _describe(self, report: Report, plans: list[FilePlan]) -> None:
         report.packaging = PACKAGING

@@ -15,6 +15,7 @@ from torch import Tensor
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError
+from hfquant.formats import Parts
 from hfquant.formats.base import row_chunks
 from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
 from hfquant.layers.find import Weight, find_weights
@@ -22,7 +23,8 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
 from hfquant.methods.calibration.channel_sizes import input_squares
-from hfquant.methods.calibration.effort import Effort, choose_effort
+from hfquant.methods.calibration.effort import Effort
+from hfquant.methods.calibration.needs import choose_effort
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
@@ -74,6 +76,7 @@ class Encoder:
     def tokens(self) -> int:
         return self.target.recipe.calibration_tokens or self.effort.tokens(list(self.weights.values()))
 
+    @cached_property
     def calibration(self) -> Calibration:
         return self.target.calibration(self.tokens, self.target.recipe.sampled_text)
 
@@ -100,7 +103,10 @@ class Encoder:
         """
         if self.head is None or self.weights[self.head].geometry.columns % SUPER_BLOCK:
             return 0.0
-        squares = self.input_squares.get(self.head)
+        # Outlying channels are so in every token, so one batch shows them.
+        layers = [use.layer for use in self.weights[self.head].uses if observable(use)]
+        brief = self.target.brief_calibration(self.target.weights).thinned(1)
+        squares = next((x for x in input_squares(brief, layers).values() if x.isfinite().all()), None)
         noise = 0.0 if squares is None else rounding_noise(squares, SUPER_BLOCK) - rounding_noise(squares, 32)
         return noise if noise > OUTLIER_NOISE else 0.0
 
@@ -116,7 +122,7 @@ class Encoder:
             return {}
         sources = dict.fromkeys(str(tensor.source) for tensor in self.layout.tensors if self.shares_rows(tensor))
         weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
-        return output_hessians(weights, self.calibration().thinned(batches), self.scratch)
+        return output_hessians(weights, self.calibration.thinned(batches), self.scratch)
 
     def job(self, name: str, type: str, calibrates: bool) -> Job:
         weight = self.weights[name]
@@ -127,11 +133,9 @@ class Encoder:
         """Writes one file, and returns its matrices' sizes and errors."""
         if not plan.needs_data:
             return write_file(plan, path, self.target.source.float_weights)
-        if plan.uses_gptq:
-            self.effort.announce(list(self.weights.values()), self.tokens)
-        hessians, cut_from = self.output_hessians if plan.uses_gptq else {}, self.cut_from(plan)
+        cut_from, rounded = self.cut_from(plan), self.rounded(plan)
         served = {tensor.name for tensors in cut_from.values() for tensor in tensors}
-        return write_file(plan, path, self.target.weights, served, self._calibrated(plan, hessians))
+        return write_file(plan, path, self.target.weights, served, _packed(rounded, cut_from))
 
     def cut_from(self, plan: FilePlan) -> dict[str, list[FileTensor]]:
         """For each of the model's matrices, the quantized tensors that hold its rows."""
@@ -141,18 +145,21 @@ class Encoder:
                 found[str(tensor.source)].append(tensor)
         return found
 
-    def _calibrated(self, plan: FilePlan, hessians: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-        cut_from = self.cut_from(plan)
-        jobs = [self.job(name, plan.types[some[0].name], plan.uses_gptq) for name, some in cut_from.items()]
-        jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
-        if plan.uses_gptq:
-            rounded = encode_jobs(jobs, self.calibration, self.effort.corrects_drift)
-        else:
-            rounded = ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
-        for job, parts in rounded:
-            packed = pack(job.matrix(parts))
-            for tensor in cut_from[job.weight.name]:
-                yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
+    def rounded(self, plan: FilePlan) -> Iterator[tuple[Job, Parts]]:
+        jobs = [self.job(name, plan.types[some[0].name], plan.uses_gptq) for name, some in self.cut_from(plan).items()]
+        if not plan.uses_gptq:
+            return ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
+        jobs = [replace(job, output_hessian=self.output_hessians.get(job.weight.name)) for job in jobs]
+        return encode_jobs(jobs, lambda: self.calibration, self.effort)
+
+
+def _packed(
+    rounded: Iterable[tuple[Job, Parts]], cut_from: dict[str, list[FileTensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    for job, parts in rounded:
+        packed = pack(job.matrix(parts))
+        for tensor in cut_from[job.weight.name]:
+            yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
 
 
 def write_file(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hfquant.codec import EmbeddingCodec
-from hfquant.report.bench import free_memory
+from hfquant.common.devices import free_memory
 from hfquant.report.inspection import read_manifest
 from hfquant.report.results import Report
 from hfquant.targets.decoded.runtime import InTransformers

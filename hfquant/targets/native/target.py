@@ -1,5 +1,6 @@
 """Writes a checkpoint: a plan gives each weight a method, and the codes stream to disk a tensor at a time."""
 
+from collections import deque
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hfquant.checkpoint.reader import Stored
 from hfquant.codec import fit_ranges
 from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.methods.calibration.needs import Work
 from hfquant.recipes.execute import Encoded, encode
 from hfquant.recipes.plan import Plan, make_plan
 from hfquant.recipes.schema import Recipe
@@ -46,6 +48,9 @@ class Checkpoint(Target[Recipe]):
     def uses_calibration(self) -> bool:
         return self.plan(self.source.outline()).needs_data
 
+    def work(self) -> Work | None:
+        return self.plan(self.source.outline()).work
+
     def preview(self, report: Report) -> None:
         plan = self.plan(self.source.outline())
         manifest = plan.manifest(self.source.files.provenance)
@@ -58,8 +63,9 @@ class Checkpoint(Target[Recipe]):
         weights.require_finite(weights.tensors if plan.needs_data else plan.plain_tensors())
         return encode(plan, cache(partial(self.calibration, sampled=plan.samples_text)), self.float_model)
 
-    def help_to_train(self) -> None:
-        self.encode()
+    def help(self, scratch: Path) -> None:
+        encoded = self.encode()[1]
+        deque(() if self.recipe.finetune else encoded, maxlen=0)  # after training, the first rank rounds alone
 
     def write(self, report: Report, folder: Path) -> None:
         source, (plan, encoded) = self.source, self.encode()

@@ -157,7 +157,7 @@ def test_eight_experts_have_llama_quantizes_types(mixture):
 def test_stacked_experts_are_calibrated(mixture, tmp_path):
     encoder, _ = mixture
     encoder.write(plan_mix(encoder.layout, "Q4_0"), path := tmp_path / "model.gguf")
-    calibration, calls = encoder.calibration(), []
+    calibration, calls = encoder.calibration, []
     experts = calibration.model.model.layers[0].mlp.experts
     with experts.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output))):
         calibration.run(calibration.batches[0])
