@@ -5,6 +5,7 @@ Each command imports the pipeline when it runs, so that --help is instant.
 
 import errno
 import io
+import os
 import signal
 import sys
 import traceback
@@ -39,6 +40,8 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled job cleans up too
+    # torch then asks Linux for huge pages. Calibration makes many large tensors, and faults in every page.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -12,6 +12,7 @@ EffortName = Literal["low", "medium", "high"]
 WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
 FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
 LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
+LARGE_MODEL = 1_000_000_000  # weights. From here on, each token is so dear that calibration takes fewer
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,9 @@ class Effort:
     """The counts do not depend on the machine, so a named effort does the same work everywhere."""
 
     name: EffortName
-    tokens_per_column: int  # a Hessian of [columns, columns] is well estimated only from several times `columns` tokens
+    # For a small model and for a large one. A Hessian of [columns, columns] needs more than `columns` tokens, and is
+    # well estimated only from several times that.
+    tokens_per_column: tuple[int, int]
     token_range: tuple[int, int]
     corrects_drift: bool
     gradient_batches: int  # for the output Hessians of two-sided feedback
@@ -29,7 +32,9 @@ class Effort:
     def tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to calibrate on. That grows with the widest layer's inputs, and with the experts."""
         widest = max(weight.geometry.columns / routed_share(weight) for weight in weights)
-        return min(max(self.token_range[0], round(self.tokens_per_column * widest)), self.token_range[1])
+        is_large = sum(prod(weight.geometry.shape) for weight in weights) > LARGE_MODEL
+        wanted = round(widest * (self.tokens_per_column[1] if is_large else self.tokens_per_column[0]))
+        return min(max(self.token_range[0], wanted), self.token_range[1])
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to distil on: what `distillation_flops` pays for, or zero to skip distillation."""
@@ -56,11 +61,11 @@ def distillation_flops_per_token(weights: Sequence[Weight]) -> int:
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("low", 4, (8192, 16384), corrects_drift=False, gradient_batches=0),
-        Effort("medium", 16, (16384, 24576), corrects_drift=True, gradient_batches=4),
+        Effort("low", (4, 1), (8192, 16384), corrects_drift=False, gradient_batches=0),
+        Effort("medium", (16, 2), (16384, 24576), corrects_drift=True, gradient_batches=4),
         Effort(
             "high",
-            32,
+            (32, 32),
             (16384, 131072),
             corrects_drift=True,
             gradient_batches=16,
