@@ -9,15 +9,24 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from hfquant.architectures.base import Architecture
+from hfquant.architectures.base import Architecture, VisionTower
+
+
+def _defined(kind: type) -> list[Any]:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return [value for module in modules for value in vars(module).values() if isinstance(value, kind)]
 
 
 @cache
 def architectures() -> dict[str, Architecture]:
     """By `model_type`: every `Architecture` that a file of this package defines."""
-    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    found = (value for module in modules for value in vars(module).values() if isinstance(value, Architecture))
-    return dict(sorted({architecture.model_type: architecture for architecture in found}.items()))
+    return dict(sorted({architecture.model_type: architecture for architecture in _defined(Architecture)}.items()))
+
+
+@cache
+def vision_towers() -> dict[str, VisionTower]:
+    """By the whole model's `model_type`: every `VisionTower` that a file of this package defines."""
+    return {model_type: tower for tower in _defined(VisionTower) for model_type in tower.model_types}
 
 
 def architecture_of(model: Any) -> Architecture | None:
@@ -25,3 +34,9 @@ def architecture_of(model: Any) -> Architecture | None:
     if not type(model).__module__.startswith("transformers."):
         return None
     return architectures().get(model.config.model_type)
+
+
+def language_model_of(model: Any) -> Any:
+    """Returns the language model inside a model that also sees or hears, or else the model itself, without its head."""
+    base = model.base_model
+    return getattr(base, "language_model", None) or getattr(base, "text_model", None) or base

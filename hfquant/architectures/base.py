@@ -92,11 +92,43 @@ class LlamaCpp:
     rope_types: tuple[str, ...] = USUAL_ROPE
     biased: tuple[Role, ...] | Literal["all"] = ()  # the modules whose bias it adds
     head: Literal["optional", "required", "never"] = "optional"  # a tensor of its own; otherwise it uses the embedding
+    causal: bool = True
+    joins_qkv: bool = False  # its files hold query, key and value as one matrix
     interleaved_rope: bool = False  # it rotates neighbouring channels, where transformers rotates halves
+    partial_rope: bool = False  # it can leave some of a head's channels unrotated
     derives_head_dim: bool = False  # it takes hidden_size / num_attention_heads, whatever the file says
     fixed_options: Mapping[str, Any] = field(default_factory=dict)  # config options, each with the value it assumes
-    global_every: int | None = None  # all layers slide but the last of every so many. None if it has no window
+    keys: Mapping[str, str] = field(default_factory=dict)  # further metadata, each with the option that it holds
+    # Which layers attend globally, while the others slide: the last of every n, the first of every so many as the file
+    # says, or those that the file lists. None if it has no window.
+    global_layers: int | Literal["first", "listed"] | None = None
     wide_scale_at: int | None = None  # with this many layers, it scales attention by hidden_size / heads
+    names: Mapping[Role, str] = field(default_factory=dict)  # where its name for a role is not the usual one
+    # Tensors that no role covers, each with its parameter: from the model without its head, and from a block.
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    block_tensors: Mapping[str, str] = field(default_factory=dict)
+    # What follows pooling in a reranker, each with its module. These paths start at the whole model.
+    scorer: Mapping[str, str] = field(default_factory=dict)
+    # The layers that draft further tokens, which transformers does not build: the path of their blocks in the files,
+    # and the tensors that join the first to the model.
+    draft_blocks: str | None = None
+    draft_tensors: Mapping[str, str] = field(default_factory=dict)
+    printed_tokens: tuple[str, ...] = ()  # special tokens that its parser of replies has to see
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    """The image encoder of some vision-language models, as an mmproj file holds it.
+
+    Each name in the file is given with its module or parameter. Paths start at the model without its head, and those
+    of `block` at one of the tower's blocks.
+    """
+
+    model_types: tuple[str, ...]  # of the whole model
+    projector: str  # the file's clip.projector_type
+    outer: Mapping[str, str]
+    blocks: str
+    block: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -114,8 +146,9 @@ class Architecture:
     window: Literal["never", "always", "by_layer_type"] = "never"
     gates_attention: bool = False  # each head of `query` is followed by the logits of a gate on that head's result
     activation: str | None = None  # the MLP's, if it is fixed in the code and so has no module
-    engine: str = "llama"  # the file in engine/families that runs it
+    engine: str | None = "llama"  # the file in engine/families that runs it
     llama_cpp: LlamaCpp | None = None
+    llama_cpp_bidirectional: LlamaCpp | None = None  # for a config that sets use_bidirectional_attention
 
     def modules(self, block: Any, *roles: Role) -> list[Any]:
         """Returns a block's modules for those of the roles that it has. One model's blocks may differ in that."""

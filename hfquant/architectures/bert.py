@@ -4,6 +4,16 @@ from dataclasses import replace
 
 from hfquant.architectures.base import GELU, Architecture, LlamaCpp
 
+IN_LLAMA_CPP = LlamaCpp(
+    "bert",
+    GELU,
+    rope_types=(),
+    biased="all",
+    head="never",
+    causal=False,
+    fixed_options={"is_decoder": False, "position_embedding_type": "absolute"},
+    scorer={"cls": "bert.pooler.dense", "cls.output": "classifier"},
+)
 BERT = Architecture(
     "bert",
     before={
@@ -24,14 +34,11 @@ BERT = Architecture(
         "mlp_sum_norm": "output.LayerNorm",
     },
     engine="bert",
-    llama_cpp=LlamaCpp(
-        "bert",
-        GELU,
-        rope_types=(),
-        biased="all",
-        head="never",
-        fixed_options={"is_causal": False, "is_decoder": False, "position_embedding_type": "absolute"},
-    ),
+    llama_cpp=IN_LLAMA_CPP,
 )
 ROBERTA = replace(BERT, model_type="roberta", llama_cpp=None)
-XLM_ROBERTA = replace(BERT, model_type="xlm-roberta")
+XLM_ROBERTA = replace(
+    BERT,
+    model_type="xlm-roberta",
+    llama_cpp=replace(IN_LLAMA_CPP, scorer={"cls": "classifier.dense", "cls.output": "classifier.out_proj"}),
+)

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import GELU, LlamaCpp
+from hfquant.architectures.base import GELU, LlamaCpp, VisionTower
 from hfquant.architectures.llama import LLAMA, QUERY_KEY_NORMS
+from hfquant.architectures.smolvlm import SIGLIP_BLOCK
 
 ROPE_TYPES = ("default", "dynamic", "linear")
 
@@ -18,14 +19,25 @@ GEMMA2 = replace(
         "mlp_output_norm": "post_feedforward_layernorm",
     },
     window="by_layer_type",
-    llama_cpp=LlamaCpp("gemma2", GELU, ROPE_TYPES, head="never", global_every=2, wide_scale_at=46),
+    llama_cpp=LlamaCpp("gemma2", GELU, ROPE_TYPES, head="never", global_layers=2, wide_scale_at=46),
 )
 GEMMA3 = replace(
     GEMMA2,
     model_type="gemma3_text",
     block={**GEMMA2.block, **QUERY_KEY_NORMS},
-    llama_cpp=LlamaCpp("gemma3", GELU, ROPE_TYPES, global_every=6, wide_scale_at=62),
+    llama_cpp=LlamaCpp("gemma3", GELU, ROPE_TYPES, global_layers=6, wide_scale_at=62),
+    llama_cpp_bidirectional=LlamaCpp("gemma-embedding", GELU, ROPE_TYPES, head="never", causal=False, global_layers=6),
 )
-# The roles do not tell all of Gemma 4. Its last blocks may have no keys or values, its values pass a norm without a
-# weight, and its runner adds each block's own input, and any experts beside the dense MLP.
-GEMMA4 = replace(GEMMA3, model_type="gemma4_text", norm_offset=0.0, engine="gemma4", llama_cpp=None)
+GEMMA3_TOWER = VisionTower(
+    ("gemma3",),
+    "gemma3",
+    outer={
+        "v.patch_embd": "vision_tower.embeddings.patch_embedding",
+        "v.position_embd": "vision_tower.embeddings.position_embedding",
+        "v.post_ln": "vision_tower.post_layernorm",
+        "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
+        "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
+    },
+    blocks="vision_tower.encoder.layers",
+    block=SIGLIP_BLOCK,
+)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hfquant.architectures.base import LlamaCpp
 from hfquant.architectures.llama import ATTENTION, LLAMA, NORMS
 
 GPT_OSS = replace(
@@ -9,5 +10,13 @@ GPT_OSS = replace(
     model_type="gpt_oss",
     block={**NORMS, **ATTENTION, "router": "mlp.router", "experts": "mlp.experts"},
     window="by_layer_type",
-    llama_cpp=None,
+    llama_cpp=LlamaCpp(
+        "gpt-oss",
+        biased="all",
+        head="required",
+        fixed_options={"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "attention_bias": True},
+        global_layers=2,
+        names={"mlp_norm": "post_attention_norm"},
+        block_tensors={"attn_sinks.weight": "self_attn.sinks"},
+    ),
 )

@@ -15,7 +15,7 @@ GRANITE_MOE = replace(
     GRANITE,
     model_type="granitemoe",
     block={**NORMS, **ATTENTION, "router": "block_sparse_moe.router", "experts": "block_sparse_moe.experts"},
-    llama_cpp=None,
+    llama_cpp=LlamaCpp("granitemoe", biased="all", interleaved_rope=True),
 )
 GRANITE_MOE_SHARED = replace(
     GRANITE_MOE,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hfquant.architectures.base import LlamaCpp
 from hfquant.architectures.llama import ATTENTION, LLAMA
 
 LFM2 = replace(
@@ -24,5 +25,10 @@ LFM2 = replace(
     after={"final_norm": "embedding_norm"},
     activation="silu",
     engine="hybrid",
-    llama_cpp=None,
+    llama_cpp=LlamaCpp(
+        "lfm2",
+        derives_head_dim=True,
+        keys={"shortconv.l_cache": "conv_L_cache"},
+        names={"convolution": "shortconv.conv", "mixer_output": "shortconv.out_proj", "final_norm": "token_embd_norm"},
+    ),
 )

@@ -24,4 +24,3 @@ LLAMA = Architecture(
     llama_cpp=LlamaCpp("llama", rope_types=(*USUAL_ROPE, "llama3", "longrope"), biased="all", interleaved_rope=True),
 )
 MISTRAL = replace(LLAMA, model_type="mistral", window="always")
-MINISTRAL3 = replace(MISTRAL, model_type="ministral3", engine="ministral3", llama_cpp=None)

@@ -4,4 +4,4 @@ from dataclasses import replace
 
 from hfquant.architectures.llama import ATTENTION, EXPERTS, MISTRAL, NORMS
 
-MIXTRAL = replace(MISTRAL, model_type="mixtral", block={**NORMS, **ATTENTION, **EXPERTS}, llama_cpp=None)
+MIXTRAL = replace(MISTRAL, model_type="mixtral", block={**NORMS, **ATTENTION, **EXPERTS})

@@ -16,5 +16,5 @@ PHI3 = replace(
         "gate_up": "mlp.gate_up_proj",
         "down": "mlp.down_proj",
     },
-    llama_cpp=LlamaCpp("phi3", rope_types=("default", "longrope"), derives_head_dim=True),
+    llama_cpp=LlamaCpp("phi3", rope_types=("default", "longrope"), partial_rope=True, derives_head_dim=True),
 )

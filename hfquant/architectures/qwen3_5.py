@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import Paths
+from hfquant.architectures.base import LlamaCpp, Paths
 from hfquant.architectures.llama import ATTENTION, EXPERTS, LLAMA, MLP, NORMS, QUERY_KEY_NORMS
 from hfquant.architectures.qwen import SHARED_EXPERT
 
@@ -17,6 +17,25 @@ MIXERS: Paths = {
     "delta_norm": "linear_attn.norm",
     "mixer_output": "linear_attn.out_proj",
 }
+IN_LLAMA_CPP = LlamaCpp(
+    "qwen35",
+    partial_rope=True,
+    keys={
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.time_step_rank": "linear_num_value_heads",
+    },
+    names={"mlp_norm": "post_attention_norm"},
+    block_tensors={"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"},
+    draft_blocks="mtp.layers",
+    draft_tensors={
+        "nextn.eh_proj.weight": "mtp.fc.weight",
+        "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+        "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+        "nextn.shared_head_norm.weight": "mtp.norm.weight",
+    },
+)
 
 QWEN3_5 = replace(
     LLAMA,
@@ -25,6 +44,11 @@ QWEN3_5 = replace(
     norm_offset=1.0,
     gates_attention=True,
     engine="hybrid",
-    llama_cpp=None,
+    llama_cpp=IN_LLAMA_CPP,
 )
-QWEN3_5_MOE = replace(QWEN3_5, model_type="qwen3_5_moe_text", block={**NORMS, **MIXERS, **EXPERTS, **SHARED_EXPERT})
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe_text",
+    block={**NORMS, **MIXERS, **EXPERTS, **SHARED_EXPERT},
+    llama_cpp=replace(IN_LLAMA_CPP, name="qwen35moe"),
+)

@@ -22,7 +22,7 @@ from hfquant.hub.upload import Upload
 from hfquant.report.card import CARD_FILE
 from hfquant.report.card_edits import card_metadata, check_card, merge_card
 from hfquant.report.inherit import LICENCE_KEYS, MAX_CARD_BYTES, licence_in
-from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Report
+from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Report, files_of
 
 WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 BY_HAND = "pushed_by_hand"  # in the Hub's report: the hashes of files that a person edited in, or added to, the folder
@@ -87,7 +87,7 @@ def plan_changes(remote: Remote, publication: Publication, overwrite: bool) -> C
         for name, upload in model_files.items()
         if report.files and upload.sha256 != report.files.get(name)
     }
-    staying = {*uploads, CARD_FILE, *(variant.file for variant in report.variants)}
+    staying = {*uploads, CARD_FILE, *files_of(report.variants)}
     stale = [
         name
         for name in remote.files

@@ -11,7 +11,9 @@ from hfquant.report.succession import is_same_model, kept_variants, objection
 def staying(remote: Remote, earlier: Report, new: Report, syncs: bool) -> list[Variant]:
     """Returns the repo's variants that the new card lists too. One whose file a person changed is left off the card."""
     kept = kept_variants(earlier, new, syncs)
-    return [variant for variant in kept if remote.sha256(variant.file) == earlier.files.get(variant.file)]
+    return [
+        variant for variant in kept if all(remote.sha256(name) == earlier.files.get(name) for name in variant.files)
+    ]
 
 
 def require_replaceable(remote: Remote, weights: Collection[str], new: Report, syncs: bool, forks: bool) -> None:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.formats import Matrix, Parts
-from hfquant.formats.ggml import GGML_FORMATS, GgmlFormat
+from hfquant.formats.ggml import GGML_FORMATS, CodebookFormat, GgmlFormat, Reordered
 from hfquant.layers.find import Use, Weight
 from hfquant.layers.geometry import Geometry
 from hfquant.methods.base import Job
+from hfquant.methods.ggml_codebooks import round_to_codebook
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.grid_search import CANDIDATES, GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
@@ -30,24 +31,30 @@ SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 class RoundGgml(GptqMethod):
     type: str
+    column_order: tuple[int, ...] | None = None  # if the file's is not the model's. Blocks follow the file's
 
-    def format(self) -> GgmlFormat:
-        return GGML_FORMATS[self.type]
+    def format(self) -> GgmlFormat | Reordered:
+        own = GGML_FORMATS[self.type]
+        return Reordered(self.type, own, self.column_order) if self.column_order else own
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         """Quantizes the job's weight. `observed` is a Hessian for GPTQ, or its diagonal to weight the scale search."""
         return encode_rows(job, {}, observed, partial(self._encoder_for, job))
 
     def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
-        format, gptq, importance = self.format(), None, None
+        format, gptq, importance = GGML_FORMATS[self.type], None, None
+        order = list(self.column_order) if self.column_order else slice(None)
+        if observed is not None:
+            observed = observed[order] if observed.ndim == 1 else observed[order][:, order]
         if observed is not None and observed.ndim == 1:
             importance = observed / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
         elif observed is not None:
-            gptq = Gptq.prepare(observed, format.block, self.damping, act_order="columns")
+            has_groups = isinstance(format, CodebookFormat)  # whose columns must stay neighbours
+            gptq = Gptq.prepare(observed, format.block, self.damping, act_order="blocks" if has_groups else "columns")
         names = list(job.encoding.layout)
 
         def round_rows(rows: Tensor) -> Chunk:
-            return itemgetter(*names)(Rounder(format, rows, importance).round(gptq))
+            return itemgetter(*names)(_round(format, rows[:, order], importance, gptq))
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
             slabs = map_in_slabs(round_rows, zip(chunks), SLAB_WEIGHTS if gptq else SLAB_WEIGHTS // 4)
@@ -67,8 +74,14 @@ def relative_error(format: GgmlFormat, rows: Tensor) -> float:
     """Returns the relative squared error of rounding to nearest, on a sample of these rows' super-blocks."""
     some = torch.nn.functional.normalize(rows[:: len(rows) // 256 + 1]).reshape(-1, format.super_block)
     some = some[torch.randperm(len(some), generator=torch.Generator().manual_seed(0))[: RATED_WEIGHTS // some.shape[1]]]
-    decoded = format.decode(Rounder(format, some).round(None), format.super_block)
+    decoded = format.decode(_round(format, some, None, None), format.super_block)
     return float((decoded - some).square().sum() / some.square().sum().clamp(min=1e-30))
+
+
+def _round(format: GgmlFormat, rows: Tensor, importance: Tensor | None, gptq: Gptq | None) -> Parts:
+    if isinstance(format, CodebookFormat):
+        return round_to_codebook(format, rows, importance, gptq)
+    return Rounder(format, rows, importance).round(gptq)
 
 
 class Proposals(NamedTuple):
@@ -87,6 +100,9 @@ class Proposals(NamedTuple):
             cuts = torch.linspace(-reach / 4, reach / 2, round(CANDIDATES**0.5), dtype=torch.float32)
             from_low, from_high = torch.cartesian_prod(cuts, cuts).T
             return Proposals(search, (1 - from_low - from_high) / levels[-1], from_low)
+        if format.name == "MXFP4":  # the powers of two on both sides of the scale that would just hold the peak
+            gains = torch.linspace(0.55, 1.45, CANDIDATES, dtype=torch.float32) / levels[-1]
+            return Proposals(search, gains, torch.zeros_like(gains))
         # The lowest level is further from zero than the highest. A scale may be negative, so either can take the peak.
         stretches = torch.linspace(1 - max(reach, LEAST_SHRINK), 1 + reach, CANDIDATES, dtype=torch.float32)
         gains = 1 / (torch.tensor([levels[0], levels[-1]]).repeat(CANDIDATES // 2) * stretches)
@@ -161,6 +177,8 @@ class Rounder:
 
     def storable(self, number: int, wanted: Tensor, which: int) -> Tensor:
         """Returns the nearest scales (`which` is 0) or offsets (1) that the format can store for block `number`."""
+        if self.format.name == "MXFP4":
+            return wanted.abs().log2().round().clamp(-126, 126).exp2()
         if self.units is None or (allowed := self.format.block_scales) is None:
             return _half(wanted)
         unit = self.units[which][:, number * self.format.block // self.format.super_block, None]

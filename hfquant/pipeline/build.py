@@ -120,7 +120,7 @@ class Build:
             source=files.provenance.model_copy(update={"dtype": weights.dtype}),
             recipe=recipe.resolved(),
             exported=recipe.to,
-            source_bytes=weights.nbytes + self.source.module_bytes,
+            source_bytes=self.target.source.nbytes,
             weight_bytes=0,
             require=recipe.require,
             expect=recipe.expect,

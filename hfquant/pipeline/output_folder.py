@@ -10,7 +10,7 @@ from hfquant.common.atomic import link_or_copy, staged
 from hfquant.errors import InputError, some
 from hfquant.report.card import CARD_FILE, carry_edits, check_edits
 from hfquant.report.conversions import with_earlier_files, write_summary
-from hfquant.report.results import REPORT_FILE, Report
+from hfquant.report.results import REPORT_FILE, Report, files_of
 from hfquant.report.succession import kept_variants, objection
 
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
@@ -30,8 +30,8 @@ def result_folder(output: Path, overwrite: bool, source: Path, planned: Report |
 def _carry_over(output: Path, folder: Path) -> None:
     earlier, new = _earlier_report(output), Report.read(folder)
     if earlier and new and (kept := kept_variants(earlier, new)):
-        for variant in kept:
-            link_or_copy((output / variant.file).resolve(), folder / variant.file)
+        for name in set(files_of(kept)) - set(files_of(new.variants)):
+            link_or_copy((output / name).resolve(), folder / name)
         write_summary(with_earlier_files(new, earlier, kept), folder)
     carry_edits(output, folder)
 
@@ -71,7 +71,7 @@ def check_output(output: Path, overwrite: bool, source: Path, planned: Report | 
     if others := [name for name in present if name not in own]:
         raise InputError(f"{output} also holds {some(others)}, which hfquant did not write. Move that away first.")
     small = [name for name in report.files if name != CARD_FILE and not report.is_weights(name)]
-    if edited := report.changed(output, [*small, *(variant.file for variant in kept)]):
+    if edited := report.changed(output, [*small, *files_of(kept)]):
         raise InputError(f"{some(edited)} in {output} changed since hfquant wrote it. Move that away first.")
     check_edits(output)
 

@@ -52,8 +52,9 @@ def write_card(report: Report, folder: Path, written: Iterable[str] | None = Non
         with replacing(folder / name, follow_link=False) as partial:  # a link may lead into the Hub's cache
             plot(report, partial)
     _save_card(card, folder)
+    pointers = variants.write_pointers(report, folder)
     present = [name for name in visible_names(folder) if name != REPORT_FILE]
-    own = {*(present if written is None else written), *drawn, CARD_FILE}
+    own = {*(present if written is None else written), *drawn, *pointers, CARD_FILE}
     report.added = [name for name in present if name not in own and name.endswith(".safetensors")]
     report.files = digests(folder, (name for name in present if name in own or name in report.added))
     report.write(folder)

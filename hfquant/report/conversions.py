@@ -11,16 +11,16 @@ import yaml
 from hfquant.common.progress import log
 from hfquant.errors import some
 from hfquant.report.card import CARD_FILE, PLOTS, SOME_REPO, render
-from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Origin, Report, Variant, digests
+from hfquant.report.results import RECIPE_FILE, REPORT_FILE, Origin, Report, Variant, digests, files_of
 from hfquant.report.succession import AUTO
-from hfquant.report.variants import recommend
+from hfquant.report.variants import recommend, write_pointers
 
 
 def with_earlier_files(new: Report, earlier: Report, kept: list[Variant]) -> Report:
     """Returns one report for the files of `new` and the `kept` variants of `earlier`."""
     log.info("Keeping %s, which the card also lists", some(variant.file for variant in kept))
     variants = [*_with_origins(earlier, kept), *_with_origins(new, new.variants)]
-    return _listing(new, variants, new.files | {variant.file: earlier.files[variant.file] for variant in kept})
+    return _listing(new, variants, {name: earlier.files[name] for name in files_of(kept)} | new.files)
 
 
 def without_deleted_misses(report: Report, folder: Path) -> Report:
@@ -29,7 +29,8 @@ def without_deleted_misses(report: Report, folder: Path) -> Report:
     left = [variant for variant in report.variants if variant.file not in gone]
     if not (gone and left):
         return report
-    files = {name: digest for name, digest in report.files.items() if name not in gone}
+    unused = set(files_of(report.variants)) - set(files_of(left))
+    files = {name: digest for name, digest in report.files.items() if name not in unused}
     return _listing(report, _with_origins(report, left), files)
 
 
@@ -40,7 +41,7 @@ def write_summary(report: Report, folder: Path) -> list[str]:
     plots.plot_variants(report, folder / PLOTS["variants"])
     (folder / RECIPE_FILE).write_bytes(yaml.safe_dump(report.recipe, sort_keys=False).encode())
     (folder / CARD_FILE).write_bytes(render(report).encode())
-    names = [PLOTS["variants"], RECIPE_FILE, CARD_FILE]
+    names = [PLOTS["variants"], RECIPE_FILE, CARD_FILE, *write_pointers(report, folder)]
     report.files = dict(sorted((report.files | digests(folder, names)).items()))
     report.write(folder)
     return [*names, REPORT_FILE]

@@ -19,6 +19,7 @@ from hfquant.recipes.requirements import Requirement
 from hfquant.report.migration import migrated
 
 REPORT_FILE = "hfquant_report.json"
+RECOMMENDED = "<the recommended file>"
 RECIPE_FILE = "hfquant_recipe.yaml"
 
 
@@ -138,11 +139,20 @@ class Variant(BaseModel):
     name: str  # as the recipe has it, such as Q4_K_M or auto
     label: str  # the type in the file's name, by which the Hub and Ollama find it
     file: str
-    bytes: int
+    other_files: list[str] = []  # that it needs too: its later shards, and a vision tower that all variants share
+    bytes: int  # of all its files
     layers: list[Layer] = []
     measurements: Measurements | None = None
     expect: list[str] = []  # the default requirements of its type
     origin: Origin | None = None  # None if one conversion made all the result's files
+
+    @property
+    def files(self) -> list[str]:
+        return [self.file, *self.other_files]
+
+
+def files_of(variants: Iterable[Variant]) -> list[str]:
+    return list(dict.fromkeys(name for variant in variants for name in variant.files))
 
 
 class Check(BaseModel):
@@ -191,6 +201,7 @@ class Packaging(BaseModel):
     dropped_tags: list[str] = []  # the source's tags for which the Hub would offer snippets that do not work
     weight_files: list[str] = []  # the files that hold weights, besides safetensors and variants
     copies: list[str] = []  # weight files repeated under a second name, which do not count towards the size
+    pointers: dict[str, str] = {}  # small files by name, each with its text, in which RECOMMENDED stands for that file
 
 
 class Needs(BaseModel):
@@ -255,6 +266,12 @@ class Report(BaseModel):
     def _migrated(cls, data: Any) -> Any:
         return migrated(data)
 
+    @field_validator("packaging")
+    @classmethod
+    def _pointers_are_inside(cls, packaging: Packaging) -> Packaging:
+        cls._inside_the_folder(packaging.pointers)
+        return packaging
+
     @field_validator("files")
     @classmethod
     def _inside_the_folder(cls, files: dict[str, str]) -> dict[str, str]:
@@ -264,7 +281,7 @@ class Report(BaseModel):
 
     @model_validator(mode="after")
     def _variants_are_recorded(self) -> "Report":
-        if self.files and (unknown := [variant.file for variant in self.variants if variant.file not in self.files]):
+        if self.files and (unknown := [name for name in files_of(self.variants) if name not in self.files]):
             raise ValueError(f"{unknown[0]!r} is not among its files")
         return self
 
@@ -283,7 +300,7 @@ class Report(BaseModel):
     def is_weights(self, name: str) -> bool:
         if name in (*self.packaging.weight_files, *self.packaging.copies):
             return True
-        return any(name == variant.file for variant in self.variants) or name.endswith(".safetensors")
+        return name in files_of(self.variants) or name.endswith(".safetensors")
 
     def count_weight_bytes(self, folder: Path) -> None:
         """Sets `weight_bytes` to the size of the folder's weight files. Variants each have a size of their own."""

@@ -3,11 +3,13 @@
 import json
 import shlex
 from itertools import chain, groupby
+from pathlib import Path
 from typing import NamedTuple
 
+from hfquant.common.atomic import replacing
 from hfquant.recipes.figures import PARTS
 from hfquant.recipes.requirements import Requirement
-from hfquant.report.results import RECIPE_FILE, Measurements, Report, Variant
+from hfquant.report.results import RECIPE_FILE, RECOMMENDED, Measurements, Report, Variant
 from hfquant.report.table import change, fidelity_figure, figure_of, megabytes, rate, times
 
 FAITHFUL = {  # how close to the source a file must be for its size to decide, and that in words
@@ -147,6 +149,14 @@ def verdict(report: Report) -> str:
     fidelity = f"a KL divergence of {value} from it" if figure == "kl" else f"a cosine of {value} to its vectors"
     runtime = variant.measurements.runtime if variant.measurements else None
     return f"{start}, with {fidelity}{f' in {runtime}' if runtime else ''}."
+
+
+def write_pointers(report: Report, folder: Path) -> list[str]:
+    """Writes the files that name the recommended variant, such as Ollama's Modelfile, and returns their names."""
+    for name, text in report.packaging.pointers.items():
+        with replacing(folder / name, follow_link=False) as partial:
+            partial.write_bytes(text.replace(RECOMMENDED, recommend(report).variant.file, 1).encode())
+    return list(report.packaging.pointers)
 
 
 def table(report: Report) -> Table:

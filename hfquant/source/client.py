@@ -1,10 +1,12 @@
 """What a model's users load beside its weights: the tokenizer, the generation settings, and sentence-transformers."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import transformers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file, is_protobuf_available
 
@@ -58,6 +60,25 @@ class Client:
                 raise InputError("a SentencePiece model is read with the protobuf package. Install it") from None
             raise InputError(self.first_line(error)) from None
 
+    @cached_property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The template, or several by name. A model that takes images has its processor's, if that has one."""
+        if getattr(self.config, "vision_config", None) is not None:
+            with suppress(OSError):  # it has no processor's files
+                if template := transformers.ProcessorMixin.get_processor_dict(self.location, **self.hub_arguments)[
+                    0
+                ].get("chat_template"):
+                    return template
+        return self.tokenizer.chat_template
+
+    @cached_property
+    def image_processor(self) -> Any:
+        """Raises an `InputError` whose message says why, if there is none."""
+        try:
+            return transformers.AutoImageProcessor.from_pretrained(self.location, **self.load_options)
+        except (ImportError, OSError, ValueError) as error:
+            raise InputError(self.first_line(error)) from None
+
     @property
     def max_length(self) -> int | None:
         """The tokens that the client keeps of a long text, or None if it states no limit."""
@@ -79,7 +100,7 @@ class Client:
     def stop_ids(self) -> list[int]:
         """The tokens that end a reply: the tokenizer's EOS, which a template ends a turn with, then `generate`'s."""
         listed = self.generation.eos_token_id
-        listed = getattr(self.config, "eos_token_id", None) if listed is None else listed
+        listed = getattr(self.config.get_text_config(), "eos_token_id", None) if listed is None else listed
         stops = [self.tokenizer.eos_token_id, *([listed] if isinstance(listed, int) else listed or [])]
         return list(dict.fromkeys(index for index in stops if index is not None))
 

@@ -31,6 +31,7 @@ from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.fingerprint import fingerprint
 from hfquant.report.bench import Bench
 from hfquant.source.client import Client
+from hfquant.source.quantized import METHODS, decoded, published_quantization
 from hfquant.tasks import Task, task_of
 from hfquant.workbench.sampled_text import Mixture, calibration_mixture, complete_on_a_copy
 
@@ -60,14 +61,16 @@ class SourceModel:
         files.require_model()
         self.files, self.trust_remote_code = files, trust_remote_code
         self.raw_config: dict[str, Any] = read_json(files.fetch(["config.json"])[0])
-        for settings in (self.raw_config, self.raw_config.get("text_config")):
-            if isinstance(settings, dict) and (settings.get("quantization_config") or settings.get("quantization")):
-                raise InputError(f"{files.name} is already quantized. Start from its float source.")
+        self.quantization = published_quantization(self.raw_config, files.name)
         files.fetch(companion_names(files, trust_remote_code))
         files.fetch(name for names in module_weights(files).values() for name in names)
         self.client = Client(files.folder, trust_remote_code)
         self.config = self.client.config
         self.raw_config |= self.client.config_changes
+        for settings in (self.raw_config, vars(self.config)) if self.quantization else ():
+            text = settings.get("text_config") or {}
+            for level in (settings, text if isinstance(text, dict) else vars(text)):
+                level.pop("quantization_config", None)
         self.skeleton = build_skeleton(self.config, trust_remote_code)
         if (name := self._saved_class()) is not None:
             log.info("The weights are those of %s, which config.json does not say", name)
@@ -108,8 +111,10 @@ class SourceModel:
     def caveats(self) -> list[str]:
         """What a downloader should know of the source itself, for the card of any target."""
         missing = self.float_weights.missing
+        method = METHODS[self.quantization["quant_method"]] if self.quantization else None
+        published = f"The source is itself in {method}. Fidelity is to its weights decoded, with float activations."
         lacking = f"The source's weights lack {some(missing)}, which starts at random when loaded, here as there."
-        return [*self.files.caveats, *([lacking] if missing else [])]
+        return [*self.files.caveats, *([published] if method else []), *([lacking] if missing else [])]
 
     def without_head(self) -> "SourceModel":
         """The base model alone, with the same files and data."""
@@ -175,11 +180,18 @@ class SourceModel:
                 name: Stored(tuple(t.shape), dtype if t.is_floating_point() else t.dtype, not_fetched)
                 for name, t in state
             }
-        return FloatWeights.on_disk(self.skeleton, headers, compare=False)
+        return FloatWeights.on_disk(self.skeleton, decoded(headers, self.quantization), compare=False)
 
     @cached_property
     def float_weights(self) -> FloatWeights:
-        return FloatWeights.on_disk(self.skeleton, open_tensors(self.files.fetch(self.files.weight_names())))
+        stored = open_tensors(self.files.fetch(self.files.weight_names()))
+        return FloatWeights.on_disk(self.skeleton, decoded(stored, self.quantization))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights as they are published."""
+        own = sum(tensor.nbytes for tensor in self._stored().values()) if self.quantization else self.outline().nbytes
+        return own + self.module_bytes
 
     def memory_needed(self, bytes_per_weight: int) -> float:
         return HEADROOM * bytes_per_weight * sum(prod(tensor.shape) for tensor in self.outline().tensors.values())
@@ -235,13 +247,17 @@ class SourceModel:
         options = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trust_remote_code}
         if changes := self.client.config_changes:
             options["config"] = read_config(folder, self.trust_remote_code, changes)
+        location: Path | None = folder
+        if self.quantization and folder == self.files.folder:
+            state = {name: stored.load() for name, stored in self.float_weights.tensors.items()}
+            location, options = None, options | {"config": deepcopy(self.config), "state_dict": state}
         verbosity = logging.get_verbosity()
         try:
             if self.lacks_head:  # transformers would list the head's tensors as unexpected
                 logging.set_verbosity_error()
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                return model_class(self.config).from_pretrained(folder, **options)
+                return model_class(self.config).from_pretrained(location, **options)
         finally:
             logging.set_verbosity(verbosity)
 

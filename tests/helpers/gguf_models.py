@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from copy import deepcopy
 from functools import cache
 
@@ -31,6 +32,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 MARKERS = ["<|im_start|>", "<|im_end|>"]
+PAIRS = {"[CLS] $A [SEP]": "[CLS] $A [SEP] $B:1 [SEP]:1", "<s> $A </s>": "<s> $A </s> </s> $B </s>"}
 
 # As the models' own tokenizer.json files spell them.
 LLAMA3_SPLIT = (
@@ -39,6 +41,10 @@ LLAMA3_SPLIT = (
 )
 QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN35_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
 )
 TEKKEN_SPLIT = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -56,7 +62,7 @@ DEEPSEEK_SPLITS = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud
 def _wrap(backend, template=None, **special):
     if template:
         added = [(token, backend.token_to_id(token)) for token in template.split() if token != "$A"]
-        backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=added)
+        backend.post_processor = processors.TemplateProcessing(template, PAIRS.get(template, "$A $B:1"), added)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
 
 
@@ -156,6 +162,7 @@ TOKENIZERS = {
     "llama-bpe": lambda: _byte_level(LLAMA3_SPLIT, bos=True, ignore_merges=True),
     "dbrx": lambda: _byte_level(LLAMA3_SPLIT, invert=True),
     "qwen2": lambda: _byte_level(QWEN2_SPLIT, nfc=True),
+    "qwen35": lambda: _byte_level(QWEN35_SPLIT, nfc=True),
     "tekken": lambda: _byte_level(TEKKEN_SPLIT, bos=True, ignore_merges=True),
     "gpt-4o": lambda: _byte_level(GPT4O_SPLIT, invert=True),
     "deepseek-coder": lambda: _byte_level(*DEEPSEEK_SPLITS, digits=True, bos=True),
@@ -183,6 +190,67 @@ FAMILIES = {  # the class, the tokenizer and the config
     "bert": ("BertModel", "wordpiece", ENCODER),
     "xlm-roberta": ("XLMRobertaModel", "unigram", ENCODER | {"type_vocab_size": 1}),
 }
+ROUTED = DECODER | {"num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 32}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
+DELTA_NET = DECODER | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
+SLIDING = ["sliding_attention", "full_attention"]
+GEMMA4 = DECODER | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "layer_types": SLIDING}
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
+MINISTRAL_ROPE |= {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+WIRED_DIFFERENTLY = {  # families that are more than a Llama or a BERT with other options
+    "mixtral": ("MixtralForCausalLM", "llama2", ROUTED | {"num_local_experts": 3}),
+    "granitemoe": ("GraniteMoeForCausalLM", "smollm", ROUTED | LLAMA_LIKE["granite"] | {"num_local_experts": 5}),
+    "granitemoeshared": ("GraniteMoeSharedForCausalLM", "smollm", ROUTED | {"shared_intermediate_size": 32}),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", "qwen2", DECODER | QWEN_EXPERTS | SHARED_EXPERT),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", "qwen2", DECODER | QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 32}),
+    "qwen3_5": ("Qwen3_5ForCausalLM", "qwen35", DELTA_NET),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", "qwen35", DELTA_NET | QWEN_EXPERTS | SHARED_EXPERT),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        "gpt-4o",
+        ROUTED
+        | {"num_local_experts": 4, "head_dim": 32, "sliding_window": 8, "rope_parameters": {"rope_type": "default"}},
+    ),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        "llama-bpe",
+        DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    ),
+    "ministral3": ("Ministral3ForCausalLM", "tekken", DECODER | {"head_dim": 32, "rope_parameters": MINISTRAL_ROPE}),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        "gemma",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * SLIDING, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4_moe": (
+        "Gemma4ForCausalLM",
+        "gemma",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
+    "embeddinggemma": (
+        "Gemma3TextModel",
+        "gemma",
+        GEMMA | {"num_hidden_layers": 6, "use_bidirectional_attention": True},
+    ),
+    "modernbert": (
+        "ModernBertModel",
+        "gpt-2",
+        SIZES | {"num_hidden_layers": 4, "local_attention": 8, "max_position_embeddings": 512},
+    ),
+    "nomic_bert": ("NomicBertModel", "wordpiece", ENCODER),
+}
+ALL_FAMILIES = FAMILIES | WIRED_DIFFERENTLY
+ENCODERS = ("bert", "xlm-roberta", "embeddinggemma", "modernbert", "nomic_bert")
 
 
 @cache
@@ -196,28 +264,50 @@ def build(family, style=None, kind=None, **options):
 
     The embedding has a few more rows than the tokenizer has tokens, as real ones do.
     """
-    default_kind, default_style, settings = FAMILIES[family]
-    words, model_class = tokenizer(style or default_style), getattr(transformers, kind or default_kind)
-    ids = {f"{role}_token_id": getattr(words, f"{role}_token_id") for role in ("bos", "eos", "pad")}
-    config = model_class.config_class(**(settings | ids | {"vocab_size": len(words) + 5} | options))
+    model_class = getattr(transformers, kind or ALL_FAMILIES[family][0])
+    config = model_class.config_class(**settings_of(family, style) | options)
     config._attn_implementation = "eager"  # the others skip Gemma 2's soft cap
-    model = model_class(config).eval()
+    return randomized(model_class(config))
+
+
+def settings_of(family, style=None):
+    _, default_style, settings = ALL_FAMILIES[family]
+    words = tokenizer(style or default_style)
+    ids = {f"{role}_token_id": getattr(words, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    sizes = ("vocab_size", *(["vocab_size_per_layer_input"] if family.startswith("gemma4") else []))
+    return deepcopy(settings) | ids | dict.fromkeys(sizes, len(words) + 5)
+
+
+def randomized(model):
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
+    scalars = ((name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar"))
+    for name, parameter in (*model.named_parameters(), *scalars):
+        noise, module = torch.randn(parameter.shape, generator=generator), model.get_submodule(name.rpartition(".")[0])
         if parameter.ndim > 1:
-            values = noise * (parameter.shape[0] if ".c_" in name else parameter.shape[-1]) ** -0.5
+            is_transposed = ".c_" in name or getattr(module, "is_transposed", False)
+            values = (
+                noise
+                * (
+                    parameter.shape[-2]
+                    if is_transposed
+                    else parameter[0].numel()
+                    if parameter.ndim > 3
+                    else parameter.shape[-1]
+                )
+                ** -0.5
+            )
         else:
-            values = 0.2 * noise + (name.endswith("weight") and not family.startswith("gemma"))
+            adds_one = re.fullmatch(r"(Gemma[23]?|Qwen3_5(Moe)?)RMSNorm", type(module).__name__)
+            values = 0.2 * noise + (name.endswith(("weight", "scale", "scalar")) and not adds_one)
         parameter.data = values.half().float()
-    return model
+    return model.eval()
 
 
 def save(folder, family, style=None, kind=None, pooling=None, **options):
     """Saves a model with its tokenizer, and returns the model. With `pooling`, it is a sentence-transformers repo."""
     model = build(family, style, kind, **options)
     model.save_pretrained(folder)
-    words = deepcopy(tokenizer(style or FAMILIES[family][1]))
+    words = deepcopy(tokenizer(style or ALL_FAMILIES[family][1]))
     words.pad_token = words.pad_token or (words.eos_token if pooling else None)  # sentence-transformers always pads
     words.save_pretrained(folder)
     if pooling:

@@ -23,6 +23,7 @@ from hfquant.source.client import Client
 from hfquant.targets.gguf import target as build
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.runtime import llama_cpp
+from hfquant.targets.gguf.runtime.server import serving
 from hfquant.tasks.outputs import kl_divergence, token_losses
 
 TO = ("--to", "gguf")
@@ -62,7 +63,7 @@ def test_several_types_make_one_folder_with_the_sizes_of_the_dry_run(model, run)
     assert folder.name == "llama-GGUF"
     assert gguf_names(files) == ["llama-F16.gguf", "llama-Q4_0.gguf", "llama-Q8_0.gguf"]
     others = {"LICENSE", "README.md", "hfquant_files.svg", "hfquant_recipe.yaml", "hfquant_report.json"}
-    assert files.keys() - set(gguf_names(files)) == others
+    assert files.keys() - set(gguf_names(files)) == others | {"Modelfile", "template", "params"}
     for variants in (planned["variants"], done["variants"]):
         assert {one["file"]: one["bytes"] for one in variants} == {name: len(files[name]) for name in gguf_names(files)}
 
@@ -257,7 +258,7 @@ def test_llama_cpp_and_decoding_agree_on_a_language_model(model, tmp_path, monke
 @needs_llama_cpp
 def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatch):
     texts = [sample.value for sample in built_in_text("probe").items[:12]]
-    texts[0] = f"two lines\nand a \\n {llama_cpp.SEPARATOR} " + texts[0] * 9
+    texts[0] = "two lines\nand a \\n " + texts[0] * 9
     pairs = [
         {"sentence1": a, "sentence2": b[:40], "score": i / 2}
         for i, (a, b) in enumerate(zip(texts, texts[::-1], strict=True))
@@ -267,7 +268,7 @@ def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatc
     assert native.figures["spearman"] == pytest.approx(decoded.figures["spearman"], abs=5)
     low, high = native.measurements.intervals["spearman_drop"]
     assert low <= native.figures["spearman_drop"] <= high
-    assert native.figures["single_speedup"] > 0 and "llama-embedding -m bert-Q4_0.gguf" in native.usage
+    assert native.figures["single_speedup"] > 0 and "llama-server -m bert-Q4_0.gguf --embeddings" in native.usage
 
 
 @pytest.mark.parametrize("runtime", [None, pytest.param("llama.cpp", marks=needs_llama_cpp)])
@@ -333,35 +334,21 @@ def test_a_base_file_with_the_wrong_tokenizer_is_noticed(model, run, tmp_path):
     assert "of the tokens differ" in done.err and "of the tokens differ" in Path("out/README.md").read_text()
 
 
-# How llama-embedding's output was seen to go on, on a busy machine, where the next row is [0.2846625,-0.0482385].
-DAMAGED_ROWS = [
-    "[0.2846625,-0.048",
-    "[0.2846625,.2846625,-0.0482385]",
-    "[0.2846625,0.2846625,-0.0482385]",
-    "[0.2846625,,-0.0482385]",
-    "[0.2846625,--0.0482385]",
-    "[0.28466250.2846625,-0.0482385]",
-    "[00.2846625,-0.0482385]",
-    ",[0.2846625,-0.0482385]",
-]
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
-def test_output_that_llama_cpp_loses_or_damages_is_asked_for_again_and_a_hang_is_ended(tmp_path, monkeypatch):
-    def stand_in(script):
-        (program := tmp_path / llama_cpp.EMBEDDING).write_text(f"#!/bin/sh\n{script}\n")
+def test_a_program_that_fails_says_why_and_one_that_hangs_is_ended(tmp_path, monkeypatch):
+    def stand_in(name, script):
+        (program := tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         program.chmod(0o755)
-        return llama_cpp.embeddings(program, ["1", "2", "3"], 2, 8, [], tmp_path)
+        return program
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    for rest in ("]", *(f",{row},[0.0000000,0.0000000]]" for row in DAMAGED_ROWS)):
-        rows = f"[[$n.0000000,0.5000000],[$((n + 1)).0000000,0.5000000]{rest}"
-        assert stand_in(f'n=$(head -c 1 texts.txt); echo "{rows}"').tolist() == [[1, 0.5], [2, 0.5], [3, 0.5]]
-    with pytest.raises(HfquantError, match=re.escape("no vector of 2 values, as its source gives. It said: failed")):
-        stand_in("echo failed to decode >&2")
+    with pytest.raises(HfquantError, match=re.escape("exited with status 1. It said: failed to load")):
+        serving(stand_in(llama_cpp.SERVER, "echo failed to load >&2; exit 1"), []).__enter__()
     monkeypatch.setattr(llama_cpp, "BASE_SECONDS", 0.2)
     with pytest.raises(HfquantError, match="did not finish"):
-        stand_in("exec sleep 30")
+        serving(stand_in(llama_cpp.SERVER, "exec sleep 30"), []).__enter__()
+    with pytest.raises(HfquantError, match="did not finish"):
+        llama_cpp.bench(stand_in(llama_cpp.BENCH, "exec sleep 30"), 1, 1, embeds=False)
 
 
 def test_a_model_that_is_neither_a_language_model_nor_an_embedder_is_refused(source, tmp_path):

@@ -17,7 +17,7 @@ import hfquant
 from hfquant.data.samples import Sample, Samples
 from hfquant.hub.model_files import locate
 from hfquant.report.results import Report
-from hfquant.targets.gguf.runtime import llama_cpp
+from hfquant.targets.gguf.runtime.server import serving
 from hfquant.targets.onnx.plan import exported_part
 from hfquant.targets.onnx.processor_files import token_limit, write_tokenizer
 from hfquant.tasks import task_for
@@ -135,7 +135,8 @@ def test_a_gguf_file_gives_the_client_s_vector_or_is_refused(tmp_path, name):
         tmp_path / "source", "F16", tmp_path / "out", to="gguf", benchmark=False, require="cosine>=0.9999"
     )
     path, client = next(result.folder.glob("*.gguf")), SentenceTransformer(str(tmp_path / "source"), device="cpu")
-    [vector] = llama_cpp.embeddings(path, ["Hello there"], client.get_embedding_dimension(), 16, [], tmp_path)
+    with serving(path, ["--embeddings"]) as server:
+        [vector] = server.embeddings(["Hello there"])
     assert tiny.error(vector, client.encode("Hello there", convert_to_tensor=True, normalize_embeddings=True)) < 0.01
     limit = client.preprocess([gguf_models.PROSE * 40])["input_ids"].shape[1]
     assert (

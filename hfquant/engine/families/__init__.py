@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from hfquant.architectures import architecture_of
+from hfquant.architectures import architecture_of, language_model_of
 from hfquant.engine.runner import Runner
 
 # The families that only the engine knows, by their folder in transformers.models. The others are described.
-UNDESCRIBED = ("distilbert", "mpnet", "modernbert", "vit", "whisper", "t5", "resnet")
+UNDESCRIBED = ("distilbert", "mpnet", "vit", "whisper", "t5", "resnet")
 # The models that wrap a language model, and add nothing to it and its head in a call without images or sound.
 VISION_LANGUAGE = (
     *("idefics3", "smolvlm", "llava", "mistral3", "lfm2_vl", "gemma3", "gemma4"),
@@ -26,12 +26,8 @@ def runner_class_for(model: PreTrainedModel) -> Callable[[Any], Runner] | Any:
     if package == "transformers" and family in VISION_LANGUAGE and name.endswith("ForConditionalGeneration"):
         is_known = architecture_of(language_model := language_model_of(model)) and runner_class_for(language_model)
         return import_module(f"{__name__}.vision_language").VisionLanguage if is_known else None
-    if package != "transformers" or not (architecture or family in UNDESCRIBED):
+    file = architecture.engine if architecture else family if family in UNDESCRIBED else None
+    if package != "transformers" or file is None:
         return None
-    module = import_module(f"{__name__}.{architecture.engine if architecture else family}")
+    module = import_module(f"{__name__}.{file}")
     return module.runner_named(name) if hasattr(module, "runner_named") else module.RUNNERS.get(name)
-
-
-def language_model_of(model: Any) -> Any:
-    """Returns the language model inside one of VISION_LANGUAGE, without its head."""
-    return getattr(model.model, "language_model", None) or getattr(model.model, "text_model", None)

@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
+from hfquant.architectures import language_model_of
 from hfquant.engine.errors import UnsupportedError
-from hfquant.engine.families import language_model_of, runner_class_for
+from hfquant.engine.families import runner_class_for
 from hfquant.engine.families.decoder import Decoder
 from hfquant.engine.runner import Runner
 

@@ -32,6 +32,7 @@ ENTRY_POINTS = {
 ENCODERS: dict[str, tuple[Any, ...]] = {  # each one's result, then its arguments, which end with the thread count
     "hfquant_search_trellis": (c_int64, c_void_p, c_int),
     "hfquant_search_grids": (c_int64, c_void_p, c_int),
+    "hfquant_search_codebook": (c_int64, c_void_p, c_int),
     "hfquant_round_int8": (None, c_void_p, c_int),
     "hfquant_transpose": (None, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int),
 }

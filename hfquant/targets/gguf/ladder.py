@@ -22,6 +22,8 @@ from hfquant.workbench.resources import announce_search
 
 SEARCH_BATCHES = 16  # of the calibration data, to measure sensitivity on
 LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands for its fallback
+UNMEASURED = "IQ2_M"  # the smallest mix, for tensors that calibration does not reach, such as a block that drafts
+LABELS = [mix for mix in MIXES if mix not in ("BF16", "MXFP4")]  # those two would say what the file does not hold
 
 
 class TypeLadder(Ladder):
@@ -37,32 +39,32 @@ class TypeLadder(Ladder):
         return self._trial(layout, {tensor: 0 for tensor in layout.tensors if is_quantizable(tensor)})
 
     @cached_property
-    def _cut_from(self) -> dict[str, list[FileTensor]]:
-        """For each of the model's matrices, the file's tensors that hold its rows."""
+    def _groups(self) -> list[list[FileTensor]]:
+        """The file's tensors, in groups that take one type, since they are cut from one of the model's matrices."""
         found, encoder = defaultdict(list), self.encoder
         for tensor in filter(is_quantizable, encoder.layout.tensors):
-            if tensor.source in encoder.weights:
-                found[str(tensor.source)].append(tensor)
-        return found
+            if all(map(encoder.shares_rows, tensor.leaves)):
+                found[tensor.leaves[0].source].append(tensor)
+        return list(found.values())
 
     @cached_property
     def allocator(self) -> Allocator:
-        return _allocator(self.encoder, self._cut_from)
+        return _allocator(self.encoder, self._groups)
 
     def target(self, choice: np.ndarray) -> Target[Any]:
-        chosen = zip(self._cut_from.values(), choice, strict=True)
+        chosen = zip(self._groups, choice, strict=True)
         return self._trial(self.encoder.layout, {tensor: rung for tensors, rung in chosen for tensor in tensors})
 
     def _trial(self, layout: Contents, rungs: dict[FileTensor, int]) -> Target[Any]:
         """The file is named after the mix of the nearest size."""
         types = {tensor.name: fitting_type(LADDER[rung], tensor.shape[-1]) for tensor, rung in rungs.items()}
-        plan = FilePlan("auto", "F16", layout, types_of(layout, MIXES[-1]) | types)
-        label = min(MIXES, key=lambda mix: abs(plan_mix(layout, mix).nbytes - plan.nbytes))
+        plan = FilePlan("auto", "F16", layout, types_of(layout, UNMEASURED) | types)
+        label = min(LABELS, key=lambda mix: abs(plan_mix(layout, mix).nbytes - plan.nbytes))
         return self.encoder.target.trial(self.encoder, replace(plan, label=label))
 
 
-def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Allocator:
-    """What each matrix costs in each type.
+def _allocator(encoder: Encoder, groups: list[list[FileTensor]]) -> Allocator:
+    """What each group of tensors costs in each type.
 
     Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
     """
@@ -70,17 +72,19 @@ def _allocator(encoder: Encoder, cut_from: dict[str, list[FileTensor]]) -> Alloc
         Work(list(encoder.weights.values()), encoder.effort, encoder.tokens), SEARCH_BATCHES * TOKENS_PER_BATCH
     )
     floats = encoder.target.weights
-    jobs = [encoder.job(name, "Q8_0", calibrates=True) for name in cut_from]
+    sources = [[encoder.weights[str(leaf.source)] for leaf in tensors[0].leaves] for tensors in groups]
+    jobs = [encoder.job(weight.name, "Q8_0", calibrates=True) for weights in sources for weight in weights]
     sensitivity = measure_sensitivity(jobs, encoder.calibration.thinned(SEARCH_BATCHES))
-    sizes, losses = np.zeros((2, len(jobs), len(LADDER)))
-    for i, (job, tensors) in enumerate(zip(jobs, cut_from.values(), strict=True)):
+    sizes, losses = np.zeros((2, len(groups), len(LADDER)))
+    for i, (weights, tensors) in enumerate(zip(sources, groups, strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]
-        sample, own = tensors[0].read(floats.tensors).flatten(0, -2), sensitivity[job.weight.name]
+        sample = tensors[0].read(floats.tensors).flatten(0, -2)
         errors = {type: relative_error(GGML_FORMATS[type], sample) for type in set(types) - {"F16"}}
-        if job.weight.name == encoder.head:
+        if weights[0].name == encoder.head:
             for type in (type for type in errors if GGML_FORMATS[type].super_block == SUPER_BLOCK):
                 errors[type] += encoder.head_noise
         sizes[i] = [sum(tensor_bytes(tensor.shape, type) for tensor in tensors) for type in types]
-        factor = own.rounded if "embedding" in job.weight.kinds else own.with_gptq
+        own = [(weight, sensitivity[weight.name]) for weight in weights]
+        factor = sum(found.rounded if "embedding" in weight.kinds else found.with_gptq for weight, found in own)
         losses[i] = [errors.get(type, 0) * factor for type in types]
     return Allocator(sizes, losses)

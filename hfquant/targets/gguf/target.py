@@ -2,27 +2,28 @@
 
 from collections import deque
 from functools import cached_property
-from math import prod
 from pathlib import Path
 
 from hfquant.errors import InputError
 from hfquant.hub.licences import copy_licences
-from hfquant.layers.find import find_weights
 from hfquant.methods.calibration.needs import Work, choose_effort
 from hfquant.methods.calibration.stand_in import MOST_BITS
 from hfquant.report.results import RECIPE_FILE, Packaging, Report, Variant
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.gguf.activations import round_inputs
 from hfquant.targets.gguf.file.base_file import layout_from_base
-from hfquant.targets.gguf.file.client_settings import is_embedder, with_client_settings
+from hfquant.targets.gguf.file.client_settings import generates, is_reranker, with_client_settings
 from hfquant.targets.gguf.file.contents import Contents
 from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.file.projector import with_projector
+from hfquant.targets.gguf.file.shards import shard_names
 from hfquant.targets.gguf.ladder import TypeLadder
+from hfquant.targets.gguf.ollama import write_ollama_files
 from hfquant.targets.gguf.plan import FilePlan, plan_mix
 from hfquant.targets.gguf.recipe import GgufRecipe
 from hfquant.targets.gguf.runtime.measure import LlamaCpp, lead_with_recommended
 from hfquant.targets.gguf.runtime.speed import BASELINE
-from hfquant.targets.gguf.write import Encoder
+from hfquant.targets.gguf.write import Encoder, rounded_weights, write_file
 from hfquant.workbench.lineage import convert_command
 
 PACKAGING = Packaging(
@@ -57,7 +58,11 @@ class GgufFiles(Target[GgufRecipe]):
         if not base.is_file():
             raise InputError(f"--gguf-base {base} is not a file. Give the path of a float GGUF of the same model.")
         self._outlined = self.source.float_weights
-        return with_client_settings(layout_from_base(base, self._outlined), self.source.skeleton, self.source.client)
+        model, client = self.source.skeleton, self.source.client
+        if is_reranker(model, client):
+            raise InputError("A reranker is written without --gguf-base, whose converter may leave out its head.")
+        layout = with_client_settings(layout_from_base(base, self._outlined), model, client)
+        return with_projector(layout, self._outlined, client, self.source.files.name)
 
     @cached_property
     def layout(self) -> Contents:
@@ -82,9 +87,9 @@ class GgufFiles(Target[GgufRecipe]):
     def work(self) -> Work | None:
         if not (plans := [plan for plan in self._plans(self.outline) if plan.uses_gptq]):
             return None
-        weights = find_weights(self._outlined.model, self._outlined.groups)[0]
+        weights = rounded_weights(self._outlined, self.outline)
         effort = choose_effort(self.recipe.effort, weights)
-        bits = 8 * max(plan.nbytes for plan in plans) / sum(prod(weight.geometry.shape) for weight in weights)
+        bits = 8 * max(sum(x.bytes for x in plan.layers()) / sum(x.weights for x in plan.layers()) for plan in plans)
         return Work(
             weights, effort, self.recipe.calibration_tokens or effort.tokens(weights), stands_in=bits <= MOST_BITS
         )
@@ -98,12 +103,21 @@ class GgufFiles(Target[GgufRecipe]):
         plans = plans if self.chosen else list(map(encoder.with_fitting_head, plans))
         self._describe(report, plans)
         for plan, variant in zip(plans, report.variants, strict=True):
-            variant.layers = encoder.write(plan, folder / variant.file)
+            variant.layers = encoder.write(plan, folder / recipe.file_name(source.files.name, plan.label))
+        if projector := plans[0].projector:
+            write_file(projector, folder / self._projector_file, source.float_weights)
         report.calibration = source.calibrated_on if any(plan.needs_data for plan in plans) else None
         report.caveats += self.layout.caveats
         report.command = convert_command(source, self.options(recipe.effort))
-        if is_embedder(source.skeleton, source.client) and report.metadata.get("pipeline_tag") != "sentence-similarity":
-            report.metadata["pipeline_tag"] = "feature-extraction"
+        if is_reranker(source.skeleton, source.client):
+            report.metadata["pipeline_tag"] = "text-ranking"
+        else:
+            write_ollama_files(report, folder, self.layout, source.client)
+            if (
+                not generates(source.skeleton, source.client)
+                and report.metadata.get("pipeline_tag") != "sentence-similarity"
+            ):
+                report.metadata["pipeline_tag"] = "feature-extraction"
         report.usage = self.runtime(folder.parent).usage(report)
         copy_licences(source.files, folder)
 
@@ -112,19 +126,24 @@ class GgufFiles(Target[GgufRecipe]):
         for plan in map(encoder.with_fitting_head, self._plans(self.layout)):
             deque(encoder.rounded(plan) if plan.uses_gptq else (), maxlen=0)
 
+    @property
+    def _projector_file(self) -> str:
+        return f"mmproj-{self.recipe.file_name(self.source.files.name, 'F16')}"
+
     def _describe(self, report: Report, plans: list[FilePlan]) -> None:
-        report.packaging = PACKAGING
-        report.variants = [
-            Variant(
+        report.packaging, report.variants = PACKAGING, []
+        for plan in plans:
+            first, *others = shard_names(self.recipe.file_name(self.source.files.name, plan.label), len(plan.shards))
+            variant = Variant(
                 name=plan.name,
                 label=plan.label,
-                file=self.recipe.file_name(self.source.files.name, plan.label),
+                file=first,
+                other_files=[*others, *([self._projector_file] if plan.projector else [])],
                 bytes=plan.nbytes,
                 layers=plan.layers(),
                 expect=self.recipe.default_expectations(plan.name),
             )
-            for plan in plans
-        ]
+            report.variants.append(variant)
         lead_with_recommended(report)
 
     def runtime(self, scratch: Path) -> LlamaCpp:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
-from hfquant.errors import HfquantError, InputError
+from hfquant.errors import HfquantError, InputError, some
 from hfquant.formats import Parts
 from hfquant.formats.base import row_chunks
 from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
@@ -29,9 +29,13 @@ from hfquant.methods.calibration.output_hessian import gains_from_output_hessian
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.report.results import Layer
+from hfquant.source.quantized import Mxfp4Experts
 from hfquant.targets.gguf.activations import rounding_noise
-from hfquant.targets.gguf.file.blocks import pack
+from hfquant.targets.gguf.file.blocks import pack, repack_mxfp4
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
+from hfquant.targets.gguf.file.mixes import is_quantizable
+from hfquant.targets.gguf.file.reader import FLOAT_TYPES, read_gguf
+from hfquant.targets.gguf.file.shards import shard_names
 from hfquant.targets.gguf.file.writer import GgufWriter
 from hfquant.targets.gguf.plan import FilePlan
 
@@ -42,6 +46,12 @@ if TYPE_CHECKING:
 # than Q6_K. Its weights add about 0.001 more to the relative squared error, so the inputs must save well over that.
 HEAD_FOR_OUTLIERS, OUTLIER_NOISE = "Q5_1", 0.01
 WORST_ERROR = 1.5  # a larger |decoded - float| / |float| means that the tensor is broken
+
+
+def rounded_weights(floats: FloatWeights, layout: Contents) -> list[Weight]:
+    """The model's matrices whose type a mix chooses."""
+    sources = {leaf.source for tensor in filter(is_quantizable, layout.tensors) for leaf in tensor.leaves}
+    return [weight for weight in find_weights(floats.model, floats.groups)[0] if weight.name in sources]
 
 
 @dataclass
@@ -58,15 +68,14 @@ class Encoder:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         floats = self.target.source.float_weights
-        return {weight.name: weight for weight in find_weights(floats.model, floats.groups)[0]}
+        return {weight.name: weight for weight in rounded_weights(floats, self.layout)}
 
     def shares_rows(self, tensor: FileTensor) -> bool:
         """Whether the tensor's rows are rows of one of the model's matrices, so that calibration can serve it."""
-        if (weight := self.weights.get(str(tensor.source))) is None or tensor.offset:
+        if (weight := self.weights.get(str(tensor.source))) is None or tensor.offset or tensor.compute:
             return False
-        rank = len(weight.geometry.shape)  # three for a stack of experts, whose rows are counted end to end
-        is_plain = len(tensor.shape) == rank and (rank == 2 or not tensor.transposed)
-        return is_plain and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
+        is_whole_width = tensor.shape[-1] == weight.geometry.columns
+        return is_whole_width and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
     @cached_property
     def effort(self) -> Effort:
@@ -120,46 +129,51 @@ class Encoder:
     def output_hessians(self) -> dict[str, Stored]:
         if not (batches := self.effort.gradient_batches):
             return {}
-        sources = dict.fromkeys(str(tensor.source) for tensor in self.layout.tensors if self.shares_rows(tensor))
+        sources = dict.fromkeys(str(leaf.source) for leaf in self.layout.leaves if self.shares_rows(leaf))
         weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
         return output_hessians(weights, self.calibration.thinned(batches), self.scratch)
 
-    def job(self, name: str, type: str, calibrates: bool) -> Job:
-        weight = self.weights[name]
-        method = RoundGgml(type=type, feedback=calibrates).for_weight(weight)
+    def job(self, name: str, type: str, calibrates: bool, columns: Tensor | None = None) -> Job:
+        weight, order = self.weights[name], None if columns is None else tuple(columns.tolist())
+        method = RoundGgml(type=type, feedback=calibrates, column_order=order).for_weight(weight)
         return Job(weight, method, self.target.weights.tensors[name])
 
     def write(self, plan: FilePlan, path: Path) -> list[Layer]:
-        """Writes one file, and returns its matrices' sizes and errors."""
+        """Writes one type's file, or its shards, and returns its matrices' sizes and errors."""
         if not plan.needs_data:
             return write_file(plan, path, self.target.source.float_weights)
-        cut_from, rounded = self.cut_from(plan), self.rounded(plan)
-        served = {tensor.name for tensors in cut_from.values() for tensor in tensors}
-        return write_file(plan, path, self.target.weights, served, _packed(rounded, cut_from))
+        if stale := [t.name for t in self.layout.leaves if t.compute and t.source in self.target.rescaled]:
+            raise InputError(f"rescale_weights would change {some(stale)}, which is copied from the --gguf-base file.")
+        served = self.served(plan)
+        packed = _packed(self.rounded(plan), served)
+        return write_file(plan, path, self.target.weights, {tensor.name for tensor in served}, packed)
 
-    def cut_from(self, plan: FilePlan) -> dict[str, list[FileTensor]]:
-        """For each of the model's matrices, the quantized tensors that hold its rows."""
-        found = defaultdict(list)
-        for tensor in self.layout.tensors:
-            if plan.types[tensor.name] in GGML_FORMATS and self.shares_rows(tensor):
-                found[str(tensor.source)].append(tensor)
-        return found
+    def served(self, plan: FilePlan) -> list[FileTensor]:
+        """The quantized tensors whose codes calibration chooses."""
+        quantized = (t for t in filter(is_quantizable, self.layout.tensors) if plan.types[t.name] in GGML_FORMATS)
+        return [tensor for tensor in quantized if all(map(self.shares_rows, tensor.leaves))]
 
     def rounded(self, plan: FilePlan) -> Iterator[tuple[Job, Parts]]:
-        jobs = [self.job(name, plan.types[some[0].name], plan.uses_gptq) for name, some in self.cut_from(plan).items()]
+        by_source = {str(leaf.source): (plan.types[t.name], leaf) for t in self.served(plan) for leaf in t.leaves}
+        jobs = [self.job(name, type, plan.uses_gptq, leaf.columns) for name, (type, leaf) in by_source.items()]
         if not plan.uses_gptq:
             return ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
         jobs = [replace(job, output_hessian=self.output_hessians.get(job.weight.name)) for job in jobs]
         return encode_jobs(jobs, lambda: self.calibration, self.effort)
 
 
-def _packed(
-    rounded: Iterable[tuple[Job, Parts]], cut_from: dict[str, list[FileTensor]]
-) -> Iterator[tuple[str, Tensor]]:
+def _packed(rounded: Iterable[tuple[Job, Parts]], served: list[FileTensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor's name and bytes, as soon as all the weights that it is cut from are rounded."""
+    cut_from, pieces = defaultdict(list), dict[FileTensor, Tensor]()
+    for tensor in served:
+        for leaf in tensor.leaves:
+            cut_from[leaf.source].append((tensor, leaf))
     for job, parts in rounded:
         packed = pack(job.matrix(parts))
-        for tensor in cut_from[job.weight.name]:
-            yield tensor.name, packed if tensor.rows is None else packed[tensor.rows]
+        for tensor, leaf in cut_from[job.weight.name]:
+            pieces[leaf] = packed if leaf.rows is None else packed[leaf.rows]
+            if all(map(pieces.__contains__, tensor.leaves)):
+                yield tensor.name, torch.cat([pieces.pop(one) for one in tensor.leaves])
 
 
 def write_file(
@@ -169,37 +183,45 @@ def write_file(
     served: Container[str] = (),
     calibrated: Iterable[tuple[str, Tensor]] = (),
 ) -> list[Layer]:
-    """`calibrated` gives the name and the bytes of each tensor in `served`. The others are rounded to nearest."""
-    writer, others = (
-        GgufWriter(path, plan.metadata, plan.slots),
-        (t for t in plan.layout.tensors if t.name not in served),
-    )
-    plain = ((t.name, _without_calibration(t, t.read(floats.tensors), plan.types[t.name])) for t in others)
-    for name, data in track(chain(plain, calibrated), f"Writing {plan.name}", len(plan.layout.tensors)):
+    """`calibrated` gives the name and the bytes of each tensor in `served`. The others are rounded to nearest.
+
+    A model that needs several shards gets them beside `path`, under names made from its own.
+    """
+    paths = [path.with_name(name) for name in shard_names(path.name, len(plan.shards))]
+    writer = GgufWriter(paths[0], *plan.shards[0])
+    for later, shard in zip(paths[1:], plan.shards[1:], strict=True):
+        writer.add_file(later, *shard)
+    others = (tensor for tensor in plan.layout.tensors if tensor.name not in served)
+    plain = ((t.name, _without_calibration(t, floats, plan.types[t.name])) for t in others)
+    for name, data in track(chain(plain, calibrated), f"Writing {path.name}", len(plan.layout.tensors)):
         writer.write(name, data)
     writer.finish()
-    return _checked(path, plan, floats)
+    return _checked(paths, plan, floats)
 
 
-def _without_calibration(tensor: FileTensor, values: Tensor, type: str) -> Tensor:
-    require_finite(tensor.source or tensor.name, values)
+def _without_calibration(tensor: FileTensor, floats: FloatWeights, type: str) -> Tensor:
+    if type == "MXFP4" and isinstance(source := floats.tensors.get(str(tensor.source)), Mxfp4Experts):
+        packed = repack_mxfp4(source.blocks.load().flatten(0, 1), source.scales.load().flatten(0, 1))
+        return packed if tensor.rows is None else packed[tensor.rows]
+    require_finite(tensor.source or tensor.name, values := tensor.read(floats.tensors))
     if type == "F16" and values.abs().max() > torch.finfo(torch.float16).max:
-        raise InputError(f"{tensor.source} has values too large for F16. Choose a quantized type, such as Q8_0.")
+        raise InputError(f"{tensor.source} has values too large for F16. Choose BF16, or a quantized type.")
     if type not in GGML_FORMATS:
-        return values.half() if type == "F16" else values
+        return values.to(FLOAT_TYPES[gguf.GGMLQuantizationType[type]])
     return pack(round_matrix(type, values.flatten(0, -2)))
 
 
-def _checked(path: Path, plan: FilePlan, floats: FloatWeights) -> list[Layer]:
-    """Decodes the file with the gguf package, and compares each tensor with its float values."""
-    written, errors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}, {}
-    for tensor in track(plan.layout.tensors, f"Checking {plan.name}"):
-        expected, found = tensor.read(floats.tensors).reshape(-1, tensor.shape[-1]), written[tensor.name]
-        data, squared_error = found.data.reshape(len(expected), -1), 0.0
+def _checked(paths: list[Path], plan: FilePlan, floats: FloatWeights) -> list[Layer]:
+    """Decodes the files with the gguf package, and compares each tensor with its float values."""
+    written, errors = {name: found for path in paths for name, found in read_gguf(path).tensors.items()}, {}
+    for tensor in track(plan.layout.tensors, f"Checking {paths[0].name}"):
+        expected, squared_error = tensor.read(floats.tensors).reshape(-1, tensor.shape[-1]), 0.0
         for rows in row_chunks(*expected.shape):
-            decoded = torch.tensor(gguf.dequantize(data[rows], found.tensor_type))
+            decoded = written[tensor.name].rows(rows.start, rows.stop)
             squared_error += float(torch.linalg.vector_norm(decoded - expected[rows], dtype=torch.float64)) ** 2
         error = errors[tensor.name] = squared_error**0.5 / max(float(expected.norm()), 1e-20)
         if not error <= (0 if plan.types[tensor.name] == "F32" else WORST_ERROR):
-            raise HfquantError(f"{path.name} came out broken, and was not kept: {tensor.name} is off by {error:.0%}.")
+            raise HfquantError(
+                f"{paths[0].name} came out broken, and was not kept: {tensor.name} is off by {error:.0%}."
+            )
     return [layer.model_copy(update={"error": round(errors[layer.name], 6)}) for layer in plan.layers()]

@@ -43,7 +43,9 @@ class Reranking(Classification):
 
         It is assumed to, unless it is marked as a regression, names its output, or has a reward model's chat template.
         """
-        if any(getattr(self.config, name, None) for name in CROSS_ENCODER_SETTINGS):
+        if isinstance(self.inputs, SentenceText) or any(
+            getattr(self.config, name, None) for name in CROSS_ENCODER_SETTINGS
+        ):
             return True
         is_regression = self.config.problem_type == "regression" or self.config.id2label != {0: "LABEL_0"}
         return not (is_regression or getattr(self.inputs.processor, "chat_template", None))

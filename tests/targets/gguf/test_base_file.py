@@ -10,13 +10,13 @@ import pytest
 import torch
 import transformers
 from gguf import GGUFValue, GGUFValueType
-from gguf_models import FAMILIES
+from gguf_models import FAMILIES, WIRED_DIFFERENTLY
 
 from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.source.client import Client
 from hfquant.targets.gguf.file.base_file import layout_from_base
-from hfquant.targets.gguf.file.contents import FileTensor
+from hfquant.targets.gguf.file.contents import constant
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
 
@@ -35,7 +35,16 @@ def facts(layout):
         return None if values is None else values.tolist()
 
     return [
-        (t.name, t.shape, t.source, t.transposed, listed(t.rows), t.offset, listed(t.constant), t.float32)
+        (
+            t.name,
+            t.shape,
+            t.source,
+            t.transposed,
+            listed(t.rows),
+            t.offset,
+            t.compute and listed(t.compute({})),
+            t.float32,
+        )
         for t in layout.tensors
     ]
 
@@ -49,7 +58,7 @@ def described(folder, family="llama", **options):
 def base_with(folder, weights, layout, name, change):
     """A base file in which one tensor's values are changed, or left out if `change` is None."""
     tensors = [
-        FileTensor(name, t.shape, constant=change(t.read(weights.tensors)), float32=t.float32) if t.name == name else t
+        constant(name, change(t.read(weights.tensors)), t.float32) if t.name == name else t
         for t in layout.tensors
         if change or t.name != name
     ]
@@ -79,6 +88,29 @@ def test_a_file_gives_back_the_layout_that_made_it(family, kind, tmp_path):
     found = layout_from_base(base, weights)
     assert facts(found) == facts(layout)
     assert gguf_models.write_float(tmp_path / "again.gguf", found, weights, kind).read_bytes() == base.read_bytes()
+
+
+@pytest.mark.parametrize("family", WIRED_DIFFERENTLY)
+def test_stacked_experts_moved_columns_and_transformed_vectors_are_traced(family, tmp_path):
+    weights, layout = described(tmp_path, family)
+    found = layout_from_base(base := gguf_models.write_float(tmp_path / "base.gguf", layout, weights), weights)
+    assert gguf_models.write_float(tmp_path / "again.gguf", found, weights).read_bytes() == base.read_bytes()
+    assert [tensor.source for tensor in found.tensors] == [tensor.source for tensor in layout.tensors]
+    assert not any(tensor.compute for tensor in found.tensors if not tensor.float32)  # so calibration serves them all
+
+
+def test_a_tensor_that_joins_weights_or_scales_one_is_traced(tmp_path):
+    weights, layout = described(tmp_path)
+    by_name = {tensor.name: tensor for tensor in layout.tensors}
+    joined = torch.cat([by_name.pop(f"blk.0.attn_{role}.weight").read(weights.tensors) for role in "qkv"])
+    by_name["qkv"] = constant("blk.0.attn_qkv_gate.weight", joined, False)
+    by_name["output.weight"] = constant("output.weight", 0.3 * by_name["output.weight"].read(weights.tensors), False)
+    base = gguf_models.write_float(tmp_path / "base.gguf", replace(layout, tensors=list(by_name.values())), weights)
+    found = layout_from_base(base, weights)
+    assert [leaf.source.split(".")[-2] for leaf in found.tensors[-1].leaves] == ["q_proj", "k_proj", "v_proj"]
+    assert gguf_models.write_float(tmp_path / "again.gguf", found, weights).read_bytes() == base.read_bytes()
+    key = "model.layers.0.self_attn.k_proj.weight"
+    assert torch.equal(decoded_weights(base, found, weights)[key].load(), weights.tensors[key].load())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
@@ -132,7 +164,8 @@ def one_value_changed(values):
     ("name", "change", "cause"),
     [
         ("blk.1.ffn_up.weight", one_value_changed, r"blk.1.ffn_up.weight .* is not model.layers.1.mlp.up_proj"),
-        ("blk.0.attn_output.weight", lambda values: values.roll(1, 1), "moving columns"),
+        ("blk.0.attn_output.weight", lambda values: one_value_changed(values.roll(1, 1)), "blk.0.attn_output.weight"),
+        ("blk.0.attn_output.weight", lambda values: 3 * one_value_changed(values), "blk.0.attn_output.weight"),
         ("blk.0.attn_v.weight", lambda values: values[:1].expand_as(values), "blk.0.attn_v.weight"),
         ("blk.1.ffn_norm.weight", one_value_changed, "blk.1.ffn_norm.weight"),
         ("blk.1.ffn_down.weight", None, "lacks model.layers.1.mlp.down_proj"),

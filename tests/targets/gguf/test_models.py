@@ -8,7 +8,10 @@ import llama_cpp_tools
 import pytest
 import tiny
 import torch
-from gguf_models import CODE, FAMILIES, PROSE
+from gguf_models import ALL_FAMILIES, CODE, ENCODERS, PROSE
+from safetensors.torch import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
 
 from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
@@ -47,7 +50,7 @@ LINEAR, PLAIN = (
     {"rope_type": "default", "rope_theta": 50.0},
 )
 DECODERS = {
-    **{family: (family, {}) for family in FAMILIES if family not in ("bert", "xlm-roberta")},
+    **{family: (family, {}) for family in ALL_FAMILIES if family not in ENCODERS},
     "llama tied": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama linear": ("llama", rope("linear", factor=4.0)),
@@ -64,6 +67,8 @@ DECODERS = {
     "phi3 long factors": ("phi3", longrope(32)),
     "phi3 short factors": ("phi3", longrope(256)),
     "phi3 partial and tied": ("phi3", longrope(256, 6, partial_rotary_factor=0.75) | {"tie_word_embeddings": True}),
+    "gpt_oss yarn and tied": ("gpt_oss", rope("yarn", **YARN, truncate=True) | {"tie_word_embeddings": True}),
+    "qwen3_5 with as many key heads as value heads": ("qwen3_5", {"linear_num_key_heads": 4}),
     "gpt2 untied and narrow": ("gpt2", {"tie_word_embeddings": False, "n_inner": 96}),
 }
 
@@ -109,6 +114,9 @@ def test_the_tolerance_notices_a_lost_rope_scaling(tmp_path):
         ("xlm-roberta", None, "mean"),
         ("xlm-roberta", "XLMRobertaForMaskedLM", "cls"),
         ("qwen3", "Qwen3Model", "lasttoken"),
+        ("embeddinggemma", None, "mean"),
+        ("modernbert", None, "cls"),
+        ("nomic_bert", None, "mean"),
     ],
 )
 def test_embeddings_in_llama_cpp(family, kind, pooling, tmp_path):
@@ -118,12 +126,41 @@ def test_embeddings_in_llama_cpp(family, kind, pooling, tmp_path):
     assert error(vector, {"cls": states[0], "lasttoken": states[-1]}.get(pooling, states.mean(0))) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def test_embeddinggemma_keeps_its_dense_layers(tmp_path):
+    gguf_models.save(tmp_path / "plain", "embeddinggemma", pooling="mean")
+    client = SentenceTransformer(str(tmp_path / "plain"), device="cpu")
+    client.extend(Dense(*sizes, bias=False, activation_function=torch.nn.Identity()) for sizes in ((64, 96), (96, 64)))
+    client.half().float().save(str(tmp_path / "dense"))
+    _, vector = llama_cpp_tools.embedding(gguf_models.float_gguf(tmp_path / "dense"), PROSE)
+    assert error(vector, client.encode(PROSE, convert_to_tensor=True)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_block_that_drafts_tokens_is_kept(family, tmp_path):
+    """Its weights are in the files, and transformers builds no module for them."""
+    model = gguf_models.save(tmp_path, family)
+    stored = load_file(tmp_path / "model.safetensors")
+    draft = {
+        f"mtp.layers.0.{name.split('layers.1.')[1]}": x + 0.25 for name, x in stored.items() if "layers.1." in name
+    }
+    draft |= {f"mtp.{name}.weight": torch.rand(64) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    save_file(stored | draft | {"mtp.fc.weight": torch.randn(64, 128)}, tmp_path / "model.safetensors")
+    layout, weights = layout_of(tmp_path), gguf_models.float_weights(tmp_path).tensors
+    assert {leaf.source for leaf in layout.leaves} == weights.keys()
+    assert layout.metadata[f"{layout.architecture}.nextn_predict_layers"].value == 1
+    written = {tensor.name: tensor.read(weights) for tensor in layout.tensors}
+    for name in (name for name in written if name.startswith("blk.1.")):
+        assert torch.allclose(written[name.replace("blk.1.", "blk.2.")], written[name] + 0.25), name
+    ids, logits = llama_cpp_tools.last_logits(gguf_models.float_gguf(tmp_path), TEXT)
+    assert error(logits, model(torch.tensor([ids])).logits[0, -1]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_no_weight_is_read(family, tmp_path):
     gguf_models.save(tmp_path, family)
     weights = gguf_models.float_weights(tmp_path)
     weights.tensors = {key: replace(stored, read=pytest.fail) for key, stored in weights.tensors.items()}
-    written = {tensor.source for tensor in describe(weights, Client(tmp_path), "tiny").tensors}
+    written = {tensor.source for tensor in describe(weights, Client(tmp_path), "tiny").leaves} - {None}
     assert written == {key for key in weights.tensors if not key.startswith("pooler.")}
 
 
@@ -159,6 +196,12 @@ def test_a_window_that_llama_cpp_lacks_limits_the_context(family, options, tmp_p
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", gemma3_rope(PLAIN, LINEAR), "sliding layers"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5", {"linear_key_head_dim": 16}, "linear_key_head_dim"),
+        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("lfm2", {"conv_bias": True}, "conv.bias"),
+        ("modernbert", {"norm_bias": True}, "norm.bias"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),

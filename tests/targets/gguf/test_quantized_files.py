@@ -1,5 +1,7 @@
 """Quantized files of tiny models: the types that they get, the edits before rounding, and llama.cpp's reading."""
 
+import re
+
 import gguf
 import gguf_models
 import llama_cpp_tools
@@ -11,10 +13,10 @@ from hfquant.hub.model_files import locate
 from hfquant.methods.ggml import round_matrix
 from hfquant.pipeline.build import Build
 from hfquant.source.client import Client
-from hfquant.targets.gguf.file.contents import Contents, FileTensor
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
 from hfquant.targets.gguf.file.mixes import MIXES
+from hfquant.targets.gguf.file.reader import read_gguf
 from hfquant.targets.gguf.plan import plan_mix
 from hfquant.targets.gguf.recipe import GgufRecipe
 from hfquant.targets.gguf.target import GgufFiles
@@ -100,6 +102,10 @@ def test_llama_cpp_computes_what_the_gguf_package_decodes(wide, mix, tmp_path):
         ("llama", WIDE | {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 32}),
         ("qwen2", {"intermediate_size": 256, "num_hidden_layers": 8}),
         ("gpt2", {"n_embd": 256, "n_layer": 3}),
+        ("mixtral", WIDE | {"intermediate_size": 32, "num_local_experts": 8, "head_dim": 64}),
+        ("qwen3_5_moe", {"hidden_size": 256}),
+        ("lfm2", {"hidden_size": 256, "intermediate_size": 32}),
+        ("gemma4", {"hidden_size": 256, "intermediate_size": 32}),
     ],
 )
 def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
@@ -109,11 +115,17 @@ def test_each_mix_has_llama_quantizes_types(family, options, tmp_path):
         gguf_models.float_gguf(tmp_path),
         describe(gguf_models.float_weights(tmp_path), Client(tmp_path), "tiny"),
     )
-    (text := tmp_path / "text").write_text(gguf_models.PROSE)
+    (text := tmp_path / "text").write_text(2 * gguf_models.PROSE)
     llama_cpp_tools.run("llama-imatrix", "-m", base, "-f", text, "-c", 16, "-o", tmp_path / "matrix.gguf")
-    for mix in MIXES:
-        llama_cpp_tools.run("llama-quantize", "--imatrix", tmp_path / "matrix.gguf", base, tmp_path / "theirs", mix, 1)
-        assert plan_mix(layout, mix).types == types_in(tmp_path / "theirs"), mix
+    for mix in MIXES if "moe" in family or family == "mixtral" else MIXES.keys() - {"MXFP4"}:  # theirs is for experts
+        options = ("--dry-run", "--imatrix", tmp_path / "matrix.gguf", base, mix.replace("MXFP4", "MXFP4_MOE"))
+        printed = llama_cpp_tools.run("llama-quantize", *options).stderr.decode(errors="replace")
+        rows = re.findall(r"\] (\S+) +- \[.*?type = +(\w+),(?:(?:.|\n(?!\[))*?MiB \((\w+)\))?", printed)
+        theirs = {name: (after or before).upper() for name, before, after in rows}
+        ours = plan_mix(layout, mix).types
+        assert {name: type.replace("BF16", "F16") for name, type in ours.items()} == {
+            name: type.replace("BF16", "F16") for name, type in theirs.items()
+        }, mix
 
 
 def their_types(base, mix):
@@ -129,33 +141,32 @@ def test_a_model_as_deep_as_70b_has_llama_quantizes_types(tmp_path):
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    """The encoder of a Mixtral with eight experts, and its base file."""
+    """The encoder of a Mixtral with eight experts."""
     folder, sizes = tmp_path_factory.mktemp("mixture"), WIDE | {"intermediate_size": 32}
-    gguf_models.save(dense := folder / "dense", "llama", **sizes)
-    layout = describe(gguf_models.float_weights(dense), Client(dense), "tiny")
-    gguf_models.save(folder, "llama", kind="MixtralForCausalLM", num_local_experts=8, **sizes)
-    source, mlp = open_source(locate(folder), folder, DataOptions(), False), "model.layers.0.mlp"
-    gate, up = torch.arange(8 * 64).view(8, 2, 32).transpose(0, 1).flatten(1)
-    tensors = [tensor for tensor in layout.tensors if not str(tensor.source).startswith(mlp)] + [
-        FileTensor("blk.0.ffn_gate_inp.weight", (8, 256), f"{mlp}.gate.weight", float32=True),
-        FileTensor("blk.0.ffn_gate_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=gate),
-        FileTensor("blk.0.ffn_up_exps.weight", (8, 32, 256), f"{mlp}.experts.gate_up_proj", rows=up),
-        FileTensor("blk.0.ffn_down_exps.weight", (8, 256, 32), f"{mlp}.experts.down_proj"),
-    ]
-    counts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
-    metadata = layout.metadata | {key: gguf.GGUFValue(n, gguf.GGUFValueType.UINT32) for key, n in counts.items()}
-    base = gguf_models.write_float(folder / "base.gguf", Contents("llama", metadata, tensors), source.float_weights)
-    return Encoder(GgufFiles(source, RECIPE.model_copy(update={"gguf_base": str(base)})), folder), base
+    gguf_models.save(folder, "mixtral", num_local_experts=8, **sizes)
+    return encoder_of(folder)
 
 
-def test_eight_experts_have_llama_quantizes_types(mixture):
-    encoder, base = mixture
-    for mix in MIXES:
-        assert plan_mix(encoder.layout, mix).types == their_types(base, mix), mix
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe", "gemma4_moe", "lfm2"])
+def test_calibration_serves_every_matrix_in_the_file_s_own_order(family, tmp_path):
+    """gpt-oss stores its experts transposed, and Qwen 3.5's file has the columns of `out_proj` in another order."""
+    gguf_models.save(tmp_path, family)
+    encoder = encoder_of(tmp_path)
+    plan, path = plan_mix(encoder.layout, "Q4_0"), tmp_path / "model.gguf"
+    assert {tensor.name for tensor in encoder.served(plan)} == {
+        name for name, type in plan.types.items() if "Q" in type
+    }
+    errors = [layer.error for layer in encoder.write(plan, path)]
+    assert max(errors) < 0.5  # a matrix in the wrong order is off by 1.41
+    held, written = decoded(encoder, path).tensors, read_gguf(path).tensors
+    for tensor in encoder.layout.tensors:
+        assert torch.allclose(tensor.read(held).flatten(), written[tensor.name].rows().flatten(), atol=1e-5), (
+            tensor.name
+        )
 
 
 def test_stacked_experts_are_calibrated(mixture, tmp_path):
-    encoder, _ = mixture
+    encoder = mixture
     encoder.write(plan_mix(encoder.layout, "Q4_0"), path := tmp_path / "model.gguf")
     calibration, calls = encoder.calibration, []
     experts = calibration.model.model.layers[0].mlp.experts

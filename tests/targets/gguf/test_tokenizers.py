@@ -136,8 +136,7 @@ def unreachable_token(definition):
         ("llama2", lambda d: d["normalizer"]["normalizers"].append({"type": "NFKC"}), "NFKC"),
         ("llama2", lambda d: d["post_processor"]["single"].insert(0, d["post_processor"]["single"][0]), "2 tokens"),
         ("metaspace", lambda d: d["pre_tokenizer"].update(split=True), "splits at spaces"),
-        ("wordpiece", lambda d: d["normalizer"].update(lowercase=False), "lowercase"),
-        ("wordpiece", lambda d: d["normalizer"].update(strip_accents=False), "strip_accents"),
+        ("wordpiece", lambda d: d["normalizer"].update(handle_chinese_chars=False), "handle_chinese_chars"),
         ("unigram", lambda d: d.update(normalizer={"type": "NFKC"}), "NFKC"),
     ],
 )
@@ -145,6 +144,14 @@ def test_tokenizers_that_llama_cpp_lacks_are_refused(style, change, cause, tmp_p
     edit(save(tmp_path, style) / "tokenizer.json", change)
     with pytest.raises(InputError, match=cause):
         layout_of(tmp_path)
+
+
+@pytest.mark.parametrize(("change", "lowercase"), [({"lowercase": False}, False), ({"strip_accents": False}, True)])
+def test_cased_wordpiece_is_written_for_the_builds_that_read_it(change, lowercase, tmp_path):
+    edit(save(tmp_path, "wordpiece") / "tokenizer.json", lambda definition: definition["normalizer"].update(change))
+    layout = layout_of(tmp_path)
+    found = [layout.metadata[f"tokenizer.ggml.normalizer.{key}"].value for key in ("lowercase", "strip_accents")]
+    assert found == [lowercase, False] and "Build 9222 and Ollama 0.24 do not" in " ".join(layout.caveats)
 
 
 def test_ignore_merges_may_differ_where_it_changes_nothing(tmp_path):

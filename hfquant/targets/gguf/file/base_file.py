@@ -1,16 +1,18 @@
 """`--gguf-base`: the layout of an existing float GGUF file, for an architecture that hfquant cannot describe."""
 
 from pathlib import Path
+from typing import cast
 
 from gguf import MODEL_ARCH_NAMES, GGUFValue, GGUFValueType, Keys
+from transformers import PreTrainedModel
 
 from hfquant.errors import InputError, some
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.targets.gguf.file.base_names import missing_tensors, require_known_names, require_right_names
 from hfquant.targets.gguf.file.contents import Contents
-from hfquant.targets.gguf.file.matching import FLOAT_TYPES, Matcher
-from hfquant.targets.gguf.file.reader import GgufFile, read_gguf
-from hfquant.targets.gguf.file.tensor_names import left_out
+from hfquant.targets.gguf.file.matching import Matcher
+from hfquant.targets.gguf.file.reader import FLOAT_TYPES, GgufFile, read_gguf
+from hfquant.targets.gguf.file.tensor_names import left_out, text_modules
 
 # These describe how the base file is stored, and would be false of the new one.
 STORAGE_KEYS = (
@@ -34,7 +36,8 @@ def layout_from_base(path: Path, float_weights: FloatWeights) -> Contents:
     tensors = [matcher.match(name) for name in base.tensors]
     require_right_names(tensors, float_weights, architecture, path.name)
     is_embedder = Keys.LLM.POOLING_TYPE.format(arch=architecture) in base.metadata
-    if lost := left_out(float_weights, tensors, is_embedder) or missing_tensors(tensors, float_weights, architecture):
+    lost = left_out(float_weights, tensors, text_modules(cast(PreTrainedModel, float_weights.model), not is_embedder))
+    if lost := lost or missing_tensors(tensors, float_weights, architecture):
         raise InputError(f"{path.name} lacks {some(lost)}, which this model uses. Give a GGUF file of the same model.")
     metadata = {
         key: entry for key, entry in base.metadata.items() if not key.startswith(STORAGE_KEYS) and not _is_empty(entry)
@@ -51,6 +54,8 @@ def _check_usable(base: GgufFile, name: str) -> str:
     architecture = base.metadata.get(Keys.General.ARCHITECTURE)
     if architecture is None or not isinstance(architecture.value, str) or not architecture.value or not base.tensors:
         raise InputError(f"{name} holds no model: it has no {Keys.General.ARCHITECTURE}, or no tensors.")
+    if architecture.value == "clip":
+        raise InputError(f"{name} is an mmproj file. Give the language model's file, made without --mmproj.")
     is_known = architecture.value in MODEL_ARCH_NAMES.values()
     if not is_known and Keys.LLM.BLOCK_COUNT.format(arch=architecture.value) not in base.metadata:
         raise InputError(f"{name} is damaged: it has no settings for its architecture, {architecture.value[:80]!a}.")

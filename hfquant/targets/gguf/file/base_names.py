@@ -18,10 +18,19 @@ ROPE_TENSORS = {  # by `rope_type`. llama.cpp loads a file without them, and the
     "llama3": (MODEL_TENSOR.ROPE_FREQS,),
     "longrope": (MODEL_TENSOR.ROPE_FACTORS_LONG, MODEL_TENSOR.ROPE_FACTORS_SHORT),
 }
+# Tensors that llama.cpp's converter writes, and that the gguf package's latest release does not list yet.
+NEWER = {"blk.{bid}.attn_qkv_gate", "blk.{bid}.ssm_beta_alpha"}
+NEWER |= {f"blk.{{bid}}.nextn.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head_norm")}
+
+
+def spellings(name: str, prefix: str) -> list[str]:
+    """The gguf package's possible names for a weight: as in a language model alone, with or without a head."""
+    alone = re.sub(r"(?<![^.])(language|text)_model\.", "", name)
+    return [alone, alone.removeprefix(f"{prefix}."), f"{prefix}.{alone}"]
 
 
 def require_known_names(names: Iterable[str], architecture: str, file: str) -> None:
-    known = {re.sub(r"\{\w+\}", "{bid}", TENSOR_NAMES[role]) for role in _roles(architecture)}
+    known = {re.sub(r"\{\w+\}", "{bid}", TENSOR_NAMES[role]) for role in _roles(architecture)} | NEWER
     if unknown := [ascii(name[:80]) for name in names if LAYER.sub("{bid}", PART.sub("", name)) not in known]:
         raise InputError(
             f"{file} holds {some(unknown)}, which the gguf package does not know in a {architecture[:80]!a} model. "
@@ -48,7 +57,7 @@ def missing_tensors(tensors: list[FileTensor], float_weights: FloatWeights, arch
     needed = {MODEL_TENSOR.TOKEN_EMBD, *ROPE_TENSORS.get(rope.get("rope_type", ""), ())} & set(_roles(architecture))
     absent = {f"{TENSOR_NAMES[role]}.weight" for role in needed} - {tensor.name for tensor in tensors}
     held = Counter[str]()
-    for tensor in tensors:
+    for tensor in (leaf for whole in tensors for leaf in whole.leaves):
         if tensor.source and LAYER.search(tensor.name):  # outside the layers, a table may leave out unused rows
             held[tensor.source] += prod(tensor.shape)
     partial = [f"part of {key}" for key, count in held.items() if count < prod(float_weights.tensors[key].shape)]
@@ -72,13 +81,13 @@ def _allowed_names(float_weights: FloatWeights, architecture: str) -> dict[str, 
     for role in _roles(architecture):
         for spelling in (spelling for table in tables for spelling in table.get(role, ())):
             templates[spelling].add(TENSOR_NAMES[role])
-    prefix = f"{getattr(float_weights.model, 'base_model_prefix', '')}."
+    prefix = getattr(float_weights.model, "base_model_prefix", "")
     allowed: dict[str, set[str]] = defaultdict(set)
     for names in float_weights.groups:
         for name in names:
             module, layer = PART.sub("", name), LAYER.search(name)
             generic, part = LAYER.sub("{bid}", module, 1), name.removeprefix(module)
-            for spelling in (generic, generic.removeprefix(prefix), prefix + generic):
+            for spelling in spellings(generic, prefix):
                 stems = {template.replace("{bid}", layer[0] if layer else "") for template in templates[spelling]}
                 # A converter adds .weight to some parameters that have no such ending, as fused experts have none.
                 allowed[names[0]] |= {stem + ending for stem in stems for ending in (part, part or ".weight")}

@@ -15,31 +15,38 @@ from hfquant.targets.gguf.file.embedder import add_pooling, within_length
 from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.sampling import add_sampling
 from hfquant.targets.gguf.file.special_tokens import add_special_tokens
-from hfquant.targets.gguf.file.tokenizer import tokenizer_of
 
 SAMPLING_KEYS = "general.sampling."
 
 
-def is_embedder(model: PreTrainedModel, client: Client) -> bool:
-    return model.base_model is model or client.modules_folder is not None
+def is_reranker(model: PreTrainedModel, client: Client) -> bool:
+    if client.sentence:
+        return client.sentence.is_reranker
+    return type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1
+
+
+def generates(model: PreTrainedModel, client: Client) -> bool:
+    """Whether the file is a language model's, and neither an embedder's nor a reranker's."""
+    return model.base_model is not model and client.modules_folder is None and not is_reranker(model, client)
 
 
 def with_client_settings(layout: Contents, model: PreTrainedModel, client: Client) -> Contents:
     if client.unread_step:
-        raise NotInLlamaCppError(f"llama.cpp cannot reproduce its {client.unread_step}")
-    header, tensors, embeds = Header(layout.architecture), layout.tensors, is_embedder(model, client)
+        raise NotInLlamaCppError(f"hfquant cannot reproduce its {client.unread_step} in llama.cpp")
+    header, tensors, has_head = Header(layout.architecture), layout.tensors, generates(model, client)
     context_length = setting(layout.metadata, Keys.LLM.CONTEXT_LENGTH)
     if client.sentence:
-        add_pooling(header, client.sentence)
+        if not client.sentence.is_reranker:
+            add_pooling(header, client.sentence, tensors)
         if lengths := [length for length in (client.sentence.max_length, context_length) if length]:
             tensors = within_length(header, tensors, min(lengths))
-    add_special_tokens(header, client, layout.metadata, generates=not embeds)
-    if not embeds:
+    add_special_tokens(header, client, layout.metadata, generates=has_head)
+    if has_head:
         add_sampling(header, client.generation, context_length)
 
-    if isinstance(template := tokenizer_of(client).chat_template, dict):
-        template = [{"name": key, "template": text} for key, text in template.items()]
-    if template:
+    if isinstance(template := client.chat_template, dict):
+        header.add_chat_template([{"name": key, "template": text} for key, text in template.items()])
+    elif template:
         header.add_chat_template(template)
     replaced = (SAMPLING_KEYS, *([Keys.Tokenizer.CHAT_TEMPLATE] if template else []))
     kept = {key: value for key, value in layout.metadata.items() if not key.startswith(replaced)}

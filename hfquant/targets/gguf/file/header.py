@@ -4,6 +4,11 @@ from gguf import GGUFValue, GGUFWriter
 
 from hfquant.errors import InputError
 
+USE_A_BASE_FILE = (
+    "If llama.cpp runs this model, make an F16, BF16 or F32 file of it with llama.cpp's convert_hf_to_gguf.py, and "
+    "give that as --gguf-base."
+)
+
 
 class Header(GGUFWriter):
     """The gguf package's writer with no file, for its typed `add_` methods."""

@@ -1,20 +1,28 @@
 """A config as GGUF metadata. llama.cpp ignores what it does not know, so each option it lacks is refused here."""
 
+import re
+from typing import Any
+
 from transformers import PreTrainedConfig
 
 from hfquant.architectures.base import Architecture, LlamaCpp
+from hfquant.targets.gguf.file.contents import FileTensor
 from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
+from hfquant.targets.gguf.file.windows import add_windows, within_window
 
-# Options that llama.cpp has no key for, with the value that it behaves as. They are checked wherever a config has them.
-FIXED_OPTIONS = {
-    "is_causal": True,
-    "is_heterogeneous": False,
-    "use_bidirectional_attention": False,
-    "add_cross_attention": False,
-}
+EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")
+LAYER_NORMED = ("gpt2", "bert", "modern-bert", "nomic-bert")  # the others have RMS norms
 
 
-def head_dim(config: PreTrainedConfig) -> int:
+def by_layer(config: PreTrainedConfig) -> list[Any]:
+    """Each layer's config. They differ only in a heterogeneous model, such as Gemma 4."""
+    count = config.num_hidden_layers
+    return [config.per_layer_config[index] for index in range(count)] if config.is_heterogeneous else [config] * count
+
+
+def head_dim(config: PreTrainedConfig, layer_type: str = "full_attention") -> int:
+    if config.is_heterogeneous:
+        config = by_layer(config)[config.layer_types.index(layer_type)]
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
@@ -23,29 +31,103 @@ def first_position(config: PreTrainedConfig) -> int:
     return config.pad_token_id + 1 if config.model_type == "xlm-roberta" else 0
 
 
-def add_hyperparameters(header: Header, config: PreTrainedConfig, family: Architecture) -> None:
-    runtime = family.llama_cpp
-    assert runtime is not None
-    _check_options(config, runtime)
-    header.add_block_count(config.num_hidden_layers)
-    header.add_context_length(_context_length(header, config, family, runtime))
+def check_options(config: PreTrainedConfig, family: Architecture, runtime: LlamaCpp) -> None:
+    """Refuses a config with an option that llama.cpp has no key for, unless it has the value that llama.cpp assumes."""
+    fixed_options = {"is_causal": runtime.causal, "add_cross_attention": False, **runtime.fixed_options}
+    if runtime.global_layers != "listed":
+        fixed_options["is_heterogeneous"] = False
+    if getattr(config, "use_bidirectional_attention", None) != "vision":  # which holds only among an image's tokens
+        fixed_options["use_bidirectional_attention"] = not runtime.causal
+    for option, fixed in fixed_options.items():
+        if (value := getattr(config, option, None)) not in (None, fixed):
+            raise NotInLlamaCppError(
+                f"its config sets {option} to {value!r}, and llama.cpp's {runtime.name} runs as if it were {fixed!r}"
+            )
+    options = ("activation_function", "hidden_activation", "hidden_act")
+    option = next((option for option in options if hasattr(type(config), option)), "")
+    if (activation := family.activation or getattr(config, option)) not in runtime.activations:
+        raise NotInLlamaCppError(
+            f"its {option} is {activation!r}, and hfquant writes {runtime.name} only with {runtime.activations[0]}"
+        )
+    if runtime.derives_head_dim and head_dim(config) * config.num_attention_heads != config.hidden_size:
+        raise NotInLlamaCppError(
+            f"its head_dim is {head_dim(config)}, and llama.cpp's {runtime.name} needs the heads to add up "
+            "to hidden_size"
+        )
+
+
+def add_hyperparameters(
+    header: Header, config: PreTrainedConfig, family: Architecture, runtime: LlamaCpp, tensors: list[FileTensor]
+) -> None:
+    """The widths are those of the `tensors`, since each family has its own options and rules for them."""
+    blocks: dict[int, dict[str, tuple[int, ...]]] = {}
+    for tensor in tensors:
+        if found := re.fullmatch(r"blk\.(\d+)\.(.*)\.weight", tensor.name):
+            blocks.setdefault(int(found[1]), {})[found[2]] = tensor.shape
+    header.add_block_count(len(blocks))
+    if drafts := len(blocks) - config.num_hidden_layers:
+        header.add_nextn_predict_layers(drafts)
+    header.add_context_length(within_window(header, config, family, runtime, _context_length(config)))
     header.add_embedding_length(config.hidden_size)
     header.add_head_count(config.num_attention_heads)
-    if runtime.name == "gpt2":
-        header.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
-        header.add_layer_norm_eps(config.layer_norm_epsilon)
-        return
-    header.add_feed_forward_length(config.intermediate_size)
-    if runtime.name == "bert":
-        header.add_layer_norm_eps(config.layer_norm_eps)
+    _add_mlp(header, config, list(blocks.values()))
+    epsilon = next(getattr(config, option) for option in EPSILONS if hasattr(type(config), option))
+    if not runtime.causal:
         header.add_causal_attention(False)
+    if "token_type_embedding" in family.before:
         header.add_token_type_count(config.type_vocab_size)
+    for key, option in runtime.keys.items():
+        header.add_uint32(f"{runtime.name}.{key}", getattr(config, option) or 0)
+    add_windows(header, config, runtime)
+    if runtime.name in LAYER_NORMED:
+        header.add_layer_norm_eps(epsilon)
         return
-    header.add_head_count_kv(config.num_key_value_heads)
+    header.add_layer_norm_rms_eps(epsilon)
+    header.add_vocab_size(config.vocab_size)
+    _add_heads(header, config, runtime)
+    _add_multipliers(header, config, family, runtime)
+    if "delta_qkv" in family.block:
+        _add_delta_net(header, config)
+
+
+def _context_length(config: PreTrainedConfig) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    length = config.max_position_embeddings - first_position(config)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs leave the unscaled length in place
+        return max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return length
+
+
+def _one_or_each(values: list[int]) -> int | list[int]:
+    return values if len(set(values)) > 1 else values[0]
+
+
+def _add_mlp(header: Header, config: PreTrainedConfig, blocks: list[dict[str, tuple[int, ...]]]) -> None:
+    first = blocks[0]
+    header.add_feed_forward_length(
+        _one_or_each([(block.get("ffn_down") or block["ffn_down_exps"])[-1] for block in blocks])
+    )
+    if experts := first.get("ffn_down_exps"):
+        header.add_expert_count(experts[0])
+        header.add_expert_used_count(getattr(config, "num_experts_per_tok", None) or config.top_k_experts)
+        header.add_expert_feed_forward_length(experts[-1])
+    if shared := first.get("ffn_down_shexp"):
+        header.add_expert_shared_feed_forward_length(shared[-1])
+
+
+def _add_heads(header: Header, config: PreTrainedConfig, runtime: LlamaCpp) -> None:
+    kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+    layers = zip(by_layer(config), kinds, strict=True)
+    # llama.cpp knows LFM2's convolutions by their having no keys.
+    header.add_head_count_kv(_one_or_each([layer.num_key_value_heads * (kind != "conv") for layer, kind in layers]))
     header.add_key_length(head_dim(config))
     header.add_value_length(head_dim(config))
-    header.add_layer_norm_rms_eps(config.rms_norm_eps)
-    header.add_vocab_size(config.vocab_size)
+    if runtime.global_layers == "listed":
+        header.add_key_length_swa(head_dim(config, "sliding_attention"))
+        header.add_value_length_swa(head_dim(config, "sliding_attention"))
+
+
+def _add_multipliers(header: Header, config: PreTrainedConfig, family: Architecture, runtime: LlamaCpp) -> None:
     multipliers = family.multipliers
     for add, option in (
         (header.add_embedding_scale, multipliers.embedding),
@@ -55,72 +137,27 @@ def add_hyperparameters(header: Header, config: PreTrainedConfig, family: Archit
     ):
         if option:
             add(float(getattr(config, option)))
-    if runtime.global_every:
-        _add_gemma(header, config, runtime)
-    elif runtime.name == "phi3":
-        header.add_sliding_window(0)  # older releases require the key, and none applies a window correctly
-
-
-def _check_options(config: PreTrainedConfig, runtime: LlamaCpp) -> None:
-    for option, fixed in {**FIXED_OPTIONS, **runtime.fixed_options}.items():
-        if (value := getattr(config, option, None)) not in (None, fixed):
-            raise NotInLlamaCppError(f"its config sets {option} to {value!r}, and llama.cpp always runs as {fixed!r}")
-    options = ("activation_function", "hidden_activation", "hidden_act")
-    option = next(option for option in options if hasattr(type(config), option))
-    if (activation := getattr(config, option)) not in runtime.activations:
-        raise NotInLlamaCppError(
-            f"its {option} is {activation!r}, and llama.cpp's {runtime.name} always uses {runtime.activations[0]}"
-        )
-    is_square = head_dim(config) * config.num_attention_heads == config.hidden_size
-    if runtime.derives_head_dim and not is_square:
-        raise NotInLlamaCppError(
-            f"its head_dim is {head_dim(config)}, and llama.cpp's {runtime.name} needs the heads to add up "
-            "to hidden_size"
-        )
-
-
-def _context_length(header: Header, config: PreTrainedConfig, family: Architecture, runtime: LlamaCpp) -> int:
-    """The longest input on which llama.cpp and transformers compute the same function."""
-    length = config.max_position_embeddings - first_position(config)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs leave the unscaled length in place
-        length = max(length, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    has_window = family.window == "always" or (
-        family.window == "by_layer_type" and "sliding_attention" in config.layer_types
-    )
-    slides = has_window and not runtime.global_every
-    if slides and config.sliding_window and config.sliding_window < length:
-        header.caveats.append(
-            f"llama.cpp's {runtime.name} has no sliding window, so the file's context length is the "
-            f"sliding_window of {config.sliding_window}, not {length}."
-        )
-        return config.sliding_window
-    return length
-
-
-def _add_gemma(header: Header, config: PreTrainedConfig, runtime: LlamaCpp) -> None:
-    architecture, period = runtime.name, runtime.global_every or 1
-    layers = config.num_hidden_layers
-    pattern = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
-    if list(config.layer_types) != pattern or not config.sliding_window:
-        raise NotInLlamaCppError(
-            f"llama.cpp's {architecture} has a sliding_window in all but the last of every {period} layers, and this "
-            "model's layer_types differ"
-        )
-    header.add_sliding_window(config.sliding_window)
-
-    scalar = config.hidden_size // config.num_attention_heads if layers == runtime.wide_scale_at else head_dim(config)
-    if config.query_pre_attn_scalar != scalar:
-        raise NotInLlamaCppError(
-            f"its query_pre_attn_scalar is {config.query_pre_attn_scalar}, and llama.cpp would use {scalar}"
-        )
-
-    if architecture == "gemma2":
+    if given := getattr(config, "query_pre_attn_scalar", None) if runtime.name != "gemma4" else None:
+        is_wide = config.num_hidden_layers == runtime.wide_scale_at
+        if given != (scalar := config.hidden_size // config.num_attention_heads if is_wide else head_dim(config)):
+            raise NotInLlamaCppError(f"its query_pre_attn_scalar is {given}, and llama.cpp would use {scalar}")
+    if runtime.name == "gemma2":
         for option in ("attn_logit_softcapping", "final_logit_softcapping"):
             if not getattr(config, option):
                 raise NotInLlamaCppError(f"it has no {option}, which llama.cpp's gemma2 always applies")
         header.add_attn_logit_softcapping(config.attn_logit_softcapping)
-    elif config.attn_logit_softcapping:
-        raise NotInLlamaCppError("it sets attn_logit_softcapping, which llama.cpp's gemma3 never applies")
-    if config.final_logit_softcapping:
+    elif getattr(type(config), "attn_logit_softcapping", False) is None and config.attn_logit_softcapping:
+        raise NotInLlamaCppError(f"it sets attn_logit_softcapping, which llama.cpp's {runtime.name} never applies")
+    if hasattr(type(config), "final_logit_softcapping") and config.final_logit_softcapping:
         header.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def _add_delta_net(header: Header, config: PreTrainedConfig) -> None:
+    if config.linear_key_head_dim != config.linear_value_head_dim:
+        raise NotInLlamaCppError("its linear_key_head_dim and linear_value_head_dim differ, and llama.cpp has one size")
+    header.add_ssm_inner_size(config.linear_value_head_dim * config.linear_num_value_heads)
+    attends = [kind == "full_attention" for kind in config.layer_types]
+    interval = [*attends, True].index(True) + 1
+    if attends != [(layer + 1) % interval == 0 for layer in range(len(attends))]:
+        raise NotInLlamaCppError("its layer_types have full attention at uneven intervals")
+    header.add_full_attention_interval(interval)

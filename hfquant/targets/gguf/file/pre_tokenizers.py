@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from hfquant.targets.gguf.file.header import NotInLlamaCppError
+from hfquant.targets.gguf.file.header import USE_A_BASE_FILE, NotInLlamaCppError
 
 Step = dict[str, Any]
 
@@ -22,11 +22,12 @@ DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3 = "|".join([CONTRACTIONS, LEAD + r"\p{L}+", THREE_DIGITS, SYMBOLS + r"[\r\n]*", SPACES])
 QWEN2 = LLAMA3.replace(THREE_DIGITS, DIGIT)
+QWEN35 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(SYMBOLS, r" ?[^\s\p{L}\p{M}\p{N}]+")
 CASED_WORDS = (f"{LEAD}{UPPER}*{LOWER}+", f"{LEAD}{UPPER}+{LOWER}*")
 TEKKEN = "|".join([*CASED_WORDS, DIGIT, SYMBOLS + r"[\r\n/]*", SPACES])
 GPT4O = "|".join([*(f"{word}{CONTRACTIONS}?" for word in CASED_WORDS), THREE_DIGITS, SYMBOLS + r"[\r\n/]*", SPACES])
 DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT)
-MATCH_EVERYTHING = (GPT2, LLAMA3, QWEN2, TEKKEN, GPT4O)
+MATCH_EVERYTHING = (GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, GPT4O)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ PRE_TOKENIZERS = (
     PreTokenizer("llama-bpe", (LLAMA3,), ignore_merges=True),
     PreTokenizer("dbrx", (LLAMA3,)),
     PreTokenizer("qwen2", (QWEN2,)),
+    PreTokenizer("qwen35", (QWEN35,)),
     PreTokenizer("tekken", (TEKKEN,), ignore_merges=True),
     PreTokenizer("gpt-4o", (GPT4O,)),
     PreTokenizer("deepseek-coder", DEEPSEEK_CODER),
@@ -61,14 +63,18 @@ def steps(component: Step | None) -> list[Step]:
 def pre_tokenizer_name(definition: Step) -> str:
     *splitters, byte_level = steps(definition["pre_tokenizer"])
     if byte_level["type"] != "ByteLevel":
-        raise NotInLlamaCppError(f"its pre-tokenizer has {byte_level['type']} after ByteLevel, which llama.cpp lacks")
+        raise NotInLlamaCppError(
+            f"its pre-tokenizer has {byte_level['type']} after ByteLevel, which hfquant cannot write", USE_A_BASE_FILE
+        )
     if byte_level.get("add_prefix_space"):
-        raise NotInLlamaCppError("its pre-tokenizer sets add_prefix_space, which llama.cpp's byte-level BPE lacks")
+        raise NotInLlamaCppError(
+            "its pre-tokenizer sets add_prefix_space, which hfquant cannot write for byte-level BPE", USE_A_BASE_FILE
+        )
     splits = (*map(_split_pattern, splitters), *([GPT2] if byte_level.get("use_regex", True) else []))
     if not (matches := [known for known in PRE_TOKENIZERS if known.splits == splits]):
         raise NotInLlamaCppError(
             f"its pre-tokenizer splits by {list(splits)}, which matches none that hfquant knows in llama.cpp",
-            "If llama.cpp has it, make a float GGUF with llama.cpp's converter and give that as --gguf-base.",
+            USE_A_BASE_FILE,
         )
     ignore_merges = bool(definition["model"].get("ignore_merges"))
     for known in matches:
@@ -89,7 +95,7 @@ def _split_pattern(step: Step) -> str:
         keeps_only_matches = step["behavior"] == "Removed" and step.get("invert")
         if step["behavior"] == "Isolated" or (keeps_only_matches and pattern in MATCH_EVERYTHING):
             return pattern
-    raise NotInLlamaCppError(f"its pre-tokenizer has the step {step}, which llama.cpp lacks")
+    raise NotInLlamaCppError(f"its pre-tokenizer has the step {step}, which hfquant cannot write", USE_A_BASE_FILE)
 
 
 def _merges_reach_every_token(definition: Step) -> bool:

@@ -22,6 +22,11 @@ SCALARS: dict[GGUFValueType, np.dtype] = {
     for kind in GGUFValueType
     if kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY)
 }
+FLOAT_TYPES = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
+}
 MAX_RANK = 4
 MAX_ITEMS = 1 << 24  # in any one string or list of the header; the largest vocabularies have about a million merges
 

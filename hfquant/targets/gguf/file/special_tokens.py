@@ -51,7 +51,7 @@ def add_special_tokens(header: Header, client: Client, vocabulary: Mapping[str, 
     for add, ids in (
         (
             header.add_bos_token_id,
-            (*before, tokenizer.bos_token_id, getattr(client.config, "bos_token_id", None), *stops),
+            (*before, tokenizer.bos_token_id, getattr(client.config.get_text_config(), "bos_token_id", None), *stops),
         ),
         (header.add_eos_token_id, stops),
         (header.add_unk_token_id, (tokenizer.unk_token_id,)),

@@ -5,6 +5,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+from hfquant.architectures.base import LlamaCpp
 from hfquant.errors import InputError, some
 from hfquant.source.client import Client
 from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
@@ -21,15 +22,14 @@ def tokenizer_of(client: Client) -> PreTrainedTokenizerBase:
         raise InputError(f"A GGUF file holds its tokenizer, and this model's cannot be loaded: {error}.") from None
 
 
-def add_tokenizer(header: Header, client: Client, name: str) -> None:
+def add_tokenizer(header: Header, client: Client, name: str, runtime: LlamaCpp) -> None:
     """Adds the vocabulary, and the model's name, which llama.cpp's tokenizer also reads."""
     tokenizer = tokenizer_of(client)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise NotInLlamaCppError(f"{type(tokenizer).__name__} tokenizes in Python, and has no tokenizer.json form")
     added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index >= 0}
-    algorithm = add_vocabulary(
-        header, json.loads(tokenizer.backend_tokenizer.to_str()), added, client.config.vocab_size
-    )
+    definition, size = json.loads(tokenizer.backend_tokenizer.to_str()), client.config.get_text_config().vocab_size
+    algorithm = add_vocabulary(header, definition, added, size, runtime.printed_tokens)
     header.add_name(name if algorithm == WORDPIECE else _name_for_stripping(header, name, tokenizer))
 
 

@@ -1,8 +1,9 @@
-"""A tokenizer's tokens, for whichever of llama.cpp's four algorithms reproduces it."""
+"""A tokenizer's tokens, for whichever of llama.cpp's algorithms reproduces it."""
 
 import re
 from base64 import b64decode
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 from gguf import TokenType
@@ -11,13 +12,14 @@ from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from hfquant.errors import some
-from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
+from hfquant.targets.gguf.file.header import USE_A_BASE_FILE, Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.pre_tokenizers import Step, pre_tokenizer_name, steps
 
 SPACE = "▁"  # SentencePiece's mark for a space
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 LOWEST_SCORE = -1e9
 BYTE_LEVEL, SENTENCEPIECE, WORDPIECE, UNIGRAM = "gpt2", "llama", "bert", "t5"  # llama.cpp's names for the algorithms
+GEMMA4 = "gemma4"  # BPE by its merges, on text whose spaces are marked as in SentencePiece
 
 
 @dataclass
@@ -28,18 +30,26 @@ class Vocabulary:
     types: list[TokenType]
 
 
-def add_vocabulary(header: Header, definition: Step, added: dict[int, AddedToken], size: int) -> str:
+def add_vocabulary(
+    header: Header, definition: Step, added: dict[int, AddedToken], size: int, printed: Container[str] = ()
+) -> str:
     """Adds the tokens and their algorithm's settings, and returns llama.cpp's name for that algorithm.
 
     `definition` is a tokenizer.json as the installed `tokenizers` writes it, with no key left out. `size` counts
-    the embedding's rows.
+    the embedding's rows. llama.cpp hides special tokens in a reply, apart from those in `printed`.
     """
     algorithm = _algorithm(definition)
+    algorithm = GEMMA4 if algorithm == SENTENCEPIECE and header.arch == GEMMA4 else algorithm
     vocabulary = _vocabulary(definition["model"], added, size)
+    for index, token in added.items():
+        if token.content in printed and index < size:
+            vocabulary.types[index] = TokenType.USER_DEFINED
     header.add_tokenizer_model(algorithm)
     header.add_tokenizer_pre(pre_tokenizer_name(definition) if algorithm == BYTE_LEVEL else "default")
     adapt = {BYTE_LEVEL: _byte_level, SENTENCEPIECE: _sentencepiece, WORDPIECE: _wordpiece, UNIGRAM: _unigram}
-    adapt[algorithm](header, definition, vocabulary)
+    adapt.get(algorithm, _sentencepiece)(header, definition, vocabulary)
+    if algorithm == GEMMA4:
+        header.add_token_merges([f"{left} {right}" for left, right in definition["model"]["merges"]])
     if repeated := [text for text, count in Counter(vocabulary.texts).items() if count > 1]:
         raise NotInLlamaCppError(f"its vocabulary repeats {some(map(repr, repeated))}, which llama.cpp cannot load")
     header.add_token_list(vocabulary.texts)
@@ -52,11 +62,13 @@ def _algorithm(definition: Step) -> str:
     if (kind := model["type"]) == "BPE":
         for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model.get(option):
-                raise NotInLlamaCppError(f"its BPE tokenizer sets {option}, which llama.cpp lacks")
+                raise NotInLlamaCppError(
+                    f"its BPE tokenizer sets {option}, which hfquant cannot write", USE_A_BASE_FILE
+                )
         is_byte_level = any(step["type"] == "ByteLevel" for step in steps(definition["pre_tokenizer"]))
         return BYTE_LEVEL if is_byte_level else SENTENCEPIECE
     if kind not in ("WordPiece", "Unigram"):
-        raise NotInLlamaCppError(f"it has a {kind} tokenizer, which llama.cpp lacks")
+        raise NotInLlamaCppError(f"it has a {kind} tokenizer, which hfquant cannot write", USE_A_BASE_FILE)
     return WORDPIECE if kind == "WordPiece" else UNIGRAM
 
 
@@ -82,7 +94,8 @@ def _vocabulary(model: Step, added: dict[int, AddedToken], size: int) -> Vocabul
 
 def _unsupported(step: Step, algorithm: str) -> NotInLlamaCppError:
     shown = {key: value for key, value in step.items() if key != "precompiled_charsmap"}
-    return NotInLlamaCppError(f"its tokenizer has the step {shown}, which llama.cpp's {algorithm} tokenizer lacks")
+    cause = f"its tokenizer has the step {shown}, which hfquant cannot map to llama.cpp's {algorithm} tokenizer"
+    return NotInLlamaCppError(cause, USE_A_BASE_FILE)
 
 
 def _byte_level(header: Header, definition: Step, vocabulary: Vocabulary) -> None:
@@ -172,11 +185,20 @@ def _wordpiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None
     lowers_first = normalizers[:1] == [{"type": "Lowercase"}]  # as sentence-transformers' do_lower_case does
     normalizers = normalizers[lowers_first:]
     if (kinds := [step["type"] for step in (*normalizers, *splitters)]) != ["BertNormalizer", "BertPreTokenizer"]:
-        raise NotInLlamaCppError(f"its WordPiece tokenizer has the steps {kinds}, and llama.cpp has only BERT's")
+        raise NotInLlamaCppError(
+            f"its WordPiece tokenizer has the steps {kinds}, and hfquant writes only BERT's", USE_A_BASE_FILE
+        )
     options = dict(normalizers[0])
     options["strip_accents"] = options["lowercase"] if options["strip_accents"] is None else options["strip_accents"]
     options["lowercase"] |= lowers_first
-    for option in ("lowercase", "strip_accents", "handle_chinese_chars", "clean_text"):
+    if kept := [option for option in ("lowercase", "strip_accents") if not options[option]]:
+        for option in ("lowercase", "strip_accents"):
+            header.add_bool(f"tokenizer.ggml.normalizer.{option}", bool(options[option]))
+        header.caveats.append(
+            f"Its tokenizer turns {' and '.join(kept)} off. That needs a llama.cpp which reads "
+            f"tokenizer.ggml.normalizer.{kept[0]}. Build 9222 and Ollama 0.24 do not, and give wrong vectors."
+        )
+    for option in ("handle_chinese_chars", "clean_text"):
         if not options[option]:
             raise NotInLlamaCppError(f"its tokenizer turns {option} off, and llama.cpp's WordPiece always has it on")
     header.caveats.append(
@@ -189,18 +211,19 @@ def _wordpiece(header: Header, definition: Step, vocabulary: Vocabulary) -> None
             continues = text.startswith(continuation) and text != continuation
             vocabulary.texts[index] = text.removeprefix(continuation) if continues else SPACE + text
     if words := [token for token in definition["added_tokens"] if not token["special"] and token["normalized"]]:
-        _add_words(header, {token["id"]: token["content"] for token in words}, vocabulary)
+        _add_words(header, {token["id"]: token["content"] for token in words}, vocabulary, options)
 
 
-def _add_words(header: Header, words: dict[int, str], vocabulary: Vocabulary) -> None:
+def _add_words(header: Header, words: dict[int, str], vocabulary: Vocabulary, options: Step) -> None:
     """Words that were added to a WordPiece vocabulary, which transformers finds in any case and anywhere in a text.
 
     llama.cpp can find a token in any case if it starts a word, or anywhere if the case is the same. A plain word is
     given the first. One with punctuation or a space in it spans llama.cpp's words, so it is left with the second.
     """
     taken = set(vocabulary.texts)
+    normalizer = BertNormalizer(strip_accents=options["strip_accents"], lowercase=options["lowercase"])
     for index, text in words.items():
-        pieces = BertPreTokenizer().pre_tokenize_str(BertNormalizer().normalize_str(text))
+        pieces = BertPreTokenizer().pre_tokenize_str(normalizer.normalize_str(text))
         if index < len(vocabulary.texts) and len(pieces) == 1 and (word := SPACE + pieces[0][0]) not in taken:
             vocabulary.texts[index], vocabulary.types[index] = word, TokenType.NORMAL
             taken.add(word)

@@ -35,6 +35,9 @@ class GgufWriter(TensorWriter):
 
     def __init__(self, path: Path, metadata: Metadata, slots: Slots) -> None:
         super().__init__({})
+        self.add_file(path, metadata, slots)
+
+    def add_file(self, path: Path, metadata: Metadata, slots: Slots) -> None:
         end = _write_header(path, metadata, slots)
         for name, slot in slots.items():
             self.unwritten[name] = path, end, tensor_bytes(*slot)
@@ -44,8 +47,8 @@ class GgufWriter(TensorWriter):
 
 def _write_header(path: Path, metadata: Metadata, slots: Slots) -> int:
     """Returns the offset at which the data starts."""
-    header = gguf.GGUFWriter(path, metadata[gguf.Keys.General.ARCHITECTURE].value)
-    header.kv_data[0].update(metadata)
+    header = gguf.GGUFWriter(path, "")
+    header.kv_data[0] = dict(metadata)
     for name, (shape, kind) in slots.items():
         # Beside `raw_dtype`, any numpy type but uint8 means that the shape counts weights, not bytes.
         header.add_tensor_info(name, shape, np.dtype(np.float32), tensor_bytes(shape, kind), raw_dtype=kind)

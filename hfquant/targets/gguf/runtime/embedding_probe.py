@@ -17,6 +17,7 @@ from hfquant.targets.gguf.file.contents import Metadata, setting
 from hfquant.targets.gguf.file.reader import read_gguf
 from hfquant.targets.gguf.runtime import llama_cpp
 from hfquant.targets.gguf.runtime.fidelity import Probe, Quality
+from hfquant.targets.gguf.runtime.server import Server, pooled_options, serving
 from hfquant.tasks.base import Batch, is_ready
 from hfquant.tasks.inputs.modalities import Processor, Text
 from hfquant.tasks.metrics.scores import Score
@@ -27,7 +28,7 @@ Embed = Callable[[list[Sample]], Tensor]  # to [samples, width]
 
 
 class EmbeddingProbe(Probe):
-    program = llama_cpp.EMBEDDING
+    program = llama_cpp.SERVER
     figures = ("cosine", "single_speedup", "speedup")
 
     @property
@@ -51,13 +52,9 @@ class EmbeddingProbe(Probe):
 
     def in_llama_cpp(self, path: Path, scratch: Path, parts: bool) -> Quality:
         metadata = read_gguf(path).metadata
-        pooling = pooling_options(metadata)
-
-        def embed(texts: list[Sample]) -> Tensor:
-            return llama_cpp.embeddings(path, [text.value for text in texts], self._width, self.limit, pooling, scratch)
-
-        found = self._quality(embed)
-        return replace(found, parts=self._long_in_llama_cpp(path, metadata, scratch)) if parts else found
+        with serving(path, pooled_options(metadata, self.limit)) as server:
+            found = self._quality(lambda texts: self._vectors(server, [text.value for text in texts]))
+        return replace(found, parts=self._long_in_llama_cpp(path, metadata)) if parts else found
 
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality:
         found = self._quality(partial(self.task.embed, model))
@@ -70,11 +67,12 @@ class EmbeddingProbe(Probe):
     def _source(self) -> tuple[Tensor, dict[str, Score]]:
         return self._measured(partial(self.task.embed, self.source.bench.reference))
 
-    @property
-    def _width(self) -> int:
-        return self._source[0].shape[1]
+    def _vectors(self, server: Server, texts: list[str]) -> Tensor:
+        if (vectors := server.embeddings(texts)).shape != (len(texts), width := self._source[0].shape[1]):
+            raise server.failure(f"gave no vectors of {width} values, as its source does")
+        return vectors
 
-    def _long_in_llama_cpp(self, path: Path, metadata: Metadata, scratch: Path) -> dict[str, float]:
+    def _long_in_llama_cpp(self, path: Path, metadata: Metadata) -> dict[str, float]:
         """The file's cosine on a text beyond the model's limit.
 
         The source's client cuts a long text itself. For llama.cpp it is cut where the file says, as Ollama would.
@@ -84,7 +82,8 @@ class EmbeddingProbe(Probe):
         is_declared = task.sentence and task.sentence.max_length == limit
         length = setting(metadata, gguf.Keys.LLM.CONTEXT_LENGTH) if is_declared else limit
         whole, cut = _with_clean_cut(self.inputs.processor, overlong_text(self.inputs.processor, limit), length)
-        vectors = llama_cpp.embeddings(path, [cut], self._width, length, pooling_options(metadata), scratch)
+        with serving(path, pooled_options(metadata, length)) as server:
+            vectors = self._vectors(server, [cut])
         return self._long_figures(task.batch([Sample(whole)]), Outputs(vectors=vectors))
 
     def _long_figures(self, batch: Batch, found: Outputs) -> dict[str, float]:
@@ -103,22 +102,12 @@ class EmbeddingProbe(Probe):
 
         def remembering(texts: list[Sample]) -> Tensor:
             if new := {text.value: text for text in texts if text.value not in known}:
-                shortened = [replace(text, value=self._shortened(text.value)) for text in new.values()]
+                shortened = [replace(text, value=self.shortened(text.value)) for text in new.values()]
                 known.update(zip(new, embed(shortened), strict=True))
             return torch.stack([known[text.value] for text in texts])
 
         scores = self.task.scores_of(remembering, self.samples) if self.source.bench.metric_names else {}
         return remembering(self.texts), scores
-
-    def _shortened(self, text: str) -> str:
-        """The start of a text, within nine tenths of the model's limit.
-
-        llama.cpp does not truncate, so both sides get a text that fits, with room for tokenizers that differ.
-        """
-        room, text = 0.9 * self.limit, text[: 32 * self.limit].replace(llama_cpp.SEPARATOR, " ")
-        while text and (length := len(self.inputs.processor(text, verbose=False).input_ids)) > room:
-            text = text[: int(len(text) * room / length)]
-        return text
 
 
 def _with_clean_cut(tokenizer: Processor, text: str, length: int) -> tuple[str, str]:
@@ -138,8 +127,3 @@ def _with_clean_cut(tokenizer: Processor, text: str, length: int) -> tuple[str, 
     while len(tokenizer(cut, verbose=False).input_ids) > length:
         cut = cut[:-1]
     return whole, cut
-
-
-def pooling_options(metadata: Metadata) -> list[str]:
-    """What an embedder's file needs on llama.cpp's command line to give one vector for a text."""
-    return [] if setting(metadata, gguf.Keys.LLM.POOLING_TYPE) else ["--pooling", "mean"]

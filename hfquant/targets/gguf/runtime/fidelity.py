@@ -4,6 +4,7 @@ Both ways score the same tokens or texts, so their figures can be compared.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -42,6 +43,16 @@ class Probe(ABC):
     def describe(self) -> str:
         """The data, in words. Raises if it cannot be measured on. It needs no weights."""
 
+    def shortened(self, text: str, share: float = 0.9) -> str:
+        """The start of a text, within this share of the model's limit.
+
+        llama.cpp does not truncate, so both sides get a text that fits, with room for tokenizers that differ.
+        """
+        room, text = share * self.limit, text[: 32 * self.limit]
+        while text and (length := len(self.inputs.processor(text, verbose=False).input_ids)) > room:
+            text = text[: int(len(text) * room / length)]
+        return text
+
     def notes(self) -> list[str]:
         """Sentences for the card, on figures that are from other data than `describe` names."""
         return []
@@ -56,3 +67,7 @@ class Probe(ABC):
 
     @abstractmethod
     def in_transformers(self, model: nn.Module, parts: bool) -> Quality: ...
+
+    def on_images(self, decoded: Callable[[], nn.Module]) -> dict[str, float]:
+        """The figures of a model that takes images, from its files' weights decoded into transformers."""
+        return {}

@@ -85,6 +85,10 @@ class LanguageProbe(Probe):
     program = llama_cpp.PERPLEXITY
     figures = (*CausalLanguage.figures, "speedup")
 
+    def __init__(self, source: SourceModel) -> None:
+        super().__init__(source)
+        self.task = source.task  # which batches the text
+
     @cached_property
     def kinds(self) -> list[Windows]:
         """The windows of each kind of text in the probe.
@@ -106,7 +110,7 @@ class LanguageProbe(Probe):
             return self.kinds
         start = self.inputs.start_ids
         tokens: list[int] = []
-        for batch in self.source.task.batches(self.samples, self.source.skeleton):
+        for batch in self.task.batches(self.samples, self.source.skeleton):
             ids = batch.arguments["input_ids"]
             for row, real in zip(ids, batch.masks[0] if batch.masks else torch.ones_like(ids).bool(), strict=True):
                 row = row[real].tolist()

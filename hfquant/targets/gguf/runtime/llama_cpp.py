@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -19,20 +18,17 @@ import torch
 from torch import Tensor
 
 from hfquant.errors import HfquantError
+from hfquant.targets.gguf.file.shards import shards_of
 
-PERPLEXITY, EMBEDDING, BENCH, TOKENIZE = "llama-perplexity", "llama-embedding", "llama-bench", "llama-tokenize"
+PERPLEXITY, SERVER, BENCH, TOKENIZE = "llama-perplexity", "llama-server", "llama-bench", "llama-tokenize"
 FEWEST_SCORED_TOKENS = 100  # llama-perplexity prints no statistics for fewer
 LOG_PROBABILITY_RANGE = 16.0  # below the top token's, in the base file; llama-perplexity ignores rarer tokens
 BASE_SECONDS, SECONDS_PER_GB = 600, 3600  # a program's time limit grows with the file
 CPU_ONLY = ("-ngl", "0", "-dev", "none")
-SEPARATOR = "<#hfquant-next-text#>"
 # The programs print from a logging thread, and exit without waiting for it. So the end of their output can be lost,
-# and the C library's last flush can repeat a few bytes in the middle of it. They are run again for what is missing or
-# damaged, and the texts to embed are followed by some whose vectors can be spared.
+# and they are then run again.
 ATTEMPTS = 5
 SECONDS_OF_ATTEMPTS = 20  # on a busy machine a short run loses its end most of the time, so it is tried more often
-SPARE_TEXTS = ("a",) * 64
-PRINTED_VALUE = re.compile(r"-?(\d\.\d{7}|nan|inf)")  # of a vector of length 1
 CAUSE = re.compile(r"error|fail|assert|exceeds", re.IGNORECASE)  # in a line of the log
 
 
@@ -116,34 +112,7 @@ def divergence(model: Path, base: Path, width: int) -> Divergence:
             return Divergence(max(kl, 0.0), percent / 100, losses)  # the base file's rounding can take 0 below
         if attempt >= ATTEMPTS and time.monotonic() > deadline:
             break
-    raise _failure(PERPLEXITY, model, "printed no result", printed.log)
-
-
-def embeddings(model: Path, texts: list[str], width: int, longest: int, pooling: list[str], scratch: Path) -> Tensor:
-    """The texts' vectors, as [texts, width]. No text may have more than `longest` tokens."""
-    prompts = scratch.resolve() / "texts.txt"
-    options = ["-f", prompts, "--no-escape", "--embd-separator", SEPARATOR, "--embd-output-format", "array", *pooling]
-    vectors: list[list[float]] = []
-    fruitless = 0
-    while remaining := texts[len(vectors) :]:
-        prompts.write_bytes(SEPARATOR.join([*remaining, *SPARE_TEXTS]).encode())
-        printed = _run(EMBEDDING, model, [*options, "-c", longest, "-b", longest, "-ub", longest])
-        rows = list(_intact_rows(printed.out, width))
-        if len(rows) > len(remaining) + len(SPARE_TEXTS):
-            raise _failure(EMBEDDING, model, "gave more than one vector for a text", printed.log)
-        if (fruitless := 0 if rows else fruitless + 1) == ATTEMPTS:
-            raise _failure(EMBEDDING, model, f"printed no vector of {width} values, as its source gives", printed.log)
-        vectors += rows[: len(remaining)]
-    return torch.tensor(vectors)
-
-
-def _intact_rows(printed: str, width: int) -> Iterator[list[float]]:
-    """Yields the rows of `[[0.1234567,...],[...]]`, up to the first that is cut short or has a byte too many."""
-    for row in printed.partition("[[")[2].replace("]]", "],[").split("],[")[:-1]:
-        values = row.split(",")
-        if len(values) != width or not all(map(PRINTED_VALUE.fullmatch, values)):
-            return
-        yield list(map(float, values))
+    raise failure(PERPLEXITY, model, "printed no result", printed.log)
 
 
 def token_ids(model: Path, text: str, scratch: Path) -> list[int]:
@@ -152,7 +121,7 @@ def token_ids(model: Path, text: str, scratch: Path) -> list[int]:
     options = ["-m", model.resolve(), "-f", prompt, "--ids", "--no-bos", "--no-escape"]
     printed = _start(TOKENIZE, options, scratch, BASE_SECONDS)
     if printed.status or not (found := re.search(r"(?m)^\[[\d, ]*\]", printed.out)):
-        raise _failure(TOKENIZE, model, "printed no tokens", printed.log)
+        raise failure(TOKENIZE, model, "printed no tokens", printed.log)
     return list(json.loads(found[0]))
 
 
@@ -165,31 +134,51 @@ def bench(model: Path, prompt: int, generated: int, embeds: bool) -> list[dict[s
     except ValueError:
         records = []
     if len(records) != 1 + bool(generated) or not all(record.get("avg_ns") for record in records):
-        raise _failure(BENCH, model, "printed no timings", printed.log)
+        raise failure(BENCH, model, "printed no timings", printed.log)
     return list(records)
+
+
+def time_limit(model: Path) -> float:
+    return BASE_SECONDS + SECONDS_PER_GB * sum(shard.stat().st_size for shard in shards_of(model)) / 1e9
+
+
+def model_options(model: Path) -> list[Any]:
+    """The options of a program that is started in the model's folder."""
+    return ["-m", f"./{model.name}", "-t", torch.get_num_threads(), *CPU_ONLY]
+
+
+def command(program: str, arguments: list[Any]) -> list[str]:
+    return [str(Path(shutil.which(program) or program).absolute()), *map(str, arguments)]
+
+
+def environment() -> dict[str, str]:
+    """LLAMA_ variables set options, such as the pooling or the cache's type, which would change what is measured."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
 
 
 def _run(program: str, model: Path, options: list[Any]) -> Printed:
     """Runs a program on a model, from the model's folder, since llama-bench would split a path at any comma."""
-    limit = BASE_SECONDS + SECONDS_PER_GB * model.stat().st_size / 1e9
-    arguments = ["-m", f"./{model.name}", "-t", torch.get_num_threads(), *CPU_ONLY, *options]
+    limit, arguments = time_limit(model), [*model_options(model), *options]
     for _ in range(ATTEMPTS):
         printed = _start(program, arguments, model.parent, limit)
         if not printed.status:
             return printed
         if printed.status < 0 or CAUSE.search(printed.log):  # or else the cause was lost with the end of the log
             break
-    raise _failure(program, model, f"exited with status {printed.status}", printed.log)
+    raise failure(program, model, f"exited with status {printed.status}", printed.log)
 
 
 def _start(program: str, arguments: list[Any], folder: Path, limit: float) -> Printed:
-    # LLAMA_ variables set options, such as the pooling or the cache's type, which would change what is measured.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    command = [str(Path(shutil.which(program) or program).absolute()), *map(str, arguments)]
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:  # a full pipe would hold the logger up
         try:
             done = subprocess.run(
-                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=log, timeout=limit
+                command(program, arguments),
+                cwd=folder,
+                env=environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=log,
+                timeout=limit,
             )
         except subprocess.TimeoutExpired:
             raise HfquantError(f"{program} did not finish in {limit:.0f} s. --no-benchmark does without it.") from None
@@ -200,7 +189,7 @@ def _start(program: str, arguments: list[Any], folder: Path, limit: float) -> Pr
         return Printed(done.returncode, out.read().decode(errors="replace"), log.read().decode(errors="replace"))
 
 
-def _failure(program: str, model: Path, what: str, printed: str) -> HfquantError:
+def failure(program: str, model: Path, what: str, printed: str) -> HfquantError:
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
     causes = [line for line in lines if CAUSE.search(line)]
     said = " / ".join(line[:200] for line in causes[:3] or lines[-3:]) or "nothing"

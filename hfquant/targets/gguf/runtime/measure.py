@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
@@ -21,22 +21,28 @@ from hfquant.recipes.figures import SPEEDS, metric_figures
 from hfquant.report.chance import unfit_metrics
 from hfquant.report.intervals import paired_intervals, paired_metrics
 from hfquant.report.machine_load import BusyError
-from hfquant.report.results import Measurements, Report, Speed
+from hfquant.report.results import Measurements, Report, Speed, files_of
 from hfquant.report.variants import recommend
 from hfquant.targets.base import Runtime
 from hfquant.targets.gguf.file.contents import Contents
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.file.shards import shard_names
 from hfquant.targets.gguf.plan import plan_mix
 from hfquant.targets.gguf.runtime import llama_cpp
-from hfquant.targets.gguf.runtime.embedding_probe import EmbeddingProbe, pooling_options
+from hfquant.targets.gguf.runtime.embedding_probe import EmbeddingProbe
 from hfquant.targets.gguf.runtime.fidelity import Probe, Quality
 from hfquant.targets.gguf.runtime.language_probe import LanguageProbe
+from hfquant.targets.gguf.runtime.reranking_probe import RerankingProbe
+from hfquant.targets.gguf.runtime.server import serving
 from hfquant.targets.gguf.runtime.speed import BASELINE, time_files
 from hfquant.targets.gguf.runtime.usage import gguf_usage
+from hfquant.targets.gguf.runtime.vision_probe import VisionProbe
 from hfquant.targets.gguf.write import write_file
 from hfquant.tasks.language.causal import CausalLanguage
+from hfquant.tasks.multimodal.vision_language import VisionLanguage
 from hfquant.tasks.retrieval.embedding import Embedding
+from hfquant.tasks.retrieval.reranking import Reranking
 from hfquant.workbench.source_model import SourceModel
 
 DECODED = (
@@ -51,12 +57,17 @@ IN_BLAS = (
 
 def probe_for(source: SourceModel) -> Probe:
     task, name = source.task, source.files.name
+    if isinstance(task, VisionLanguage):
+        return VisionProbe(source, task)
     if isinstance(task, CausalLanguage):
         return LanguageProbe(source)
+    if isinstance(task, Reranking) and task.reads_pairs:
+        return RerankingProbe(source)
     if type(task) is not Embedding or task.inputs.modality != "text":
-        raise InputError(f"hfquant writes GGUF for language models and text embedders, and {name} is for {task.name}.")
-    if source.module_bytes:
-        raise InputError(f"{name} has weights after its pooling, such as a Dense module, which the file would lack.")
+        raise InputError(
+            f"hfquant writes GGUF for language models, text embedders and rerankers of pairs, and {name} is for "
+            f"{'scoring one text' if isinstance(task, Reranking) else task.name}."
+        )
     return EmbeddingProbe(source)
 
 
@@ -95,8 +106,7 @@ class LlamaCpp(Runtime):
 
     def usage(self, report: Report) -> str:
         """The card's commands, for the file that it recommends."""
-        embeds, chats = isinstance(self.probe, EmbeddingProbe), "tokenizer.chat_template" in self.layout.metadata
-        return gguf_usage(recommend(report).variant, embeds, chats, pooling_options(self.layout.metadata))
+        return gguf_usage(recommend(report).variant, self.layout, generates=isinstance(self.probe, LanguageProbe))
 
     def _require_measurable(self, report: Report, result: ModelFiles) -> None:
         """Raises unless the files of an earlier conversion can be measured here."""
@@ -108,14 +118,15 @@ class LlamaCpp(Runtime):
             raise InputError(
                 f"GGUF files are benchmarked in llama.cpp. Install it, so that {self.probe.program} is on PATH."
             )
-        if absent := [variant.file for variant in report.variants if variant.file not in result.listing]:
+        if absent := [name for name in files_of(report.variants) if name not in result.listing]:
             raise InputError(f"{result.name} lacks {some(absent)}. Restore that, or convert the model again.")
 
     def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
         if self.exact is None:
             self._require_measurable(report, result)
-        paths = {variant.name: result.fetch([variant.file])[0] for variant in report.variants}
-        qualities = {name: self._quality(path, parts=True) for name, path in paths.items()}
+        files = {variant.name: result.fetch(variant.files) for variant in report.variants}
+        paths = {name: own[0] for name, own in files.items()}
+        qualities = {name: self._quality(own, parts=True) for name, own in files.items()}
         with torch.no_grad():
             before = self.probe.source_scores()
         no_speed = self.cannot_time() if speed else "of --no-benchmark"
@@ -134,7 +145,7 @@ class LlamaCpp(Runtime):
         notes += [f"Speed was not measured, because {no_speed}."] if no_speed else []
         unfit = unfit_metrics(before, self.source.task.config)
         for variant in report.variants:
-            found, variant.bytes = qualities[variant.name], paths[variant.name].stat().st_size
+            found, variant.bytes = qualities[variant.name], sum(path.stat().st_size for path in files[variant.name])
             variant.measurements = Measurements(
                 versions=versions,
                 data=self.probe.describe(),
@@ -154,16 +165,23 @@ class LlamaCpp(Runtime):
 
     @torch.no_grad()
     def quality(self, report: Report, folder: Path, parts: bool) -> dict[str, float]:
-        found = self._quality(folder / report.variants[0].file, parts)
+        found = self._quality([folder / name for name in report.variants[0].files], parts)
         return found.fidelity | found.parts | metric_figures(paired_metrics(self.probe.source_scores(), found.scores))
 
     @torch.no_grad()
-    def _quality(self, path: Path, parts: bool) -> Quality:
+    def _quality(self, files: list[Path], parts: bool) -> Quality:
+        """`files` are one variant's, of which an mmproj file is the last."""
+        path, decoded = files[0], cache(partial(self._decoded, files))
         log.info("Measuring %s %s", path.name, "in llama.cpp" if self.in_llama_cpp else "decoded, in transformers")
         if self.in_llama_cpp:
             found = self.probe.in_llama_cpp(path, self.scratch, parts)
         else:
-            found = self.probe.in_transformers(self._decoded(path), parts)
+            found = self.probe.in_transformers(decoded(), parts)
+        if parts and self.layout.projector:
+            if llama_cpp.is_installed(llama_cpp.SERVER):
+                with serving(path, ["--mmproj", files[-1].resolve(), "-c", 256]):  # raises if the two do not fit
+                    pass
+            found = replace(found, parts=found.parts | self.probe.on_images(decoded))
         figures = found.fidelity | found.parts
         if not all(math.isfinite(value) for name, value in figures.items() if name.endswith(("cosine", "kl"))):
             raise HfquantError(f"The outputs of {path.name} or of its source are not finite, so it is broken.")
@@ -188,10 +206,12 @@ class LlamaCpp(Runtime):
         log.warning("%s", note)
         return [note]
 
-    def _decoded(self, path: Path) -> nn.Module:
+    def _decoded(self, files: list[Path]) -> nn.Module:
         """The source's model with the file's weights. If they do not fit in memory, each is decoded at every use."""
         source = self.source
-        tensors = decoded_weights(path, self.layout, source.float_weights)
+        tensors = decoded_weights(files[0], self.layout, source.float_weights)
+        if self.layout.projector:
+            tensors = decoded_weights(files[-1], self.layout.projector, replace(source.float_weights, tensors=tensors))
         if source.fits_in_memory(8):  # in float32, and the source beside it
             tensors = {name: Stored.of(tensor.load()) for name, tensor in tensors.items()}
         return source.runnable(torch.device("cpu"), replace(source.float_weights, tensors=tensors))
@@ -205,9 +225,9 @@ class LlamaCpp(Runtime):
 
     def _speeds(self, paths: dict[str, Path]) -> dict[Path, Speed]:
         if (baseline := paths.get(BASELINE)) is None:
-            baseline = self.scratch / "source-F16.gguf"
-            write_file(plan_mix(self.layout, BASELINE), baseline, self.source.float_weights)
-        return time_files(list(paths.values()), baseline, self.probe.limit, isinstance(self.probe, EmbeddingProbe))
+            write_file(plan := plan_mix(self.layout, BASELINE), self.scratch / "F16.gguf", self.source.float_weights)
+            baseline = self.scratch / shard_names("F16.gguf", len(plan.shards))[0]
+        return time_files(list(paths.values()), baseline, self.probe.limit, not isinstance(self.probe, LanguageProbe))
 
 
 def lead_with_recommended(report: Report) -> None:

@@ -1,0 +1,138 @@
+"""What Ollama needs beside a GGUF file: the chat template in Go's syntax, the stop tokens and the sampling defaults.
+
+Ollama runs no Jinja. So the source's template is rendered with marks in place of the messages, and the text between
+the marks makes up the Go template. `ollama create` reads the Modelfile. A pull from the Hub reads `template` and
+`params`.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import Keys
+from jinja2 import TemplateError
+
+from hfquant.report.results import RECOMMENDED, Report
+from hfquant.source.client import Client
+from hfquant.targets.gguf.file.contents import Contents, setting
+
+MODELFILE = "Modelfile"
+MARK, TODAY = "\ue000", "\ue001"  # private-use characters, which no template writes itself
+SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
+NO_TOOLS = "Ollama's template here covers plain chats. For tool calls, use llama-server, which runs the source's own."
+NO_TEMPLATE = "The source's chat template has no form that hfquant can give Ollama, so Ollama uses its own guess."
+
+
+class Chat(NamedTuple):
+    """The text that a template puts around the messages."""
+
+    opening: str  # before the first question, if there is no system message
+    system: tuple[str, str]  # before the system message, and from there to the first question
+    before_answer: str  # an earlier one
+    after_answer: str  # up to the next question
+    prompt: str  # after the last question
+
+
+def write_ollama_files(report: Report, folder: Path, layout: Contents, client: Client) -> None:
+    """Writes `template` and `params`, and gives the report the Modelfile, which is to name the recommended file."""
+    projectors = [name for name in report.variants[0].other_files if name.startswith("mmproj-")]
+    lines = [f"FROM ./{name}" for name in (RECOMMENDED, *projectors)]
+    if setting(layout.metadata, Keys.LLM.POOLING_TYPE) is None:
+        if template := _template(report, layout, client):
+            (folder / "template").write_bytes(template.encode())
+            lines.append(f'TEMPLATE """{template}"""')
+        parameters = _parameters(layout, client)
+        (folder / "params").write_bytes(json.dumps(parameters, indent=2).encode() + b"\n")
+        lines += [f'PARAMETER stop "{stop}"' for stop in parameters.pop("stop")]
+        lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
+    report.packaging = report.packaging.model_copy(update={"pointers": {MODELFILE: "\n".join(lines) + "\n"}})
+
+
+def _parameters(layout: Contents, client: Client) -> dict[str, Any]:
+    """Ollama's own default has a repetition penalty, which a source has only if it says so."""
+    given = {name: setting(layout.metadata, f"general.sampling.{key}") for key, name in SAMPLING.items()}
+    stops = map(client.tokenizer.convert_ids_to_tokens, client.stop_ids)
+    return {
+        # A Modelfile has no escapes. Ollama also stops at the ids in the GGUF file.
+        "stop": [stop for stop in stops if isinstance(stop, str) and stop.isprintable() and '"' not in stop],
+        "repeat_penalty": 1.0,
+        **{name: value for name, value in given.items() if value is not None},
+    }
+
+
+def _template(report: Report, layout: Contents, client: Client) -> str | None:
+    source = client.chat_template
+    if not (source := source.get("default") if isinstance(source, dict) else source):
+        return None
+    start = client.tokenizer.bos_token if setting(layout.metadata, Keys.Tokenizer.ADD_BOS) else None
+
+    def render(wrap: Callable[[str], Any], *roles: str) -> list[str]:
+        text = client.tokenizer.apply_chat_template(
+            [{"role": role, "content": wrap(MARK)} for role in roles],
+            chat_template=source,
+            add_generation_prompt=True,
+            tokenize=False,
+            strftime_now=lambda _: TODAY,
+        )
+        return str(text).removeprefix(start or "").split(MARK)
+
+    # A template for images may take a message only as a list of parts.
+    chats = (_chat(partial(render, wrap)) for wrap in (str, lambda text: [{"type": "text", "text": text}]))
+    if (chat := next(filter(None, chats), None)) is None:
+        report.caveats.append(NO_TEMPLATE)
+        return None
+    if "tool_calls" in source:
+        report.caveats.append(NO_TOOLS)
+    return go_template(chat)
+
+
+def _chat(render: Callable[..., list[str]]) -> Chat | None:
+    """Returns None unless the same pieces make up chats of one, two and three questions."""
+    try:
+        opening, before_answer, after_answer, prompt = render("user", "assistant", "user")
+        is_regular = render("user") == [opening, prompt]
+        is_regular &= render(*2 * ("user", "assistant"), "user") == [
+            opening,
+            *2 * (before_answer, after_answer),
+            prompt,
+        ]
+    except (TemplateError, TypeError, ValueError):
+        return None
+    try:
+        before_system, after_system, _ = render("system", "user")
+    except (TemplateError, TypeError, ValueError):  # it has no system role, so that message opens the first question
+        before_system, after_system = opening, "\n\n"
+    return Chat(opening, (before_system, after_system), before_answer, after_answer, prompt) if is_regular else None
+
+
+def go_template(chat: Chat) -> str:
+    """Ollama joins neighbouring messages of one role. A last answer is left open, to be continued."""
+    opening, before_system, after_system, before_answer, after_answer, prompt = map(
+        _literal, (chat.opening, *chat.system, *chat[2:])
+    )
+    return (
+        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
+        "{{ $answered := false }}{{ range .Messages }}"
+        f'{{{{ if eq .Role "assistant" }}}}{before_answer}{{{{ .Content }}}}{{{{ $answered = true }}}}'
+        f'{{{{ else if ne .Role "system" }}}}{{{{ if $answered }}}}{after_answer}{{{{ end }}}}'
+        "{{ .Content }}{{ $answered = false }}{{ end }}"
+        f"{{{{ end }}}}{{{{ if not $answered }}}}{prompt}{{{{ end }}}}"
+    )
+
+
+def _literal(text: str) -> str:
+    """Returns Go's source for a text. One that Go or a Modelfile could read as syntax becomes a quoted string."""
+
+    def quoted(piece: str) -> str:
+        is_plain = not set(piece) & set('{}"\r')
+        return piece if is_plain else f"{{{{ {json.dumps(piece, ensure_ascii=False)} }}}}"
+
+    return "{{ currentDate }}".join(map(quoted, text.split(TODAY)))
