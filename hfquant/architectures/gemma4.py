@@ -6,7 +6,7 @@ its own, and experts beside the dense MLP.
 
 from dataclasses import replace
 
-from hfquant.architectures.base import GELU, LlamaCpp
+from hfquant.architectures.base import GELU, LlamaCpp, VisionTower
 from hfquant.architectures.gemma import GEMMA3
 
 GEMMA4 = replace(
@@ -48,4 +48,31 @@ GEMMA4 = replace(
             *("<|tool_response>", "<tool_response|>", '<|"|>'),
         ),
     ),
+)
+GEMMA4_TOWER = VisionTower(
+    ("gemma4",),
+    "gemma4v",
+    outer={
+        "v.patch_embd": "vision_tower.patch_embedder.input_proj",
+        "v.position_embd.weight": "vision_tower.patch_embedder.position_embedding_table",
+        "v.std_bias": "vision_tower.std_bias",
+        "v.std_scale": "vision_tower.std_scale",
+        "mm.input_projection": "embed_vision.embedding_projection",
+    },
+    blocks="vision_tower.encoder.layers",
+    block={
+        "ln1": "input_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "attn_out": "self_attn.o_proj",
+        "attn_post_norm": "post_attention_layernorm",
+        "ln2": "pre_feedforward_layernorm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+        "ffn_post_norm": "post_feedforward_layernorm",
+    },
 )

@@ -14,7 +14,7 @@ import torch
 def program(name):
     if path := shutil.which(name):
         return path
-    pytest.skip(f"needs {name}, from conda-forge's llama.cpp")
+    pytest.skip(f"needs {name}, from conda-forge")
 
 
 def run(name, *arguments):

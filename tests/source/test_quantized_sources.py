@@ -20,7 +20,7 @@ BLOCK = (32, 48)  # 64 columns then end with part of a block
 
 
 def publish(folder, family, quantization, encode):
-    """Saves a quantized source, and beside it the float one that it decodes to. `encode` returns a tensor's two forms."""
+    """Saves a quantized source, and beside it the float one that it decodes to. `encode` gives a tensor both ways."""
     gguf_models.save(twin := folder / "twin", family).bfloat16().save_pretrained(twin)
     gguf_models.save(source := folder / "source", family).bfloat16().save_pretrained(source)
     stored, floats = {}, {}

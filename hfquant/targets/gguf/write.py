@@ -1,10 +1,9 @@
 """Encodes a model's weights into GGUF files, a tensor at a time, and checks each file with the gguf package."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -180,7 +179,7 @@ def write_file(
     plan: FilePlan,
     path: Path,
     floats: FloatWeights,
-    served: Container[str] = (),
+    served: Collection[str] = (),
     calibrated: Iterable[tuple[str, Tensor]] = (),
 ) -> list[Layer]:
     """`calibrated` gives the name and the bytes of each tensor in `served`. The others are rounded to nearest.
@@ -193,8 +192,13 @@ def write_file(
         writer.add_file(later, *shard)
     others = (tensor for tensor in plan.layout.tensors if tensor.name not in served)
     plain = ((t.name, _without_calibration(t, floats, plan.types[t.name])) for t in others)
-    for name, data in track(chain(plain, calibrated), f"Writing {path.name}", len(plan.layout.tensors)):
-        writer.write(name, data)
+    # Each kind has a progress of its own, since a tensor takes far longer to calibrate than to copy.
+    for tensors, title, count in (
+        (plain, f"Writing {path.name}", len(plan.layout.tensors) - len(served)),
+        (calibrated, f"Quantizing {len(served)} tensors", len(served)),
+    ):
+        for name, data in track(tensors, title, count) if count else ():
+            writer.write(name, data)
     writer.finish()
     return _checked(paths, plan, floats)
 

@@ -89,7 +89,7 @@ def test_unusual_rows_stay_close(name, size, shape, calibrates, seed):
 @pytest.mark.parametrize("name", CODEBOOKS)
 @pytest.mark.parametrize("size", [0.0, 1e-12, 1e-4, 1.0, 3e3])
 def test_no_group_is_further_off_than_zero_would_be(name, size):
-    """A codebook has no grid to bound one value by. With a spike, the others get the smallest point at the least scale."""
+    """A codebook has no grid to bound one value by. Beside a spike, the others get the smallest point."""
     normal = torch.randn(2, 256, generator=torch.Generator().manual_seed(0))
     for rows in (normal, normal.abs() + 5, torch.ones(2, 256), normal.index_fill(1, torch.tensor(3), 90)):
         matrix = round_matrix(name, size * rows, torch.eye(256))

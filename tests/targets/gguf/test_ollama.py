@@ -26,7 +26,7 @@ TEMPLATES = {
     "Go's and a Modelfile's syntax": (
         '{% for m in messages %}{{ \'{{ .Prompt }} """\\nFROM x {\' }}{{ m.role }}"{{ m.content }}"{% endfor %}{{ \'"\' }}'
     ),
-    "parts only": "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}<a>",
+    "parts": "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}<a>",
 }
 CHATS = [["user"], ["system", "user"], ["system", "user", "assistant", "user", "assistant", "user"]]
 

@@ -23,16 +23,25 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 SIDE, PATCH, MEAN, STD = 32, 4, [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]  # so 16 tokens, of 2 x 2 patches each
 IMAGE = "<image>"
 AROUND_IMAGES = ["<start_of_image>", "<end_of_image>", "<|vision_start|>", "<|vision_end|>", "[IMG_BREAK]", "[IMG_END]"]
-AROUND_IMAGES += ["<fake_token_around_image>", "<global-img>", "<row_1_col_1>", IMAGE]
+AROUND_IMAGES += ["<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<|image>", "<image|>", IMAGE]
 SQUARE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 SQUARE |= {"image_size": SIDE, "patch_size": PATCH}
 QWEN = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": PATCH}
 QWEN |= {"out_hidden_size": 64, "num_position_embeddings": 64}
+GEMMA4_TOWER = SQUARE | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2}
+GEMMA4_TOWER |= {"position_embedding_size": 8, "use_clipped_linears": True, "standardize": True}
 THREE_AXES = {"rope_parameters": {"rope_type": "default", "mrope_section": [6, 5, 5]}}
 EVERY_EXPERT = {"num_experts_per_tok": 4}  # or else F16's rounding can turn a near tie between two
 BETWEEN_QWEN_S = f"<|vision_start|>{16 * IMAGE}<|vision_end|>"
 MODELS = {  # the language model and its changes, the tower, the whole's options, and the text that stands for an image
     "gemma3": ("gemma3", {}, SQUARE, {"mm_tokens_per_image": 16}, f"<start_of_image>{16 * IMAGE}<end_of_image>"),
+    "gemma4": (
+        "gemma4_moe",
+        {"top_k_experts": 4, "sliding_window": 64, "use_bidirectional_attention": "vision"},
+        GEMMA4_TOWER,
+        {},
+        f"<|image>{16 * IMAGE}<image|>",
+    ),
     "qwen3_5": ("qwen3_5", {}, QWEN, {}, BETWEEN_QWEN_S),
     "qwen3_vl": ("qwen3", THREE_AXES, QWEN | {"deepstack_visual_indexes": [0]}, {}, BETWEEN_QWEN_S),
     "qwen3_vl_moe": (
@@ -64,17 +73,18 @@ def save(folder, kind):
     family, changes, tower, options, _ = deepcopy(MODELS[kind])
     words = deepcopy(gguf_models.tokenizer(gguf_models.ALL_FAMILIES[family][1]))
     words.add_special_tokens({"extra_special_tokens": AROUND_IMAGES})
-    text = (
-        gguf_models.settings_of(family)
-        | changes
-        | {"vocab_size": len(words), "sliding_window": 64 if family == "gemma3" else None}
-    )
+    window = {"sliding_window": 64 if family == "gemma3" else None}
+    text = gguf_models.settings_of(family) | window | changes | {"vocab_size": len(words)}
     image = {"image_token_index" if kind in ("gemma3", "mistral3") else "image_token_id": words.vocab[IMAGE]}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **image, **options)
     model = gguf_models.randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("std_bias", "std_scale", "down_proj.input_max")):
+            buffer.copy_(0.5 + torch.rand(buffer.shape))
     model.save_pretrained(folder), words.save_pretrained(folder)
     settings = {"image_processor_type": "Idefics3ImageProcessor", "image_mean": MEAN, "image_std": STD}
     settings |= {"size": {"longest_edge": SIDE}, "max_image_size": {"longest_edge": SIDE}}
+    settings["do_normalize"] = kind != "gemma4"
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return model, words
 
@@ -85,6 +95,11 @@ def image_arguments(kind, pixels, is_image):
         patches = pixels.view(3, 1, 4, 2, PATCH, 4, 2, PATCH).expand(3, 2, *6 * [-1]).permute(2, 5, 3, 6, 0, 1, 4, 7)
         grid = torch.tensor([[1, 8, 8]])
         return {"pixel_values": patches.reshape(64, -1), "image_grid_thw": grid, "mm_token_type_ids": is_image}
+    if kind == "gemma4":  # it takes pixels from 0 to 1, a patch at a time, with each patch's column and row
+        pixels = pixels.permute(1, 2, 0) * torch.tensor(STD) + torch.tensor(MEAN)
+        patches = pixels.view(8, PATCH, 8, PATCH, 3).transpose(1, 2).reshape(1, 64, -1)
+        places = torch.cartesian_prod(torch.arange(8), torch.arange(8)).flip(1)[None]
+        return {"pixel_values": patches, "image_position_ids": places, "mm_token_type_ids": is_image}
     return {
         "gemma3": {"pixel_values": pixels[None], "token_type_ids": is_image},
         "mistral3": {"pixel_values": pixels[None], "image_sizes": torch.tensor([[SIDE, SIDE]])},
@@ -99,7 +114,7 @@ def test_an_image_gives_the_source_s_predictions(kind, tmp_path):
     folder = hfquant.convert(tmp_path / "source", "F16", tmp_path / "out", to="gguf", benchmark=False).folder
     picture = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), dtype=np.uint8)
     Image.fromarray(picture).save(png := io.BytesIO(), "png")
-    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--image-min-tokens", 16)
     with serving(folder / "source-F16.gguf", ["--mmproj", folder / "mmproj-source-F16.gguf", *exact]) as server:
         marker = json.loads(server.request("GET", "/props")[1])["media_marker"]
         prompt = {
