@@ -8,9 +8,9 @@ WORKFLOWS := $(wildcard .github/workflows/*.yml examples/workflows/*.yml)
 demo: $(VENV)/installed
 	$(BIN)/hfquant convert sentence-transformers/all-MiniLM-L6-v2 -o out --overwrite
 
-# A worker to each core, and a thread to each worker.
+# A worker to each core, and a thread to each worker. Files go in order: by size, those that compile would come last.
 test: $(VENV)/developing
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 test-slow: $(VENV)/developing
 	$(BIN)/pytest -m slow

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -42,6 +43,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return fail_if_skipped((yield))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have imported
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,6 +1,7 @@
 """Installed copies work away from the checkout: recipes, template, texts and kernels included."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,11 @@ def test_an_installed_copy_runs_the_main_job(way, source, python, tmp_path):
             tmp_path / "checkout",
             ignore=shutil.ignore_patterns(".*", "*.so", "*.dll", "*.egg-info", "out", "tests", "build"),
         )
+        (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -Og\n')  # optimizing would take minutes
+        compiler.chmod(0o755)
         subprocess.run(
             [sys.executable, "-m", "build", "--no-isolation", checkout, "-o", tmp_path / "dist"],
+            env=os.environ | ({} if sys.platform == "win32" else {"CC": str(compiler)}),
             check=True,
             capture_output=True,
         )

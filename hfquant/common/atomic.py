@@ -100,7 +100,8 @@ def _move_into_place(fresh: Path, output: Path, previous: Path) -> None:
     A shell that stands in `output` holds the folder itself, not its name. So an existing folder is swapped out for
     the new one, refilled while it is hidden, and swapped back.
     """
-    gc.collect()  # Windows cannot rename a folder while a discarded model still has a file in it open
+    if sys.platform == "win32":
+        gc.collect()  # Windows cannot rename a folder while a discarded model still has a file in it open
     if not output.exists():
         fresh.rename(output)
         return

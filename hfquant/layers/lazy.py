@@ -23,6 +23,7 @@ _WRITE_MEMORY = {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_}
 # Whoever gets an address or a storage may keep it and write through it, so these too need memory that lasts.
 _WRITE_MEMORY |= {Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
 _WRITE_MEMORY.add(Tensor.const_data_ptr)  # type: ignore[attr-defined]
+_RESHAPES = (aten.expand.default, aten.view.default)
 
 _slices: WeakValueDictionary[int, "Slice"] = WeakValueDictionary()
 
@@ -69,6 +70,9 @@ class LazyTensor(Tensor):
             with torch.inference_mode(self.is_inference()):
                 shape, strides = tuple(self.shape[1:]), self.stride()[1:]
                 return LazyTensor(shape, self.dtype, self.device, lambda: self.produce()[args[2]], strides)
+        if func in _RESHAPES and tuple(args[1]) == self.shape and type(self) is LazyTensor:  # as a batched product does
+            with torch.inference_mode(self.is_inference()):
+                return LazyTensor(tuple(self.shape), self.dtype, self.device, self.produce, self.stride())
         # A product's backward pass saves the transpose. A Slice would keep every layer's values in memory.
         is_transpose = func is aten.transpose.int and {axis % self.ndim - self.ndim for axis in args[1:]} == {-2, -1}
         if is_transpose or (func is aten.t.default and self.ndim == 2):

@@ -23,6 +23,8 @@ def lively(model, seed=0):
     for module in model.modules():
         if hasattr(module, "A_log"):  # fresh linear attention forgets a token at once
             module.A_log.data -= 4
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data *= module.head_dim**-0.5  # Gemma 4 leaves the scores' scale to training
         if hasattr(module, "layer_scalar"):
             module.layer_scalar += 0.2 * torch.randn(1, generator=generator)
     return model.eval()

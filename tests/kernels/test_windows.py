@@ -56,6 +56,7 @@ def test_windows_looks_for_a_dll_and_names_the_compilers_that_build_one(monkeypa
     monkeypatch.setattr(library, "__file__", str(tmp_path / "library.py"))
     monkeypatch.setattr(library.ctypes, "CDLL", lambda path: Mock(path=Path(path)))
     monkeypatch.setattr(library.ctypes, "PYFUNCTYPE", Mock())
+    monkeypatch.setattr(library.ctypes, "CFUNCTYPE", Mock())
     monkeypatch.setattr(sys, "platform", "win32")
     (tmp_path / "libhfquant.abi3.so").touch()  # built from WSL, in the same checkout
     assert "install MinGW-w64 or Clang" in library.load_library.__wrapped__()

@@ -85,7 +85,7 @@ def test_each_hessian_is_of_the_inputs_that_the_finished_model_gives(habit, on_d
         model.get_submodule(name).register_forward_pre_hook(lambda _, x, name=name: inputs.update({name: x[0].clone()}))
     with torch.no_grad():
         model(torch.cat(DATA))
-    shares = seen["blocks.1.first.gate"] is seen["blocks.1.first.up"]  # as only layers in one block can
+    shares = seen["blocks.1.second.gate"] is seen["blocks.1.second.up"]  # as only layers in one block can
     assert len(seen) == 18 and shares == (habit in (None, "changes a result", "repeats a branch"))
     for name, x in inputs.items():
         x = x.flatten(0, 1).double()

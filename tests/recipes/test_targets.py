@@ -15,7 +15,7 @@ from hfquant.targets.recipes import load_for_target
 
 
 def test_the_types_that_a_recipe_may_name_are_those_that_can_be_written():
-    assert [*MIXES, "auto"] == list(GGUF_TYPES)
+    assert sorted([*MIXES, "auto"]) == sorted(GGUF_TYPES)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from hfquant.report import variants
 from hfquant.report.card import for_repo, render, write_card
 from hfquant.report.card_edits import merge_card
 from hfquant.report.results import Layer, Measurements, Packaging, Report, Variant
+from hfquant.targets.gguf.file.contents import Contents
+from hfquant.targets.gguf.file.header import Header
 from hfquant.targets.gguf.runtime.usage import gguf_usage
 from hfquant.targets.gguf.target import PACKAGING
 
@@ -34,7 +36,12 @@ def report_of(figure, values, **settings):
     known = {"name": "m", "source": Provenance(id="them/m"), "recipe": {}, "exported": "gguf", "variants": found}
     known["packaging"] = PACKAGING
     sizes = {"source_bytes": 269 * 10**6, "weight_bytes": found[0].bytes, "measurements": found[0].measurements}
-    return Report(**known | sizes | {"usage": gguf_usage(found[2], False, True, [])} | settings)
+    return Report(
+        **known
+        | sizes
+        | {"usage": gguf_usage(found[2], Contents("llama", Header("llama").metadata, []), True)}
+        | settings
+    )
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,6 @@ def test_a_cross_encoder_is_measured_on_its_own_scores(tmp_path, kind):
 
     result = hfquant.convert(folder, output=tmp_path / "out")
     assert result.figures["correlation"] > 0.95 and "CrossEncoder(model_id" in Report.read(result.folder).usage
-    for to in ("gguf", "onnx"):
+    for to in ("gguf", "onnx") if kind == "pooled" else ("onnx",):  # test_rerankers.py has the other kind in GGUF
         with pytest.raises(hfquant.InputError, match=r"reranker|modules after the transformer"):
             hfquant.convert(folder, output=tmp_path / to, to=to)

@@ -167,6 +167,6 @@ def test_perplexity_is_refused_on_images(llava, images, tmp_path):
 
 
 def test_other_runtimes_refuse_the_model(llava, tmp_path):
-    for target, cause in (("onnx", "generates"), ("gguf", "no GGUF layout for llava")):
+    for target, cause in (("onnx", "generates"), ("gguf", "WordLevel tokenizer")):
         with pytest.raises(InputError, match=cause):
             hfquant.convert(llava, output=tmp_path / target, to=target)

@@ -24,7 +24,8 @@ TEMPLATES = {
         "{% if add_generation_prompt %}## ASSISTANT\n{% endif %}"
     ),
     "Go's and a Modelfile's syntax": (
-        '{% for m in messages %}{{ \'{{ .Prompt }} """\\nFROM x {\' }}{{ m.role }}"{{ m.content }}"{% endfor %}{{ \'"\' }}'
+        '{% for m in messages %}{{ \'{{ .Prompt }} """\\nFROM x {\' }}'
+        '{{ m.role }}"{{ m.content }}"{% endfor %}{{ \'"\' }}'
     ),
     "parts": "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}<a>",
 }

@@ -37,7 +37,7 @@ MODELS = {  # the language model and its changes, the tower, the whole's options
     "gemma3": ("gemma3", {}, SQUARE, {"mm_tokens_per_image": 16}, f"<start_of_image>{16 * IMAGE}<end_of_image>"),
     "gemma4": (
         "gemma4_moe",
-        {"top_k_experts": 4, "sliding_window": 64, "use_bidirectional_attention": "vision"},
+        {"pad_token_id": 0, "top_k_experts": 4, "sliding_window": 64, "use_bidirectional_attention": "vision"},
         GEMMA4_TOWER,
         {},
         f"<|image>{16 * IMAGE}<image|>",
@@ -81,6 +81,11 @@ def save(folder, kind):
     for name, buffer in model.named_buffers():
         if name.endswith(("std_bias", "std_scale", "down_proj.input_max")):
             buffer.copy_(0.5 + torch.rand(buffer.shape))
+    if kind == "gemma4":
+        # Build 9222 normalizes after this projection, and not before. The two agree where it keeps every vector's RMS.
+        model.model.embed_vision.embedding_projection.weight.data = torch.eye(32)[torch.randperm(64) % 32]
+        for attention in (module for module in model.modules() if hasattr(module, "q_norm")):
+            attention.q_norm.weight.data /= 4  # Gemma 4 leaves the scores' scale to training
     model.save_pretrained(folder), words.save_pretrained(folder)
     settings = {"image_processor_type": "Idefics3ImageProcessor", "image_mean": MEAN, "image_std": STD}
     settings |= {"size": {"longest_edge": SIDE}, "max_image_size": {"longest_edge": SIDE}}

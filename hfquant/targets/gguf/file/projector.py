@@ -46,6 +46,9 @@ def with_projector(layout: Contents, float_weights: FloatWeights, client: Client
         layout = replace(layout, caveats=[*layout.caveats, caveat])
     if tower is None:
         return layout
+    if tower.projector == "gemma4v":
+        caveat = "llama.cpp's build 9222 gives Gemma 4's image tokens the wrong scale. Use a later one for images."
+        layout = replace(layout, caveats=[*layout.caveats, caveat])
     header = Header("clip")
     header.add_type(gguf.GGUFType.MMPROJ)
     header.add_name(name)
