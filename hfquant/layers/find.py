@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class Weight:
 
     uses: tuple[Use, ...]
     geometry: Geometry
+    beside_experts: bool = False  # whether it is one of the weights that every token passes through, in a mixture
 
     @property
     def name(self) -> str:
@@ -108,6 +109,8 @@ def find_weights(model: nn.Module, groups: Iterable[list[str]]) -> tuple[list[We
                 weights.append(Weight(tuple(uses), geometries.pop()))
             else:
                 reasons[names[0]] = "tied between layers that read it differently"
+    if any("experts" in weight.kinds for weight in weights):
+        weights = [replace(weight, beside_experts="experts" not in weight.kinds) for weight in weights]
     return weights, reasons
 
 

@@ -11,12 +11,15 @@ from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
 from hfquant.formats.int4 import GRIDS, LEVELS, Int4
 from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
-from hfquant.methods.base import Job
+from hfquant.kernels.cpu.library import supported
+from hfquant.layers.find import Weight
+from hfquant.methods.base import Job, Method
 from hfquant.methods.basis import Basis, row_scales
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.grid_search import GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
+from hfquant.methods.trellis import RoundTrellis
 
 ROW_RMS = 14.0  # a row is scaled to at most this RMS, so that levels within 45 reach 3.2 sigma
 RUN_RMS = 20.0  # no run of a scaled row has a larger RMS than this
@@ -25,12 +28,22 @@ FITTED_RUNS, FITTING_STEPS = 8192, 12
 
 
 class RoundInt4(GptqMethod):
+    # Each token passes through all of a mixture's other weights, and through few of its experts. So an error in those
+    # counts several times as much, and a fifth bit for them adds little to the size.
+    widen_beside_experts: bool = False
+
     @property
     def rounds_two_sided(self) -> bool:
         return self.feedback
 
     def format(self) -> Int4:
         return Int4()
+
+    def for_weight(self, weight: Weight) -> Method:
+        if self.widen_beside_experts and weight.beside_experts and supported():  # trellis's encoder is in C
+            options = {name: getattr(self, name) for name in GptqMethod.model_fields}
+            return RoundTrellis(bits=5, **options).for_weight(weight)
+        return super().for_weight(weight)
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         sample = job.sample()

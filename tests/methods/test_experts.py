@@ -8,6 +8,8 @@ import torch
 import transformers as tf
 
 import hfquant
+from hfquant.formats.int4 import Int4
+from hfquant.formats.trellis import Trellis
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import experts
 from hfquant.methods.int4 import RoundInt4
@@ -64,6 +66,19 @@ def test_a_hessian_predicts_the_output_error_of_its_own_expert(kind, monkeypatch
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["mixtral", "llama"])
+@pytest.mark.parametrize("name", ["int4", "int4-rounded"])
+def test_int4_gives_a_fifth_bit_to_what_lies_beside_experts(kind, name):
+    recipe = load_recipe({"extends": name, "options": {"damping": 0.5}})
+    jobs = make_plan(FloatWeights.in_memory(tiny.build(kind)), recipe).jobs
+    found = {job.weight.name: job.method for job in jobs if job.weight.name.startswith("model.layers.0.")}
+    for weight, method in found.items():
+        is_wide = (kind, name) == ("mixtral", "int4") and ".experts." not in weight
+        assert method.format() == (Trellis(bits=5) if is_wide else Int4())
+        assert method.damping == 0.5 and method.feedback == (name == "int4")
+    assert len(found) == (6 if kind == "mixtral" else 7)
+
+
 @pytest.mark.parametrize("method", ["int4", "int4-uniform", "pq", "trellis"])
 def test_calibration_lowers_the_experts_error_on_other_text(kind, method):
     model, errors = MODELS[kind](), []
