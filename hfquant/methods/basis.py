@@ -1,6 +1,7 @@
 """Chooses the offset and the column scales that the rotated formats apply before the Hadamard rotation."""
 
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -30,22 +31,27 @@ class Basis:
     column_scale: Tensor
 
     @classmethod
-    def fit(cls, sample: Tensor, hessian: Tensor | None = None) -> "Basis":
-        """Fits to a sample of rows, and to the inputs' Hessian if there is one.
+    def fit(cls, sample: Tensor, hessian: Tensor | None = None, chunks: Iterable[Tensor] = ()) -> "Basis":
+        """Fits to a sample of rows. If there is a Hessian of the inputs, it also reads `chunks`, which are all rows.
 
         With column scales c, the output's rounding error grows with |weights / c| * |inputs * c|. That is least at
         c = sqrt(weight RMS / input RMS) in each column. Without a Hessian, all inputs are taken to be the same size.
 
         With one, GPTQ follows. At its best it replaces |inputs * c| with the geometric mean of the scaled Hessian's
         eigenvalues, which is least at c = weight RMS, whatever the inputs. The scales are set halfway between the two.
+
+        A column that takes a massive activation is nearly zero but for one super weight. If a sample missed that row,
+        the column would be enlarged for both its weights and its input, until the row's other weights were lost.
         """
         rows = sample.double()
         offset = snap(rows.mean(0))
         if _log_length(rows - offset) > _log_length(rows) - OFFSET_MUST_SAVE:
             offset.zero_()  # subtracting a mean that is only noise would enlarge the small rows, and their error
-        spread = _relative((rows - offset).square().mean(0).sqrt())
-        if hessian is not None:
-            spread = spread**1.5 / _relative(hessian.diagonal().double().sqrt().cpu()).sqrt()
+        if hessian is None:
+            spread = _relative((rows - offset).square().mean(0).sqrt())
+        else:
+            norms = sum(((some - offset).square_().sum(0) for some in chunks), torch.zeros_like(offset)).sqrt()
+            spread = _relative(norms) ** 1.5 / _relative(hessian.diagonal().double().sqrt().cpu()).sqrt()
         # A smooth row resembles one row of the Hadamard matrix, and would rotate into a spike. Random signs prevent it.
         coin = random.Random(0)
         signs = torch.tensor([1.0 if coin.random() < 0.5 else -1.0 for _ in offset], dtype=torch.float64)

@@ -47,7 +47,7 @@ class RoundInt4(GptqMethod):
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
         sample = job.sample()
-        basis = Basis.fit(sample, observed)
+        basis = Basis.fit(sample, observed, job.chunks())
         grids = Grids.fit(_normalize(basis.weights(sample))[0][:, : max(RUN, sample.shape[1] // RUN * RUN)])
         search = GridSearch(grids.levels)
 

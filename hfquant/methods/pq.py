@@ -79,7 +79,7 @@ class ProductQuantize(GptqMethod):
             return job.gather({"codebook": codebook}, chunks)
 
         sample, format = job.sample(), self.format()
-        basis = Basis.fit(sample, observed)
+        basis = Basis.fit(sample, observed, job.chunks())
         unit_sample = self._unit_rows(self._without_outliers(sample, basis)[0])[0]
         codebook, gain = self._integer_codebook(unit_sample)
         centroids = format.all_centroids(codebook)

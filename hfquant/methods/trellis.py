@@ -47,7 +47,8 @@ class RoundTrellis(GptqMethod):
         return super().for_weight(weight)
 
     def encode(self, job: Job, observed: Tensor | None) -> Parts:
-        basis, (levels, deviation) = Basis.fit(job.sample(), observed), gaussian_levels(self.bits)
+        basis = Basis.fit(job.sample(), observed, job.chunks())
+        levels, deviation = gaussian_levels(self.bits)
         streams = self.format().streams(job.weight.geometry.columns)
 
         def encoder_for(hessian: Tensor | None) -> EncodeChunks:

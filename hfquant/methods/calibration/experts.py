@@ -86,7 +86,8 @@ class Routing:
         """
         total = HessianSum(self.may_round)
         for q, x in zip(self.tokens.split(TOKENS_AT_ONCE), self.float_tokens.split(TOKENS_AT_ONCE), strict=True):
-            total.add_rows(q, x - q if corrects_drift else None, token_weights(q, HEAVIEST_TOKEN))
+            errors = x - q if corrects_drift else None
+            total.add_rows(q, errors, token_weights(q, HEAVIEST_TOKEN, errors))
         if (pooled := total.mean(job.weight.name)) is None:
             return job, None
         if total.drift is not None:
@@ -133,7 +134,7 @@ class Routing:
     def _sum(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> HessianSum:
         total = HessianSum(self.may_round)
         if len(rows):
-            total.add_rows(rows, errors, weights * token_weights(rows, HEAVIEST_TOKEN))
+            total.add_rows(rows, errors, weights * token_weights(rows, HEAVIEST_TOKEN, errors))
         return total
 
     def _hidden(self, expert: int, projected: Tensor) -> Tensor:

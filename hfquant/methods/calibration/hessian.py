@@ -77,7 +77,8 @@ class HessianSum:
         rows, errors = given.rows(), None
         if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
             errors = in_float.rows() - rows
-        self.add_rows(rows, errors, rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN))
+        weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN, errors)
+        self.add_rows(rows, errors, weights)
 
     def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> None:
         """Adds q and x - q, of [tokens, columns], with each token's weight of [tokens, 1]."""
@@ -98,10 +99,15 @@ class HessianSum:
         return None if 0 < hessian.diagonal().mean() < torch.finfo(hessian.dtype).tiny else hessian
 
 
-def token_weights(rows: Tensor, heaviest: float) -> Tensor:
-    """Returns weights of [rows, 1] that cap each row's squared norm at `heaviest` times the median row's."""
+def token_weights(rows: Tensor, heaviest: float, errors: Tensor | None = None) -> Tensor:
+    """Returns weights of [rows, 1] that cap each row's squared norm at `heaviest` times the median row's.
+
+    They cap the `errors` there too. A token that is massive only in the float model would otherwise decide the drift.
+    """
     squares = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square_()
     limit = heaviest * squares[squares > 0].median()
+    if errors is not None:
+        squares = squares.maximum(torch.linalg.vector_norm(errors, dim=1, keepdim=True).square_())
     return torch.where(squares > limit, limit / squares, 1)
 
 

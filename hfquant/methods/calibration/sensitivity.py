@@ -72,7 +72,7 @@ class _MatrixErrors:
 
     @classmethod
     def fit(cls, job: Job, hessian: Tensor) -> "_MatrixErrors":
-        basis = Basis.fit(job.sample(), hessian)
+        basis = Basis.fit(job.sample(), hessian, job.chunks())
         hessian = basis.hessian(hessian)
         gptq = Gptq.prepare(hessian, 1, GptqMethod.model_fields["damping"].default)
         rounded = torch.randn(ERROR_SAMPLES, len(hessian), generator=torch.Generator().manual_seed(0))
