@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Literal
 
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from hfquant.layers.geometry import Axes, Geometry
 
 Kind = Literal["linear", "embedding", "conv", "experts", "recurrent"]
+
+LARGE_MODEL = 1_000_000_000  # weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Weight:
 
     uses: tuple[Use, ...]
     geometry: Geometry
-    beside_experts: bool = False  # whether it is one of the weights that every token passes through, in a mixture
+    beside_bulk: bool = False  # see `_beside_bulk`
 
     @property
     def name(self) -> str:
@@ -46,6 +49,10 @@ class Weight:
     @property
     def kinds(self) -> set[Kind]:
         return {use.kind for use in self.uses}
+
+    @property
+    def in_attention(self) -> bool:
+        return "attn" in self.name or "attention" in self.name
 
 
 def classify(module: nn.Module, name: str, parameter: Tensor) -> tuple[Kind, Axes] | str:
@@ -109,9 +116,26 @@ def find_weights(model: nn.Module, groups: Iterable[list[str]]) -> tuple[list[We
                 weights.append(Weight(tuple(uses), geometries.pop()))
             else:
                 reasons[names[0]] = "tied between layers that read it differently"
+    beside = _beside_bulk(model, weights)
+    return [replace(weight, beside_bulk=weight.name in beside) for weight in weights], reasons
+
+
+def is_large(weights: Iterable[Weight]) -> bool:
+    return sum(prod(weight.geometry.shape) for weight in weights) > LARGE_MODEL
+
+
+def _beside_bulk(model: nn.Module, weights: list[Weight]) -> set[str]:
+    """Names the weights that are a small share of the model's size, and a large one of its error.
+
+    In a mixture those are all but the experts, since every token passes through them. In a large dense model they are
+    attention and the head. In a small one, those two are over a third of the size.
+    """
     if any("experts" in weight.kinds for weight in weights):
-        weights = [replace(weight, beside_experts="experts" not in weight.kinds) for weight in weights]
-    return weights, reasons
+        return {weight.name for weight in weights if "experts" not in weight.kinds}
+    if not is_large(weights):
+        return set()
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    return {weight.name for weight in weights if weight.in_attention or any(use.module is head for use in weight.uses)}
 
 
 def distinct(groups: dict[str, list[str]]) -> list[list[str]]:

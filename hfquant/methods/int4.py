@@ -28,9 +28,7 @@ FITTED_RUNS, FITTING_STEPS = 8192, 12
 
 
 class RoundInt4(GptqMethod):
-    # Each token passes through all of a mixture's other weights, and through few of its experts. So an error in those
-    # counts several times as much, and a fifth bit for them adds little to the size.
-    widen_beside_experts: bool = False
+    fifth_bit: bool = False  # whether a mixture's or a large model's attention and head get a 5-bit trellis
 
     @property
     def rounds_two_sided(self) -> bool:
@@ -40,7 +38,7 @@ class RoundInt4(GptqMethod):
         return Int4()
 
     def for_weight(self, weight: Weight) -> Method:
-        if self.widen_beside_experts and weight.beside_experts and supported():  # trellis's encoder is in C
+        if self.fifth_bit and weight.beside_bulk and supported():  # trellis's encoder is in C
             options = {name: getattr(self, name) for name in GptqMethod.model_fields}
             return RoundTrellis(bits=5, **options).for_weight(weight)
         return super().for_weight(weight)

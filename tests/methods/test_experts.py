@@ -65,20 +65,22 @@ def test_a_hessian_predicts_the_output_error_of_its_own_expert(kind, monkeypatch
         assert predicted == pytest.approx(float(measured), rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("kind", ["mixtral", "llama"])
+@pytest.mark.parametrize(("kind", "is_large"), [("mixtral", False), ("llama", False), ("llama", True)])
 @pytest.mark.parametrize("name", ["int4", "int4-rounded"])
-def test_int4_gives_a_fifth_bit_to_what_lies_beside_experts(kind, name):
+def test_int4_gives_a_fifth_bit_to_attention_in_mixtures_and_large_models(kind, is_large, name, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("hfquant.layers.find.LARGE_MODEL", 1)
     recipe = load_recipe({"extends": name, "options": {"damping": 0.5}})
     jobs = make_plan(FloatWeights.in_memory(tiny.build(kind)), recipe).jobs
     found = {job.weight.name: job.method for job in jobs if job.weight.name.startswith("model.layers.0.")}
     for weight, method in found.items():
-        is_wide = (kind, name) == ("mixtral", "int4") and ".experts." not in weight
+        is_wide = name == "int4" and (is_large or kind == "mixtral") and ".self_attn." in weight
         assert method.format() == (Trellis(bits=5) if is_wide else Int4())
         assert method.damping == 0.5 and method.feedback == (name == "int4")
     assert len(found) == (6 if kind == "mixtral" else 7)
 
 
+@pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("method", ["int4", "int4-uniform", "pq", "trellis"])
 def test_calibration_lowers_the_experts_error_on_other_text(kind, method):
     model, errors = MODELS[kind](), []

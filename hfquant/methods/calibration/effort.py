@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from hfquant.layers.find import Weight
+from hfquant.layers.find import Weight, is_large
 
 EffortName = Literal["low", "medium", "high"]
 
 WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
 FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
 LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
-LARGE_MODEL = 1_000_000_000  # weights. From here on, each token is so dear that calibration takes fewer
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,8 @@ class Effort:
     """The counts do not depend on the machine, so a named effort does the same work everywhere."""
 
     name: EffortName
-    # For a small model and for a large one. A Hessian of [columns, columns] needs more than `columns` tokens, and is
-    # well estimated only from several times that.
+    # For a small model, and for a large one, whose tokens are dear. A Hessian of [columns, columns] needs more than
+    # `columns` tokens, and is well estimated only from several times that.
     tokens_per_column: tuple[int, int]
     token_range: tuple[int, int]
     corrects_drift: bool
@@ -32,8 +31,7 @@ class Effort:
     def tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to calibrate on. That grows with the widest layer's inputs, and with the experts."""
         widest = max(weight.geometry.columns / routed_share(weight) for weight in weights)
-        is_large = sum(prod(weight.geometry.shape) for weight in weights) > LARGE_MODEL
-        wanted = round(widest * (self.tokens_per_column[1] if is_large else self.tokens_per_column[0]))
+        wanted = round(widest * (self.tokens_per_column[1] if is_large(weights) else self.tokens_per_column[0]))
         return min(max(self.token_range[0], wanted), self.token_range[1])
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:

@@ -8,7 +8,6 @@ A backward pass reaches all layers at once, and all their G would not fit in mem
 file, as bfloat16, and its G is formed when the layer is rounded.
 """
 
-import re
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -43,7 +42,7 @@ def gains_from_output_hessian(weight: Weight) -> bool:
         return True
     if weight.kinds != {"linear"} or weight.uses[1:] or not observable(weight.uses[0]):
         return False
-    return weight.geometry.rows <= weight.geometry.columns or re.search("attn|attention", weight.name) is not None
+    return weight.geometry.rows <= weight.geometry.columns or weight.in_attention
 
 
 def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Path) -> dict[str, Stored]:
