@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hfquant.architectures import architectures
 from hfquant.formats import Parts
 from hfquant.formats.base import split_columns
 from hfquant.formats.int4 import GRIDS, LEVELS, Int4
 from hfquant.formats.rotated import GROUP, LEVEL_LIMIT, RUN
+from hfquant.formats.trellis import Trellis
 from hfquant.kernels.cpu.library import supported
 from hfquant.layers.find import Weight
 from hfquant.methods.base import Job, Method
@@ -38,7 +40,7 @@ class RoundInt4(GptqMethod):
         return Int4()
 
     def for_weight(self, weight: Weight) -> Method:
-        if self.fifth_bit and weight.beside_bulk and supported():  # trellis's encoder is in C
+        if self.fifth_bit and weight.beside_bulk and _suits_trellis(weight):
             options = {name: getattr(self, name) for name in GptqMethod.model_fields}
             return RoundTrellis(bits=5, **options).for_weight(weight)
         return super().for_weight(weight)
@@ -65,6 +67,13 @@ class RoundInt4(GptqMethod):
                 yield {**Int4.pack(levels, choices), "scale": scale}
 
         return encode_rows(job, {**basis.parts, "grids": grids.levels}, observed, encoder_for)
+
+
+def _suits_trellis(weight: Weight) -> bool:
+    """Whether the C encoder is there, and the engine could read the halves of a fused gate and up matrix apart."""
+    blocks = [family.block for family in architectures().values()]
+    fused = tuple(path for block in blocks for role, path in block.items() if role.endswith("gate_up"))
+    return supported() and not (weight.layer.endswith(fused) and weight.geometry.rows % (2 * Trellis.strip))
 
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:

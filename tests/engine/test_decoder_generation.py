@@ -70,5 +70,6 @@ def test_a_chat_goes_on_from_the_cache_of_its_last_turn(family):
     native, plain = pair(family)
     turn = generated(native, ids(1, 9), return_dict_in_generate=True)
     x = torch.cat([turn.sequences, ids(1, 4)], 1)
-    assert torch.equal(generated(native, x, past_key_values=cache_of(turn)), generated(plain, x))
+    whole = {"attention_mask": torch.ones_like(x)}  # or `generate` would hide any padding id that the last turn chose
+    assert torch.equal(generated(native, x, past_key_values=cache_of(turn), **whole), generated(plain, x, **whole))
     assert ran_natively(native)
