@@ -16,9 +16,12 @@ from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.source.client import Client
 from hfquant.targets.gguf.file.base_file import layout_from_base
+from hfquant.targets.gguf.file.base_names import require_right_names
 from hfquant.targets.gguf.file.contents import constant
 from hfquant.targets.gguf.file.decode import decoded_weights
 from hfquant.targets.gguf.file.describe import describe
+from hfquant.targets.gguf.file.matching import Matcher
+from hfquant.targets.gguf.file.reader import read_gguf
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -65,8 +68,10 @@ def base_with(folder, weights, layout, name, change):
     return gguf_models.write_float(folder / "base.gguf", replace(layout, tensors=tensors), weights)
 
 
-def write_by_package(path, architecture, tensors, alignment=32):
+def write_by_package(path, architecture, tensors, alignment=32, lists=()):
     writer = gguf.GGUFWriter(path, architecture)
+    for key, values in lists:
+        writer.add_array(key, values)
     writer.add_custom_alignment(alignment)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     for name, values in tensors.items():
@@ -153,6 +158,33 @@ def test_an_architecture_that_hfquant_does_not_describe(tmp_path):
         assert tensor.float32 == (tensors[tensor.name].dtype == torch.float32)
     key = "model.layers.1.mlp.experts.gate_up_proj"
     assert torch.equal(decoded_weights(base, layout, weights)[key].load(), weights.tensors[key].load().half().float())
+
+
+def test_a_bias_whose_name_has_no_such_ending_is_traced(tmp_path):
+    settings = {"layer_types": ["full_attention"] * 2, "num_dense_layers": 1, "num_experts": 4, "vocab_size": 50}
+    config = transformers.Lfm2MoeConfig(**gguf_models.ROUTED, **settings, moe_intermediate_size=32)
+    model = gguf_models.randomized(transformers.Lfm2MoeModel(config))
+    bias = model.layers[1].feed_forward.expert_bias.normal_()
+    base = read_gguf(write_by_package(tmp_path / "base.gguf", "lfm2moe", {"blk.1.exp_probs_b.bias": bias}))
+    found = Matcher(weights := FloatWeights.in_memory(model), "lfm2moe", base.tensors).match("blk.1.exp_probs_b.bias")
+    require_right_names([found], weights, "lfm2moe", "base.gguf")
+    assert found.source == "layers.1.feed_forward.expert_bias"
+
+
+def test_numbers_that_the_metadata_holds_must_be_the_model_s(tmp_path):
+    config = transformers.ApertusConfig(**gguf_models.DECODER, vocab_size=50, rope_parameters={"rope_type": "default"})
+    model = transformers.ApertusForCausalLM(config)
+    names, lists = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, 2), []
+    state = gguf_models.randomized(model).state_dict()
+    tensors = {names.get_name(key, (".weight",)): values for key, values in state.items() if ".act_fn." not in key}
+    for name in ("alpha_n", "alpha_p"):
+        lists.append((f"xielu.{name}", [float(state[f"model.layers.{layer}.mlp.act_fn.{name}"]) for layer in (0, 1)]))
+    weights = FloatWeights.in_memory(model)
+    layout = layout_from_base(write_by_package(tmp_path / "base.gguf", "apertus", tensors, lists=lists), weights)
+    assert list(layout.metadata["xielu.alpha_p"].value) == lists[1][1]
+    lists[1][1][1] += 1
+    with pytest.raises(InputError, match=r"lacks model\.layers\.1\.mlp\.act_fn\.alpha_p, which"):
+        layout_from_base(write_by_package(tmp_path / "other.gguf", "apertus", tensors, lists=lists), weights)
 
 
 def one_value_changed(values):

@@ -1,5 +1,6 @@
 """`--gguf-base`: the layout of an existing float GGUF file, for an architecture that hfquant cannot describe."""
 
+from math import prod
 from pathlib import Path
 from typing import cast
 
@@ -8,7 +9,7 @@ from transformers import PreTrainedModel
 
 from hfquant.errors import InputError, some
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.targets.gguf.file.base_names import missing_tensors, require_known_names, require_right_names
+from hfquant.targets.gguf.file.base_names import LAYER, missing_tensors, require_known_names, require_right_names
 from hfquant.targets.gguf.file.contents import Contents
 from hfquant.targets.gguf.file.matching import Matcher
 from hfquant.targets.gguf.file.reader import FLOAT_TYPES, GgufFile, read_gguf
@@ -37,6 +38,7 @@ def layout_from_base(path: Path, float_weights: FloatWeights) -> Contents:
     require_right_names(tensors, float_weights, architecture, path.name)
     is_embedder = Keys.LLM.POOLING_TYPE.format(arch=architecture) in base.metadata
     lost = left_out(float_weights, tensors, text_modules(cast(PreTrainedModel, float_weights.model), not is_embedder))
+    lost = [key for key in lost if not _is_a_setting(key, float_weights, base)]
     if lost := lost or missing_tensors(tensors, float_weights, architecture):
         raise InputError(f"{path.name} lacks {some(lost)}, which this model uses. Give a GGUF file of the same model.")
     metadata = {
@@ -60,6 +62,15 @@ def _check_usable(base: GgufFile, name: str) -> str:
     if not is_known and Keys.LLM.BLOCK_COUNT.format(arch=architecture.value) not in base.metadata:
         raise InputError(f"{name} is damaged: it has no settings for its architecture, {architecture.value[:80]!a}.")
     return architecture.value
+
+
+def _is_a_setting(key: str, float_weights: FloatWeights, base: GgufFile) -> bool:
+    """Whether this parameter is one number, which the metadata lists for its layer, as for Apertus's activations."""
+    if prod(float_weights.tensors[key].shape) != 1 or not (found := LAYER.search(key)):
+        return False
+    layer, value = int(found[0]), float(float_weights.tensors[key].load().float())
+    lists = (entry.value for entry in base.metadata.values() if entry.sub_type == GGUFValueType.FLOAT32)
+    return any(list(values[layer : layer + 1]) == [value] for values in lists)
 
 
 def _is_empty(entry: GGUFValue) -> bool:
