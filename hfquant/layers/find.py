@@ -36,7 +36,7 @@ class Weight:
 
     uses: tuple[Use, ...]
     geometry: Geometry
-    beside_bulk: bool = False  # see `_beside_bulk`
+    is_sensitive: bool = False  # see `_sensitive`
 
     @property
     def name(self) -> str:
@@ -116,26 +116,28 @@ def find_weights(model: nn.Module, groups: Iterable[list[str]]) -> tuple[list[We
                 weights.append(Weight(tuple(uses), geometries.pop()))
             else:
                 reasons[names[0]] = "tied between layers that read it differently"
-    beside = _beside_bulk(model, weights)
-    return [replace(weight, beside_bulk=weight.name in beside) for weight in weights], reasons
+    sensitive = _sensitive(model, weights)
+    return [replace(weight, is_sensitive=weight.name in sensitive) for weight in weights], reasons
 
 
 def is_large(weights: Iterable[Weight]) -> bool:
     return sum(prod(weight.geometry.shape) for weight in weights) > LARGE_MODEL
 
 
-def _beside_bulk(model: nn.Module, weights: list[Weight]) -> set[str]:
-    """Names the weights that are a small share of the model's size, and a large one of its error.
+def _sensitive(model: nn.Module, weights: list[Weight]) -> set[str]:
+    """Names the weights that gain most from one more bit.
 
     In a mixture those are all but the experts, since every token passes through them. In a large dense model they are
-    attention and the head. In a small one, those two are over a third of the size.
+    attention, the MLP's last layer and the head. In a small one, those are most of the size, so it has none.
     """
     if any("experts" in weight.kinds for weight in weights):
         return {weight.name for weight in weights if "experts" not in weight.kinds}
     if not is_large(weights):
         return set()
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    return {weight.name for weight in weights if weight.in_attention or any(use.module is head for use in weight.uses)}
+    heads = {weight.name for weight in weights if any(use.module is head for use in weight.uses)}
+    narrowing = {one.name for one in weights if one.kinds == {"linear"} and one.geometry.rows < one.geometry.columns}
+    return {weight.name for weight in weights if weight.in_attention} | heads | narrowing
 
 
 def distinct(groups: dict[str, list[str]]) -> list[list[str]]:

@@ -30,7 +30,7 @@ FITTED_RUNS, FITTING_STEPS = 8192, 12
 
 
 class RoundInt4(GptqMethod):
-    fifth_bit: bool = False  # whether a mixture's or a large model's attention and head get a 5-bit trellis
+    fifth_bit: bool = False  # whether a mixture's or a large model's sensitive weights get a 5-bit trellis
 
     @property
     def rounds_two_sided(self) -> bool:
@@ -40,7 +40,7 @@ class RoundInt4(GptqMethod):
         return Int4()
 
     def for_weight(self, weight: Weight) -> Method:
-        if self.fifth_bit and weight.beside_bulk and _suits_trellis(weight):
+        if self.fifth_bit and weight.is_sensitive and _suits_trellis(weight):
             options = {name: getattr(self, name) for name in GptqMethod.model_fields}
             return RoundTrellis(bits=5, **options).for_weight(weight)
         return super().for_weight(weight)

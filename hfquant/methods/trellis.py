@@ -52,8 +52,11 @@ class RoundTrellis(GptqMethod):
         streams = self.format().streams(job.weight.geometry.columns)
 
         def encoder_for(hessian: Tensor | None) -> EncodeChunks:
-            rotated = None if hessian is None else basis.hessian(hessian)
-            return partial(encode_chunks, StreamSearch(streams, levels, rotated, self.damping))
+            stream_search = StreamSearch(streams, levels)
+            if hessian is not None:
+                ordered = stream_search.in_order(basis.hessian(hessian))  # the rotated copy is freed before factoring
+                stream_search.gptq = Gptq.prepare(ordered, stream_search.width, self.damping, act_order=None)
+            return partial(encode_chunks, stream_search)
 
         def encode_chunks(stream_search: StreamSearch, chunks: Iterable[Tensor]) -> Iterator[Parts]:
             for rows in map(basis.weights, chunks):
@@ -66,13 +69,15 @@ class RoundTrellis(GptqMethod):
 class StreamSearch:
     """Rounds rows along their streams, one after another. That fixes the order of columns, so there is no act-order."""
 
-    def __init__(self, streams: Tensor, levels: Tensor, hessian: Tensor | None, damping: float) -> None:
+    def __init__(self, streams: Tensor, levels: Tensor) -> None:
         self.levels, self.order, self.steps = levels, streams.flatten(), streams.shape[1]
         self.width = ceil_div(self.steps, ceil_div(self.steps, WIDEST_BLOCK))
-        self.gptq = None
-        if hessian is not None:
-            padded = torch.nn.functional.pad(hessian, (0, len(self.order) - len(hessian)) * 2)
-            self.gptq = Gptq.prepare(padded[self.order][:, self.order], self.width, damping, act_order=None)
+        self.gptq: Gptq | None = None
+
+    def in_order(self, hessian: Tensor) -> Tensor:
+        """Returns the Hessian with its columns as the streams take them, and padded to whole blocks."""
+        size, places = ceil_div(len(self.order), self.width) * self.width, self.order.argsort()[: len(hessian)]
+        return hessian.new_zeros(size, size).index_put_((places[:, None], places), hessian)
 
     def codes(self, rows: Tensor) -> Tensor:
         """Rounds [rows, columns], in the levels' units, to uint8 codes of [rows, groups * 64]."""

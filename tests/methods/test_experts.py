@@ -74,7 +74,8 @@ def test_int4_gives_a_fifth_bit_to_attention_in_mixtures_and_large_models(kind, 
     jobs = make_plan(FloatWeights.in_memory(tiny.build(kind)), recipe).jobs
     found = {job.weight.name: job.method for job in jobs if job.weight.name.startswith("model.layers.0.")}
     for weight, method in found.items():
-        is_wide = name == "int4" and (is_large or kind == "mixtral") and ".self_attn." in weight
+        is_sensitive = ".self_attn." in weight or ".mlp.down_proj." in weight
+        is_wide = name == "int4" and (is_large or kind == "mixtral") and is_sensitive
         assert method.format() == (Trellis(bits=5) if is_wide else Int4())
         assert method.damping == 0.5 and method.feedback == (name == "int4")
     assert len(found) == (6 if kind == "mixtral" else 7)
