@@ -81,7 +81,7 @@ def plot_variants(report: Report, path: Path) -> None:
     panels = [("File size", sizes, list(map(megabytes, sizes)))]
     if figure_name := main_figure(report):
         values = [report.of(variant).figures[figure_name] for variant in variants]
-        title = "KL divergence, lower is better" if figure_name == "kl" else "1 − cosine, lower is better"
+        title = "KL divergence, lower is better" if figure_name == "kl" else f"1 − {figure_name}, lower is better"
         distances = [0, *(value if figure_name == "kl" else 1 - value for value in values)]
         panels.append((title, distances, [f"{distance:.2g}" for distance in distances]))
     names = [

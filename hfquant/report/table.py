@@ -7,6 +7,12 @@ from hfquant.errors import some
 from hfquant.recipes.figures import METRICS, QUALITY, Figure, base_name
 from hfquant.report.results import Measurements, Report, Speed, Timing
 
+FIDELITY_PHRASES = {
+    "cosine": "a cosine of {} to its vectors",
+    "kl": "a KL divergence of {} from it",
+    "correlation": "a correlation of {} with its scores",
+}
+
 
 class Row(NamedTuple):
     label: str
@@ -87,6 +93,10 @@ def fidelity_figure(name: str, value: float) -> str:
     return f"{value:.1e}" if best == 0 else f"{value:.6f}"
 
 
+def fidelity_phrase(name: str, value: float) -> str:
+    return FIDELITY_PHRASES[name].format(fidelity_figure(name, value))
+
+
 def coverage_notes(report: Report) -> list[str]:
     """Returns a sentence on the quantized layers that the evaluation never ran, if there are any."""
     if not (missed := report.unreached):
@@ -133,13 +143,8 @@ def verdict(report: Report) -> str:
     if measured is None:
         return f"{size}; its speed and fidelity have not been measured."
     speeds = list(map(_speed_range, measured.speeds))
-    words = {
-        "cosine": "a cosine of {} to its vectors",
-        "kl": "a KL divergence of {} from it",
-        "correlation": "a correlation of {} with its scores",
-    }
-    main = next((name for name in words if name in measured.fidelity), None)
-    fidelity = f", with {words[main].format(fidelity_figure(main, measured.fidelity[main]))}" if main else ""
+    main = next((name for name in FIDELITY_PHRASES if name in measured.fidelity), None)
+    fidelity = f", with {fidelity_phrase(main, measured.fidelity[main])}" if main else ""
     absent = [name for name, found in (("speed", speeds), ("fidelity", main)) if not found]
     rest = f"; its {' and '.join(absent)} {'have' if absent[1:] else 'has'} not been measured" if absent else ""
     return f"{' and '.join([size, *speeds])}{fidelity}{rest}."

@@ -10,14 +10,16 @@ from hfquant.common.atomic import replacing
 from hfquant.recipes.figures import PARTS
 from hfquant.recipes.requirements import Requirement
 from hfquant.report.results import RECIPE_FILE, RECOMMENDED, Measurements, Report, Variant
-from hfquant.report.table import change, fidelity_figure, figure_of, megabytes, rate, times
+from hfquant.report.table import change, fidelity_figure, fidelity_phrase, figure_of, megabytes, rate, times
 
 FAITHFUL = {  # how close to the source a file must be for its size to decide, and that in words
     "kl": (Requirement("kl", "<=", 0.05), "a KL divergence of at most 0.05"),
     "cosine": (Requirement("cosine", ">=", 0.995), "a cosine of at least 0.995"),
+    "correlation": (Requirement("correlation", ">=", 0.999), "a correlation of at least 0.999"),
 }
 COLUMNS = {
     "cosine": "Cosine",
+    "correlation": "Correlation",
     "kl": "KL divergence",
     "agreement": "Same top choice",
     "perplexity_ratio": "Perplexity ratio",
@@ -145,8 +147,7 @@ def verdict(report: Report) -> str:
     start = f"{variant.name}{', the recommended file,' if report.variants[1:] else ''} is {size} than its source"
     if (figure := main_figure(report.of(variant))) is None:
         return f"{start}; its fidelity has not been measured."
-    value = fidelity_figure(figure, report.of(variant).figures[figure])
-    fidelity = f"a KL divergence of {value} from it" if figure == "kl" else f"a cosine of {value} to its vectors"
+    fidelity = fidelity_phrase(figure, report.of(variant).figures[figure])
     runtime = variant.measurements.runtime if variant.measurements else None
     return f"{start}, with {fidelity}{f' in {runtime}' if runtime else ''}."
 
