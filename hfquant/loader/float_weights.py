@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import _lru_cache_wrapper, lru_cache
 from math import prod
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hfquant.checkpoint.reader import Stored
@@ -117,7 +117,7 @@ class FloatWeights:
                     module._buffers[attribute] = stored.load().to(getattr(module, attribute).dtype)
                 elif (empty := module._parameters.get(attribute)) is not None and empty.is_meta:
                     if value is None and len(stored.shape) > 1:
-                        value = LazyTensor(stored.shape, empty.dtype, device, partial(read, stored))
+                        value = LazyTensor(stored.shape, empty.dtype, device, _CachedRead(read, stored))
                     elif value is None:
                         value = nn.Parameter(stored.load().to(device, empty.dtype), requires_grad=False)
                     module._parameters[attribute] = value
@@ -127,6 +127,22 @@ class FloatWeights:
                     zeros = torch.zeros_like(empty, device=device)
                     module._parameters[attribute] = nn.Parameter(zeros, requires_grad=False)
             module._buffers.update({name: b.to(device) for name, b in module._buffers.items() if b is not None})
+
+
+@dataclass(frozen=True)
+class _CachedRead:
+    read: "_lru_cache_wrapper[Tensor]"  # one for the whole model
+    stored: Stored
+
+    def __call__(self) -> Tensor:
+        return self.read(self.stored)
+
+
+def forget_reads(model: nn.Module) -> None:
+    """Frees the matrices that a filled skeleton read last. Its table and its head can be gigabytes each."""
+    for parameter in model.parameters():
+        if isinstance(parameter, LazyTensor) and isinstance(parameter.produce, _CachedRead):
+            parameter.produce.read.cache_clear()
 
 
 def _differ(a: Stored, b: Stored) -> bool:

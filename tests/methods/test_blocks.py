@@ -114,6 +114,23 @@ def test_only_hidden_states_are_held_whatever_the_depth(monkeypatch):
     assert deep == shallow and wide <= 2  # those of the last batch, in each path
 
 
+def test_the_table_and_the_head_are_not_held_while_a_block_is_rounded(tmp_path, monkeypatch):
+    shape = gguf_models.save(tmp_path / "source", "llama", vocab_size=777).lm_head.weight.shape
+    counts, encode = [], RoundInt4.encode
+
+    def counting(self, job, hessian):
+        if job.weight.layer.endswith("0.mlp.down_proj"):
+            gc.collect()
+            counts.append(sum(type(x) is torch.Tensor and x.shape == shape and x.is_cpu for x in gc.get_objects()))
+        return encode(self, job, hessian)
+
+    monkeypatch.setattr(RoundInt4, "encode", counting)
+    monkeypatch.setattr(block_weights, "KERNEL_PAYS_FROM", 0)  # so that, as in a large model, stand-ins do the work
+    monkeypatch.setattr("hfquant.methods.calibration.stand_in.MOST_BITS", 32)
+    hfquant.convert(tmp_path / "source", RECIPE, tmp_path / "out", benchmark=False)
+    assert counts == [0]
+
+
 def test_a_drift_of_the_outputs_corrects_as_that_of_the_inputs_does(monkeypatch):
     monkeypatch.setattr(block_weights, "KERNEL_PAYS_FROM", 0)
     corrected, correct = {}, stages.correct_drift

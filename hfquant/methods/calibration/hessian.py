@@ -32,7 +32,7 @@ HEAVIEST_TOKEN = 32
 # Much of an input's error cannot be told from the input, and a regression that fits it does harm on other text. So the
 # ridge is this times columns / tokens.
 RIDGE_PER_COLUMN, LEAST_RIDGE = 16, 0.1
-MOST_CORRECTED = 1 << 27  # weights that are held in float32. A larger matrix is corrected each time that it is read
+MOST_CORRECTED = 1 << 28  # weights that are held in float32. A larger matrix is corrected each time that it is read
 
 Item = TypeVar("Item")
 

@@ -24,6 +24,7 @@ from hfquant.common.devices import free_memory
 from hfquant.common.progress import log
 from hfquant.errors import HfquantError
 from hfquant.formats import Parts
+from hfquant.loader.float_weights import forget_reads
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.block_weights import BlockWeights, Place
@@ -80,6 +81,7 @@ class Walk:
             for step in count():
                 if not pending or (block := self._next_block(self.runners[: len(batches)])) is None:
                     break
+                forget_reads(self.calibration.model)
                 self._pass_finished_blocks(self.runners[len(batches) :], block, pending)
                 rounded, floats = _at(block, self.runners[: len(batches)]), _at(block, self.runners[len(batches) :])
                 passes, self.results, paused = Passes(self._weights(block), self._keep), {}, len(rounded) + len(floats)
