@@ -1,6 +1,7 @@
 """Runs llama.cpp's own programs, found on PATH, as the reference for what a GGUF file means."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,7 +19,9 @@ def program(name):
 
 
 def run(name, *arguments):
-    done = subprocess.run([program(name), *map(str, arguments)], capture_output=True, input=b"", timeout=300)
+    command = [program(name), *map(str, arguments)]
+    environment = os.environ | {"LLAMA_ARG_LOG_VERBOSITY": "4"}  # or later builds do not log what they load
+    done = subprocess.run(command, capture_output=True, input=b"", timeout=300, env=environment)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done
 
