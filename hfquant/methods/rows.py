@@ -42,8 +42,9 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
         stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
         return own, format.decode(format.arrange(stored), rows.shape[1]).to(rows.device)
 
-    matrix = torch.cat(list(job.chunks())).to(hessian.device)
-    return job.gather(shared, [round_two_sided(matrix, job.output_hessian.load(), round_rows)])
+    # Neither matrix has a name here, so that `round_two_sided` can free it.
+    parts = round_two_sided(torch.cat(list(job.chunks())).to(hessian.device), job.output_hessian.load(), round_rows)
+    return job.gather(shared, [parts])
 
 
 def _chunks(rows: Tensor) -> list[Tensor]:

@@ -34,5 +34,7 @@ def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows)
         return rounded
 
     padded = torch.nn.functional.pad((rows / norms)[order].T, (0, -len(rows) % width))
-    Gptq.prepare(hessian[order][:, order], width, DAMPING).round(padded, round_group)
+    gptq = Gptq.prepare(hessian[order][:, order], width, DAMPING)
+    del rows, output_hessian, hessian  # 1.5 GB in a 70B model, at the peak of its conversion
+    gptq.round(padded, round_group)
     return {name: torch.cat([groups[n][name] for n in sorted(groups)])[order.argsort().cpu()] for name in groups[0]}
