@@ -73,7 +73,7 @@ def _suits_trellis(weight: Weight) -> bool:
     """Whether the C encoder is there, and the engine could read the halves of a fused gate and up matrix apart."""
     blocks = [family.block for family in architectures().values()]
     fused = tuple(path for block in blocks for role, path in block.items() if role.endswith("gate_up"))
-    return supported() and not (weight.layer.endswith(fused) and weight.geometry.rows % (2 * Trellis.strip))
+    return bool(supported()) and not (weight.layer.endswith(fused) and weight.geometry.rows % (2 * Trellis.strip))
 
 
 def _normalize(rows: Tensor) -> tuple[Tensor, Tensor]:
