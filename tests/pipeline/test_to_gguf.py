@@ -259,13 +259,12 @@ def test_llama_cpp_and_decoding_agree_on_a_language_model(model, tmp_path, monke
 def test_llama_cpp_and_decoding_agree_on_an_embedder(model, tmp_path, monkeypatch):
     texts = [sample.value for sample in built_in_text("probe").items[:12]]
     texts[0] = "two lines\nand a \\n " + texts[0] * 9
-    pairs = [
-        {"sentence1": a, "sentence2": b[:40], "score": i / 2}
-        for i, (a, b) in enumerate(zip(texts, texts[::-1], strict=True))
-    ]
+    # A random model's cosines nearly tie, and rounding reorders them. With two labels, only the groups' order counts.
+    pairs = [{"sentence1": a, "sentence2": b[:40], "score": 0.0} for a, b in zip(texts, texts[::-1], strict=True)]
+    pairs += [{"sentence1": a[:100], "sentence2": a[:100] + " a", "score": 4.5} for a in texts[1:7]]
     native, decoded = both_ways(monkeypatch, tmp_path, model("bert"), "Q4_0", eval_data=pairs)
     assert 1 - native.figures["cosine"] == pytest.approx(1 - decoded.figures["cosine"], rel=0.1)
-    assert native.figures["spearman"] == pytest.approx(decoded.figures["spearman"], abs=5)
+    assert native.figures["spearman"] == pytest.approx(decoded.figures["spearman"], abs=0.1)
     low, high = native.measurements.intervals["spearman_drop"]
     assert low <= native.figures["spearman_drop"] <= high
     assert native.figures["single_speedup"] > 0 and "llama-server -m bert-Q4_0.gguf --embeddings" in native.usage

@@ -13,7 +13,6 @@ from sentence_transformers.base.modules import Transformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 
 import hfquant
-from hfquant.report.variants import verdict
 from hfquant.targets.gguf.runtime.server import serving
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -60,7 +59,7 @@ def test_bert_keeps_its_pooler_and_its_token_types(tmp_path):
     result = converted(source, require="correlation>=0.999")
     assert_same_scores(source, result, torch.nn.Identity())
     assert "one more block" in (result.folder / "README.md").read_text() and not (result.folder / "Modelfile").exists()
-    assert "with a correlation of" in verdict(result.report)
+    assert "with a correlation of" in (result.folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
