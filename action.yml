@@ -4,7 +4,7 @@ branding: {icon: minimize-2, color: blue}
 
 inputs:
   source: {description: A Hub id or a folder. A recipe file may name it instead., default: ""}
-  to: {description: "The runtime to write for: gguf, onnx or compressed-tensors. By default, hfquant's own checkpoint.", default: ""}
+  to: {description: "The runtime to write for: gguf, onnx, compressed-tensors or mlx. By default, hfquant's own checkpoint.", default: ""}
   recipe: {description: "A built-in recipe or a file. For GGUF, a type or several with commas.", default: ""}
   gguf-base: {description: "A float GGUF of the same model, for other architectures.", default: ""}
   revision: {description: "The source's branch, tag or commit.", default: ""}
@@ -72,7 +72,6 @@ runs:
         mentions() { grep -qi -e "$1" <<<"$TO" || grep -qsi -e "$1" -- "$RECIPE" "$FLEET"; }
         if mentions gguf; then EXTRAS=${EXTRAS:+$EXTRAS,}gguf; fi
         if mentions onnx; then EXTRAS=${EXTRAS:+$EXTRAS,}onnx; fi
-        if mentions compressed-tensors; then "${pip[@]}" compressed-tensors; fi
         "${pip[@]}" "${GITHUB_ACTION_PATH}${EXTRAS:+[$EXTRAS]}"
 
     # A cache key is the checksum of which models were asked for, then that of the weights which they brought.

@@ -85,6 +85,11 @@ def check_onnx(names, steps, hub, source):
     assert steps[-1].printed.splitlines()[-1].split()[1] == "current"
 
 
+def check_mlx(names, steps, hub, source):
+    assert names["model"].model.layers[0].self_attn.q_proj.bits == 4 and steps[1].printed.startswith("Reply:")
+    assert "3-bit/32" in steps[-1].printed and "6-bit/32" in steps[-1].printed
+
+
 def check_add_a_format(names, steps, hub, source):
     """Decodes the file with NumPy alone. Rounding to nearest is off by at most half a step."""
     saved, original = load_file("int5/model.safetensors"), load_file(source("bert") / "model.safetensors")

@@ -1,7 +1,7 @@
 """A file for each family of models, which says what its modules are for. These are data, and run nothing.
 
-The engine, the GGUF writer, channel scales and the rules for vLLM all read them. A model that none describes still
-converts to a checkpoint, since its layers are found by their structure.
+The engine, the GGUF and MLX writers, channel scales and the rules for vLLM all read them. A model that none
+describes still converts to a checkpoint, since its layers are found by their structure.
 """
 
 import pkgutil
@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from hfquant.architectures.base import Architecture, VisionTower
+from hfquant.architectures.base import Architecture, MlxLm, VisionTower
 
 
 def _defined(kind: type) -> list[Any]:
@@ -27,6 +27,12 @@ def architectures() -> dict[str, Architecture]:
 def vision_towers() -> dict[str, VisionTower]:
     """By the whole model's `model_type`: every `VisionTower` that a file of this package defines."""
     return {model_type: tower for tower in _defined(VisionTower) for model_type in tower.model_types}
+
+
+@cache
+def mlx_ports() -> dict[str, MlxLm]:
+    """By `model_type`: every `MlxLm` that a file of this package defines."""
+    return {port.model_type: port for port in _defined(MlxLm)}
 
 
 def architecture_of(model: Any) -> Architecture | None:

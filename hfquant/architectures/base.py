@@ -117,6 +117,45 @@ class LlamaCpp:
 
 
 @dataclass(frozen=True)
+class Vllm:
+    """What vLLM builds of a family only in float, apart from any tower."""
+
+    float_roles: tuple[Role, ...] = ("router", "shared_weight")
+    quantizes_head: bool = True
+
+
+@dataclass(frozen=True)
+class MlxLm:
+    """How mlx-lm runs a family. It stands beside the `Architecture`, so that a family derived from that has none."""
+
+    model_type: str
+    name: str | None  # the `model_type` that it loads the family by. None if that runs only under a tower
+    activations: tuple[str, ...] = SILU
+    rope_types: tuple[str, ...] = (*USUAL_ROPE, "llama3", "longrope")
+    partial_rope: bool = False
+    has_flat_rope: bool = True  # it reads rope_theta and rope_scaling, which transformers no longer writes
+    has_windows: bool = False
+    derives_head_dim: bool = False
+    head: Literal["optional", "required", "never"] = "optional"
+    fixed_options: Mapping[str, Any] = field(default_factory=dict)  # config options, each with the value it assumes
+    # Its own options, each with the one that gives its value. Where blocks differ, that is the last block's.
+    options: Mapping[str, str] = field(default_factory=dict)
+    period_option: str | None = None  # its option for n, where the last of every n blocks has full attention
+    trunk: str = "model"  # the path of the model without its head
+    paths: Mapping[str, str] = field(default_factory=dict)  # within a block, where its path for a module differs
+    adds_norm_offset: bool = False  # its files hold the norms' weights plus `norm_offset`
+
+
+@dataclass(frozen=True)
+class MlxVlm:
+    """Where mlx-vlm has the parts of a vision-language model. Other modules keep their paths in the headless model."""
+
+    trunk: str = "language_model.model"
+    paths: Mapping[str, str] = field(default_factory=dict)
+    needs_head: bool = False  # a tensor of its own, even if the model ties it
+
+
+@dataclass(frozen=True)
 class VisionTower:
     """The image encoder of some vision-language models, as an mmproj file holds it.
 
@@ -129,6 +168,7 @@ class VisionTower:
     outer: Mapping[str, str]
     blocks: str
     block: Mapping[str, str]
+    mlx: MlxVlm | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +189,7 @@ class Architecture:
     engine: str | None = "llama"  # the file in engine/families that runs it
     llama_cpp: LlamaCpp | None = None
     llama_cpp_bidirectional: LlamaCpp | None = None  # for a config that sets use_bidirectional_attention
+    vllm: Vllm = Vllm()
 
     def modules(self, block: Any, *roles: Role) -> list[Any]:
         """Returns a block's modules for those of the roles that it has. One model's blocks may differ in that."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import GELU, LlamaCpp, VisionTower
+from hfquant.architectures.base import GELU, LlamaCpp, MlxLm, MlxVlm, VisionTower
 from hfquant.architectures.llama import LLAMA, QUERY_KEY_NORMS
 from hfquant.architectures.smolvlm import SIGLIP_BLOCK
 
@@ -40,4 +40,19 @@ GEMMA3_TOWER = VisionTower(
     },
     blocks="vision_tower.encoder.layers",
     block=SIGLIP_BLOCK,
+    mlx=MlxVlm(paths={"vision_tower": "vision_tower.vision_model"}, needs_head=True),
+)
+
+GEMMA_IN_MLX = MlxLm(
+    "gemma", "gemma", GELU, rope_types=("default",), head="never", fixed_options={"attention_bias": False}
+)
+GEMMA2_IN_MLX = replace(GEMMA_IN_MLX, model_type="gemma2", name="gemma2")
+GEMMA3_IN_MLX = MlxLm(
+    "gemma3_text",
+    "gemma3_text",
+    GELU,
+    ROPE_TYPES,
+    has_windows=True,
+    fixed_options={"attention_bias": False, "final_logit_softcapping": None},
+    period_option="sliding_window_pattern",
 )

@@ -6,7 +6,7 @@ its own, and experts beside the dense MLP.
 
 from dataclasses import replace
 
-from hfquant.architectures.base import GELU, LlamaCpp, VisionTower
+from hfquant.architectures.base import GELU, LlamaCpp, MlxLm, MlxVlm, VisionTower
 from hfquant.architectures.gemma import GEMMA3
 
 GEMMA4 = replace(
@@ -75,4 +75,18 @@ GEMMA4_TOWER = VisionTower(
         "ffn_down": "mlp.down_proj",
         "ffn_post_norm": "post_feedforward_layernorm",
     },
+    mlx=MlxVlm(),
+)
+
+GEMMA4_IN_MLX = MlxLm(
+    "gemma4_text",
+    "gemma4_text",
+    GELU,
+    ("default", "proportional"),
+    partial_rope=True,
+    has_flat_rope=False,
+    has_windows=True,
+    fixed_options={"attention_bias": False},
+    options={"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"},
+    paths={"experts": "experts.switch_glu"},
 )

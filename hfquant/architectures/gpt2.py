@@ -1,6 +1,6 @@
 """GPT-2, with learned positions, layer norms and no gate."""
 
-from hfquant.architectures.base import GELU, Architecture, LlamaCpp
+from hfquant.architectures.base import GELU, Architecture, LlamaCpp, MlxLm
 
 GPT2 = Architecture(
     "gpt2",
@@ -23,4 +23,13 @@ GPT2 = Architecture(
         biased="all",
         fixed_options={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     ),
+)
+
+GPT2_IN_MLX = MlxLm(
+    "gpt2",
+    "gpt2",
+    GELU,
+    head="never",
+    fixed_options={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "n_inner": None},
+    options={"n_ctx": "n_positions"},
 )

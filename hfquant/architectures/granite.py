@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp, Multipliers
+from hfquant.architectures.base import LlamaCpp, MlxLm, Multipliers
 from hfquant.architectures.llama import ATTENTION, LLAMA, NORMS
 
 GRANITE = replace(
@@ -21,4 +21,9 @@ GRANITE_MOE_SHARED = replace(
     GRANITE_MOE,
     model_type="granitemoeshared",
     block={**GRANITE_MOE.block, "shared_gate_up": "shared_mlp.input_linear", "shared_down": "shared_mlp.output_linear"},
+)
+
+GRANITE_IN_MLX = MlxLm("granite", "granite", derives_head_dim=True)
+GRANITE_MOE_IN_MLX = MlxLm(
+    "granitemoe", "granitemoe", derives_head_dim=True, paths={"experts": "switch_mlp", "router": "router.layer"}
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp
+from hfquant.architectures.base import LlamaCpp, MlxLm
 from hfquant.architectures.llama import ATTENTION, LLAMA
 
 LFM2 = replace(
@@ -31,4 +31,13 @@ LFM2 = replace(
         keys={"shortconv.l_cache": "conv_L_cache"},
         names={"convolution": "shortconv.conv", "mixer_output": "shortconv.out_proj", "final_norm": "token_embd_norm"},
     ),
+)
+
+LFM2_IN_MLX = MlxLm(
+    "lfm2",
+    "lfm2",
+    rope_types=("default",),
+    derives_head_dim=True,
+    head="never",
+    options={"block_dim": "hidden_size", "block_ff_dim": "intermediate_size"},
 )

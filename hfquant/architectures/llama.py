@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import USUAL_ROPE, Architecture, LlamaCpp, Paths
+from hfquant.architectures.base import USUAL_ROPE, Architecture, LlamaCpp, MlxLm, Paths
 
 ATTENTION: Paths = {
     "query": "self_attn.q_proj",
@@ -24,3 +24,6 @@ LLAMA = Architecture(
     llama_cpp=LlamaCpp("llama", rope_types=(*USUAL_ROPE, "llama3", "longrope"), biased="all", interleaved_rope=True),
 )
 MISTRAL = replace(LLAMA, model_type="mistral", window="always")
+
+LLAMA_IN_MLX = MlxLm("llama", "llama")
+MISTRAL_IN_MLX = MlxLm("mistral", "mistral")

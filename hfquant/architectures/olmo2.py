@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp
+from hfquant.architectures.base import LlamaCpp, MlxLm
 from hfquant.architectures.llama import ATTENTION, LLAMA, MLP, QUERY_KEY_NORMS
 
 OLMO2 = replace(
@@ -17,3 +17,5 @@ OLMO2 = replace(
     },
     llama_cpp=LlamaCpp("olmo2", head="required", derives_head_dim=True),
 )
+
+OLMO2_IN_MLX = MlxLm("olmo2", "olmo2")

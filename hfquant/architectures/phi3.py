@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp
+from hfquant.architectures.base import LlamaCpp, MlxLm
 from hfquant.architectures.llama import MISTRAL
 
 PHI3 = replace(
@@ -18,3 +18,5 @@ PHI3 = replace(
     },
     llama_cpp=LlamaCpp("phi3", rope_types=("default", "longrope"), partial_rope=True, derives_head_dim=True),
 )
+
+PHI3_IN_MLX = MlxLm("phi3", "phi3", rope_types=("default", "longrope"), partial_rope=True, derives_head_dim=True)

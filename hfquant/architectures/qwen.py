@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp, Paths, VisionTower
+from hfquant.architectures.base import LlamaCpp, MlxLm, MlxVlm, Paths, VisionTower
 from hfquant.architectures.llama import EXPERTS, LLAMA, QUERY_KEY_NORMS
 
 QWEN2 = replace(
@@ -75,4 +75,29 @@ QWEN3_TOWER = VisionTower(
         "ffn_up": "mlp.linear_fc1",
         "ffn_down": "mlp.linear_fc2",
     },
+    mlx=MlxVlm(paths={"visual": "vision_tower"}),
 )
+
+UNBIASED = {"attention_bias": False}
+IN_SWITCH = {"experts": "switch_mlp"}
+QWEN2_IN_MLX = MlxLm("qwen2", "qwen2", derives_head_dim=True)
+QWEN3_IN_MLX = MlxLm("qwen3", "qwen3", fixed_options=UNBIASED)
+QWEN2_MOE_IN_MLX = MlxLm(
+    "qwen2_moe",
+    "qwen2_moe",
+    rope_types=("default",),
+    derives_head_dim=True,
+    head="required",
+    fixed_options={**ALL_SPARSE, "norm_topk_prob": False, "qkv_bias": True},
+    paths=IN_SWITCH,
+)
+QWEN3_MOE_IN_MLX = MlxLm(
+    "qwen3_moe",
+    "qwen3_moe",
+    rope_types=("default",),
+    fixed_options=UNBIASED,
+    options={"num_experts": "num_experts"},
+    paths=IN_SWITCH,
+)
+QWEN3_VL_IN_MLX = replace(QWEN3_IN_MLX, model_type="qwen3_vl_text", name=None)
+QWEN3_VL_MOE_IN_MLX = replace(QWEN3_MOE_IN_MLX, model_type="qwen3_vl_moe_text", name=None)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp, Paths
+from hfquant.architectures.base import LlamaCpp, MlxLm, Paths, Vllm
 from hfquant.architectures.llama import ATTENTION, EXPERTS, LLAMA, MLP, NORMS, QUERY_KEY_NORMS
-from hfquant.architectures.qwen import SHARED_EXPERT
+from hfquant.architectures.qwen import IN_SWITCH, SHARED_EXPERT
 
 MIXERS: Paths = {
     **ATTENTION,
@@ -45,6 +45,7 @@ QWEN3_5 = replace(
     gates_attention=True,
     engine="hybrid",
     llama_cpp=IN_LLAMA_CPP,
+    vllm=Vllm((*Vllm.float_roles, "delta_decay", "delta_strength")),  # these two have fewer rows than a kernel's tile
 )
 QWEN3_5_MOE = replace(
     QWEN3_5,
@@ -52,3 +53,13 @@ QWEN3_5_MOE = replace(
     block={**NORMS, **MIXERS, **EXPERTS, **SHARED_EXPERT},
     llama_cpp=replace(IN_LLAMA_CPP, name="qwen35moe"),
 )
+
+QWEN3_5_IN_MLX = MlxLm(
+    "qwen3_5_text",
+    "qwen3_5",
+    partial_rope=True,
+    period_option="full_attention_interval",
+    trunk="language_model.model",
+    adds_norm_offset=True,
+)
+QWEN3_5_MOE_IN_MLX = replace(QWEN3_5_IN_MLX, model_type="qwen3_5_moe_text", name="qwen3_5_moe", paths=IN_SWITCH)

@@ -1,6 +1,6 @@
 """SmolVLM and Idefics 3: a SigLIP tower, whose neighbouring patches are stacked and then projected."""
 
-from hfquant.architectures.base import VisionTower
+from hfquant.architectures.base import MlxVlm, VisionTower
 
 SIGLIP_BLOCK = {
     "ln1": "layer_norm1",
@@ -24,4 +24,5 @@ SMOLVLM_TOWER = VisionTower(
     },
     blocks="vision_model.encoder.layers",
     block=SIGLIP_BLOCK,
+    mlx=MlxVlm("language_model", needs_head=True),
 )

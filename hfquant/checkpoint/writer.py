@@ -41,9 +41,9 @@ def plan_shards(slots: dict[str, Slot]) -> dict[str, dict[str, Slot]]:
     return {f"model-{i:05}-of-{len(shards):05}.safetensors": shard for i, shard in enumerate(shards, 1)}
 
 
-def plan_header(slots: dict[str, Slot]) -> tuple[bytes, dict[str, int]]:
+def plan_header(slots: dict[str, Slot], library: str = "pt") -> tuple[bytes, dict[str, int]]:
     """Returns a shard's header, and each tensor's offset in the file. Wider dtypes go first, for alignment."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": library}}
     starts, end = {}, 0
     for name, slot in sorted(slots.items(), key=lambda item: (-item[1].dtype.itemsize, item[1].nbytes % 64 > 0)):
         starts[name], end = end, end + slot.nbytes
@@ -54,9 +54,9 @@ def plan_header(slots: dict[str, Slot]) -> tuple[bytes, dict[str, int]]:
     return header, {name: len(header) + start for name, start in starts.items()}
 
 
-def file_bytes(slots: dict[str, Slot]) -> int:
+def file_bytes(slots: dict[str, Slot], library: str = "pt") -> int:
     """Returns the exact size of the safetensors files that would hold these tensors."""
-    headers = sum(len(plan_header(shard)[0]) for shard in plan_shards(slots).values())
+    headers = sum(len(plan_header(shard, library)[0]) for shard in plan_shards(slots).values())
     return headers + sum(slot.nbytes for slot in slots.values())
 
 
@@ -87,14 +87,14 @@ class TensorWriter:
 
 
 class ShardWriter(TensorWriter):
-    """Writes the headers for `slots` at once."""
+    """Writes the headers for `slots` at once. `library` is their metadata's `format`."""
 
-    def __init__(self, folder: Path, slots: dict[str, Slot]) -> None:
+    def __init__(self, folder: Path, slots: dict[str, Slot], library: str = "pt") -> None:
         super().__init__({})
         self.slots = slots
         shards = plan_shards(slots)
         for file, shard in shards.items():
-            header, starts = plan_header(shard)
+            header, starts = plan_header(shard, library)
             (folder / file).write_bytes(header)
             self.unwritten |= {name: (folder / file, start, slots[name].nbytes) for name, start in starts.items()}
         if len(shards) > 1:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hfquant.cli import options, terminal
-from hfquant.common.resources import built_in_recipes
+from hfquant.common.resources import built_in_named, built_in_recipes
 from hfquant.errors import InputError, suggest
 from hfquant.targets import about, conversion_targets, target_named
 
@@ -19,6 +19,7 @@ def recipes(
     from hfquant.common.yaml_file import read_yaml
 
     paths = built_in_recipes()
+    name = built_in_named(name) or name
     typed = [target for target in conversion_targets() if about(target).types]
     for target in typed:
         if (to is not None and target_named(to) == target) or (

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 import threading
 import time
@@ -97,15 +96,15 @@ def print_report(report: "Report") -> None:
 
 def print_layers(report: "Report") -> None:
     """Prints what was quantized and what was not. Layers whose names differ only in an index share a row."""
-    from hfquant.report.table import megabytes
+    from hfquant.report.table import float_rows, megabytes, name_pattern
 
     for variant in report.variants:
         say(variant.file)
         print_layers(report.of(variant))
-    layers, float_layers, dropped = report.layers, report.float_layers, report.dropped
+    layers, dropped = report.layers, report.dropped
     groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
     for layer in layers:
-        groups[re.sub(r"(?<=\.)\d+(?=\.)", "*", layer.name), layer.format].append(layer)
+        groups[name_pattern(layer.name), layer.format].append(layer)
     rows = []
     for (pattern, format), members in groups.items():
         size = sum(layer.bytes for layer in members)
@@ -116,8 +115,8 @@ def print_layers(report: "Report") -> None:
         rows.append((name, len(members), format, megabytes(size), f"{bits:.2f}", worst))
     if rows:
         print_table(("Quantized", "Count", "Format", "Size", "Bits", "Largest error"), rows)
-    if float_layers:
-        print_table(("Left in float", "Size", "Reason"), ((f.name, megabytes(f.bytes), f.reason) for f in float_layers))
+    if floats := [(name, count, megabytes(size), reason) for name, count, size, reason in float_rows(report)]:
+        print_table(("Left in float", "Count", "Size", "Reason"), floats)
     if dropped:
         say(f"Dropped as obsolete: {', '.join(dropped)}")
 

@@ -15,3 +15,8 @@ MODEL_CARDS = _folder("report/templates", "model_cards")
 
 def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+
+
+def built_in_named(name: object) -> str | None:
+    """The key of `built_in_recipes` that `name` spells in any letter case."""
+    return next((key for key in built_in_recipes() if key.lower() == str(name).lower()), None)

@@ -30,6 +30,7 @@ class Method(Settings, Generic[Observed]):
     """Turns a float matrix into a format's parts. Its fields are the `options` of a recipe."""
 
     worst_error: ClassVar[float] = 5.0  # a larger |decoded - float| / |float| means that the result is broken
+    only_for: ClassVar[str | None] = None  # the one target whose files can hold its format
 
     @property
     def corrects_drift(self) -> bool:

@@ -52,16 +52,16 @@ class RoundTrellis(GptqMethod):
         streams = self.format().streams(job.weight.geometry.columns)
 
         def encoder_for(hessian: Tensor | None) -> EncodeChunks:
-            stream_search = StreamSearch(streams, levels)
+            stream_search, gptq = StreamSearch(streams, levels), None
             if hessian is not None:
                 ordered = stream_search.in_order(basis.hessian(hessian))  # the rotated copy is freed before factoring
-                stream_search.gptq = Gptq.prepare(ordered, stream_search.width, self.damping, act_order=None)
-            return partial(encode_chunks, stream_search)
+                gptq = Gptq.prepare(ordered, stream_search.width, self.damping, act_order=None)
+            return partial(encode_chunks, stream_search, gptq)
 
-        def encode_chunks(stream_search: StreamSearch, chunks: Iterable[Tensor]) -> Iterator[Parts]:
+        def encode_chunks(stream_search: StreamSearch, gptq: Gptq | None, chunks: Iterable[Tensor]) -> Iterator[Parts]:
             for rows in map(basis.weights, chunks):
                 scale = row_scales(rows, deviation, GROUP, GROUP_REACH * deviation)
-                yield {"codes": self.format().pack(stream_search.codes(rows / scale[:, None])), "scale": scale}
+                yield {"codes": self.format().pack(stream_search.codes(rows / scale[:, None], gptq)), "scale": scale}
 
         return encode_rows(job, {**basis.parts, "levels": levels}, observed, encoder_for)
 
@@ -72,14 +72,13 @@ class StreamSearch:
     def __init__(self, streams: Tensor, levels: Tensor) -> None:
         self.levels, self.order, self.steps = levels, streams.flatten(), streams.shape[1]
         self.width = ceil_div(self.steps, ceil_div(self.steps, WIDEST_BLOCK))
-        self.gptq: Gptq | None = None
 
     def in_order(self, hessian: Tensor) -> Tensor:
         """Returns the Hessian with its columns as the streams take them, and padded to whole blocks."""
         size, places = ceil_div(len(self.order), self.width) * self.width, self.order.argsort()[: len(hessian)]
         return hessian.new_zeros(size, size).index_put_((places[:, None], places), hessian)
 
-    def codes(self, rows: Tensor) -> Tensor:
+    def codes(self, rows: Tensor, gptq: Gptq | None = None) -> Tensor:
         """Rounds [rows, columns], in the levels' units, to uint8 codes of [rows, groups * 64]."""
         blocks = split_columns(split_columns(rows, GROUP).flatten(1)[:, self.order], self.width)
         choices, states = torch.empty(blocks.shape, dtype=torch.uint8), torch.zeros(len(rows), dtype=torch.uint8)
@@ -89,11 +88,11 @@ class StreamSearch:
             choices[:, number], states[:] = search(values, factor, restarts, self.levels, states)
             return both_parities(self.levels)[choices[:, number].int()].to(values)
 
-        if self.gptq is None:
+        if gptq is None:
             for number, block in enumerate(blocks.unbind(1)):
                 round_block(number, block, torch.eye(self.width))
         else:
-            self.gptq.round(blocks.flatten(1), round_block)
+            gptq.round(blocks.flatten(1), round_block)
         return choices.flatten(1)[:, self.order.argsort()] % len(self.levels)
 
 

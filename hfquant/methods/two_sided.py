@@ -14,7 +14,9 @@ from hfquant.formats.base import ceil_div
 from hfquant.methods.gptq import Gptq
 
 GROUPS = 8  # rows within a group get no feedback from each other, which loses about an eighth of the gain
-DAMPING = 0.5  # G comes from fewer tokens than H, and from noisier ones
+# G comes from fewer tokens than H, and from noisier ones, so its damping grows with its rows. At 2,048 rows, a
+# damping of 0.5 adds up to a tenth to the error on other text, and one of 2 takes a few percent off.
+DAMPING_PER_ROW, DAMPING_RANGE = 1 / 1024, (0.5, 4.0)
 
 RoundRows = Callable[[Tensor], tuple[Parts, Tensor]]  # from some rows to their per-row parts and their rounded values
 
@@ -34,7 +36,8 @@ def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows)
         return rounded
 
     padded = torch.nn.functional.pad((rows / norms)[order].T, (0, -len(rows) % width))
-    gptq = Gptq.prepare(hessian[order][:, order], width, DAMPING)
+    damping = min(max(DAMPING_RANGE[0], DAMPING_PER_ROW * len(rows)), DAMPING_RANGE[1])
+    gptq = Gptq.prepare(hessian[order][:, order], width, damping)
     del rows, output_hessian, hessian  # 1.5 GB in a 70B model, at the peak of its conversion
     gptq.round(padded, round_group)
     return {name: torch.cat([groups[n][name] for n in sorted(groups)])[order.argsort().cpu()] for name in groups[0]}

@@ -34,7 +34,7 @@ def remeasure(
         raise InputError(f"--device must be cpu, or cuda where torch sees a GPU. Here {device!r} is neither.")
     report = inspect(result)
     if device != "cpu" and not runtime_class(report.exported).has_gpu:
-        raise InputError(f"{about(report.exported).title} files are timed only on the CPU. Leave --device out.")
+        raise InputError(f"{about(report.exported).title} files are measured only on the CPU. Leave --device out.")
     if update:
         check_edits(result.folder)
     runtime = runtime_class(report.exported)(source_of(report, source_name, scratch, data, trust_remote_code), scratch)

@@ -108,7 +108,7 @@ class Build:
             report.asked = self.recipe.resolved() | {"require": self.recipe.require}
         target.write(report, folder)
         if target.rescaled:
-            report.caveats.append(rescaling.CAVEAT)
+            report.caveats.append(rescaling.SMOOTHING_CAVEAT if target.smoothing else rescaling.CAVEAT)
             report.calibration, report.only_ranges = report.calibration or target.source.calibrated_on, False
         report.caveats[:0] = target.source.caveats()
         return report

@@ -12,6 +12,7 @@ from hfquant.pipeline.output_folder import check_output, result_folder
 from hfquant.recipes.schema import Recipe
 from hfquant.report.plots import plot_comparison
 from hfquant.report.results import Report
+from hfquant.report.table import FIDELITY_PHRASES
 from hfquant.targets.recipes import load_recipe
 from hfquant.workbench.source_model import DataOptions, open_source
 
@@ -57,4 +58,4 @@ def compare(
 
 def main_figure(report: Report) -> str:
     """The fidelity figure to plot, or compression if none was measured."""
-    return next((name for name in ("cosine", "kl", "correlation") if name in report.figures), "compression")
+    return next((name for name in FIDELITY_PHRASES if name in report.figures), "compression")

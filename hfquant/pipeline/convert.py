@@ -102,8 +102,8 @@ def convert(
             files of other types from the same source stay, with or without it.
         trust_remote_code: Whether to run the Python code in the source's repo.
         encoding: The text encoding of the data files, such as cp1251, for files that are not Unicode.
-        to: The runtime to write for: `"gguf"`, `"onnx"` or `"compressed-tensors"`. By default, the recipe's `to:`, or
-            else hfquant's own checkpoint.
+        to: The runtime to write for: `"gguf"`, `"onnx"`, `"compressed-tensors"` or `"mlx"`. By default, the recipe's
+            `to:`, or else hfquant's own checkpoint.
         gguf_base: A float GGUF file of the same model, to take the metadata and layout from, for an architecture that
             hfquant does not describe itself.
         sampled_text: Whether a language model may also calibrate on text that it writes itself. `False` overrules

@@ -15,6 +15,7 @@ from hfquant.common.progress import log, track
 from hfquant.common.ranks import Ranks
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
+from hfquant.methods.blocks import BlockMethod
 from hfquant.methods.calibration.batches import Calibration, data_digest
 from hfquant.methods.calibration.fingerprint import fingerprint
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
@@ -52,9 +53,8 @@ def _gains_from_distillation(plan: Plan) -> bool:
     A plan with static activation ranges is never distilled, since the ranges would not follow the trained scales.
     """
     methods = [job.method for job in plan.jobs]
-    suits = any(method.rounds_two_sided for method in methods) and all(
-        method.observes != "ranges" for method in methods
-    )
+    is_trainable = any(method.rounds_two_sided and not isinstance(method, BlockMethod) for method in methods)
+    suits = is_trainable and all(method.observes != "ranges" for method in methods)
     return suits and plan.effort.distillation_tokens([job.weight for job in plan.jobs]) > 0
 
 

@@ -30,6 +30,7 @@ class Plan:
     jobs: list[Job]
     kept_float: dict[str, str]
     activations: list[Activation] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # for the card, where a target departs from the recipe
 
     @property
     def needs_data(self) -> bool:

@@ -158,6 +158,11 @@ class Recipe(BaseRecipe):
             raise ValueError("a recipe that searches cannot fine-tune, and its rules can only skip")
         for rule in self.rules:
             build_method(rule.method or self.method, rule.options)
+        for name in (self.method, *filter(None, (rule.method for rule in self.rules))):
+            if (target := METHODS[name].only_for) and target != self.to:
+                raise ValueError(f"only {target} files hold method {name}. Give it `to: {target}`, or --to {target}")
+            if target and self.finetune:
+                raise ValueError(f"method {name} cannot be fine-tuned")
         return self
 
     @property

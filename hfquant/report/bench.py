@@ -73,7 +73,10 @@ class Bench:
         return self.task.measurable(self.samples) if self.samples and not self.samples.built_in else ()
 
     @torch.no_grad()
-    def measure(self, model: nn.Module, speed: bool = True, codec: EmbeddingCodec | None = None) -> Measurements:
+    def measure(
+        self, model: nn.Module, speed: bool = True, codec: EmbeddingCodec | None = None, no_speed: str | None = None
+    ) -> Measurements:
+        """`no_speed` is the reason for a `speed` of False, if that is not the user's wish."""
         versions = {"hfquant": __version__, "torch": torch.__version__, "transformers": transformers.__version__}
         before = held_bytes(self.reference, getattr(torch, self.dtype).itemsize)
         found = Measurements(versions=versions, memory=(before, held_bytes(model)))
@@ -105,7 +108,8 @@ class Bench:
                 found.give_no_speed(str(busy))
                 return found
         if not found.speeds:
-            cause = self.no_speed or ("this kind of model has no standard input" if speed else "of --no-benchmark")
+            otherwise = "this kind of model has no standard input" if speed else "of --no-benchmark"
+            cause = no_speed or self.no_speed or otherwise
             found.notes.append(f"Speed was not measured, because {cause}.")
         return found
 

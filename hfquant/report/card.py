@@ -129,6 +129,7 @@ def _model_values(report: Report) -> dict[str, Any]:
         "rows": table.rows(report),
         "coverage_notes": table.coverage_notes(report),
         "idle_layers": table.idle_layers(report),
+        "float_rows": table.float_rows(report),
         "figure_of": table.figure_of,
         "formats": _by_format(report.layers),
     }
@@ -214,4 +215,4 @@ def for_repo(card: str, repo: str) -> str:
     card = re.sub(r'(?m)^model_id = "\."', f'model_id = "{repo}"', card)
     card = re.sub(r'(?m)^const modelId = "\./"', f'const modelId = "{repo}"', card)
     card = card.replace(f"{SOME_REPO}:", f"{repo}:")  # as in OWNER/REPO:Q4_K_M
-    return re.sub(r"(?m)^hfquant benchmark \.(?= |\r?$)", f"hfquant benchmark {repo}", card)
+    return re.sub(r"(?m)^(hfquant benchmark|vllm serve|mlx_\w+\.\w+ --model) \.(?= |\r?$)", rf"\1 {repo}", card)

@@ -196,6 +196,7 @@ class Packaging(BaseModel):
     """What a target tells the card and the Hub about its files, where they differ from a transformers repo's."""
 
     summary: str = ""  # the card's sentence on what the files are, in plain text with `code spans`
+    commands: str = ""  # the runtime's own shell commands for the card, which name the model as "."
     library: str | None = None  # the Hub's `library_name`, if transformers cannot load the files
     tags: list[str] = []
     dropped_tags: list[str] = []  # the source's tags for which the Hub would offer snippets that do not work

@@ -1,17 +1,20 @@
 """A report in words: the rows and the verdict that the card, the terminal and a job summary share."""
 
+import re
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from hfquant.data.samples import counted
 from hfquant.errors import some
 from hfquant.recipes.figures import METRICS, QUALITY, Figure, base_name
-from hfquant.report.results import Measurements, Report, Speed, Timing
+from hfquant.report.results import FloatLayer, Measurements, Report, Speed, Timing
 
 FIDELITY_PHRASES = {
     "cosine": "a cosine of {} to its vectors",
     "kl": "a KL divergence of {} from it",
     "correlation": "a correlation of {} with its scores",
 }
+MOST_PATTERNS = 3  # of the names of one module's float matrices, beyond which the module is listed as a whole
 
 
 class Row(NamedTuple):
@@ -148,3 +151,25 @@ def verdict(report: Report) -> str:
     absent = [name for name, found in (("speed", speeds), ("fidelity", main)) if not found]
     rest = f"; its {' and '.join(absent)} {'have' if absent[1:] else 'has'} not been measured" if absent else ""
     return f"{' and '.join([size, *speeds])}{fidelity}{rest}."
+
+
+def name_pattern(name: str) -> str:
+    """Returns a weight's name with a * for each number of a block or an expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
+def float_rows(report: Report) -> list[tuple[str, int, int, str]]:
+    """Groups the matrices that are left in float. Each row has a pattern of names, a count, a size and the reason.
+
+    Those of one reason and one pattern share a row. So do all those of one module, such as a tower, if it has many.
+    """
+    by_pattern = defaultdict(list)
+    for layer in report.float_layers:
+        by_pattern[name_pattern(layer.name), layer.reason].append(layer)
+    modules = {key: (".".join(key[0].split(".")[:2]), key[1]) for key in by_pattern}
+    patterns_in, groups = Counter(modules.values()), defaultdict[tuple[str, str], list[FloatLayer]](list)
+    for key, layers in by_pattern.items():
+        module, reason = modules[key]
+        is_crowded = patterns_in[module, reason] > MOST_PATTERNS
+        groups[f"{module}.*" if is_crowded else key[0] if layers[1:] else layers[0].name, reason] += layers
+    return [(name, len(own), sum(layer.bytes for layer in own), reason) for (name, reason), own in groups.items()]

@@ -19,6 +19,7 @@ FOLDERS = {  # by the name that `--to` takes. None is hfquant's own checkpoint
     "gguf": "gguf",
     "onnx": "onnx",
     "compressed-tensors": "compressed_tensors",
+    "mlx": "mlx",
     "float": "decoded",
 }
 

@@ -20,10 +20,10 @@ from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.needs import Work
 from hfquant.methods.rescaling import rescale
 from hfquant.methods.rescaling.head import RoundInputs
+from hfquant.recipes.load import built_in_recipe
 from hfquant.recipes.schema import BaseRecipe
 from hfquant.report.results import RECIPE_FILE, Report
 from hfquant.targets import runtime_class
-from hfquant.targets.recipes import load_for_target
 from hfquant.workbench.source_model import SourceModel
 
 CHANNEL_TOKENS = 3072
@@ -79,14 +79,21 @@ class Target(ABC, Generic[OwnRecipe]):
         trial.recipe = recipe
         return trial
 
+    @cached_property
+    def smoothing(self) -> float:
+        """SmoothQuant's alpha, if its scales have to be folded into the weights. Otherwise zero."""
+        return 0.0
+
     @property
     def rescales(self) -> bool:
-        return self.recipe.rescale_weights
+        return self.recipe.rescale_weights or bool(self.smoothing)
 
     @cached_property
     def rescaled(self) -> dict[str, Stored]:
-        """The tensors that `rescale_weights` changes."""
-        return rescale(self.source.float_weights, self.brief_calibration, self.round_inputs) if self.rescales else {}
+        """The tensors that `rescale_weights` or `smoothing` changes."""
+        if not self.rescales:
+            return {}
+        return rescale(self.source.float_weights, self.brief_calibration, self.round_inputs, self.smoothing)
 
     @property
     def weights(self) -> FloatWeights:
@@ -163,8 +170,8 @@ class Target(ABC, Generic[OwnRecipe]):
     def options(self, effort: str | None) -> list[str]:
         """The command line's words for this recipe. They name the effort, since another machine's may differ."""
         name, to = self.recipe.name, self.recipe.to
-        built_in = load_for_target(name, to).with_effort(self.recipe.effort) if name in built_in_recipes() else None
-        is_built_in = built_in is not None and built_in.resolved() == self.recipe.resolved()
+        built_in = built_in_recipe(name).with_effort(self.recipe.effort) if name in built_in_recipes() else None
+        is_built_in = built_in and built_in.model_copy(update={"to": to}).resolved() == self.recipe.resolved()
         options = [*(["--to", to] if to else []), "--recipe", name if is_built_in else RECIPE_FILE]
         return options + (["--effort", effort] if effort else [])
 

@@ -21,7 +21,7 @@ from hfquant.workbench.resources import announce_search
 
 SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on
 CAUSAL_SEARCH_TOKENS = 4096  # a language model needs less, since each of its tokens is a prediction
-GROUPS = (128, 64, 32)  # of int4-uniform
+GROUPS = (128, 64, 32)
 
 Rung = tuple[str, dict[str, Any]]  # a method and its options
 
@@ -88,20 +88,29 @@ class RecipeLadder(Ladder):
         return self.following(self.rungs[-1], rules)
 
 
-class UniformLadder(RecipeLadder):
-    """int4-uniform in each size of group, and then a runtime's own `int8`.
+def uniform_rungs(int8: Rung) -> tuple[Rung, ...]:
+    """int4-uniform in each size of group, and then a runtime's own `int8`."""
+    return (*(("int4-uniform", {"group": group}) for group in GROUPS), int8)
+
+
+class GroupLadder(RecipeLadder):
+    """Rungs without a rotation. One with a `group` holds only weights of these `kinds` whose rows are whole groups.
 
     `shared` takes the names of the weights that the runtime can hold quantized, and returns the sets of them that it
     needs in one format.
     """
 
-    middling_rung = len(GROUPS) - 1
-
     def __init__(
-        self, asked: Target[Recipe], int8: Rung, shared: Callable[[list[str]], list[list[str]]] = lambda names: []
+        self,
+        asked: Target[Recipe],
+        rungs: tuple[Rung, ...],
+        kinds: set[str],
+        shared: Callable[[list[str]], list[list[str]]] = lambda names: [],
     ) -> None:
-        super().__init__(asked, (*(("int4-uniform", {"group": group}) for group in GROUPS), int8))
-        self.shared = shared
+        super().__init__(asked, rungs)
+        self.kinds, self.shared = kinds, shared
+        four_bits = (i for i, (_, options) in enumerate(rungs) if "group" in options and options.get("bits", 4) == 4)
+        self.middling_rung = max(four_bits)
 
     def units(self, jobs: list[Job]) -> list[list[Job]]:
         held = {layer.name for layer in self.widest.planned().layers}
@@ -110,11 +119,10 @@ class UniformLadder(RecipeLadder):
         return [*filter(None, units), *([job] for job in left.values())]
 
     def rung_for(self, unit: list[Job], number: int) -> int:
-        """int4 is for linear layers whose rows are whole groups."""
-        if number >= len(GROUPS):
+        if number == len(self.rungs) or (group := self.rungs[number][1].get("group")) is None:
             return number
-        fits = all(job.weight.kinds == {"linear"} and job.weight.geometry.columns % GROUPS[number] == 0 for job in unit)
-        return number if fits else len(GROUPS)
+        fits = all(job.weight.kinds <= self.kinds and job.weight.geometry.columns % group == 0 for job in unit)
+        return number if fits else self.rung_for(unit, number + 1)
 
     def costs(self, units: list[list[Job]], sensitivity: dict[str, Sensitivity] | None) -> Allocator:
         """Without a rotation, matrices differ in how heavy their tails are. So each one's errors are measured."""
@@ -122,9 +130,15 @@ class UniformLadder(RecipeLadder):
         for i, unit in enumerate(units):
             sizes[i, -1] = sum(job.stored.nbytes for job in unit)
             for number in range(len(self.rungs)):
-                method = build_method(*self.rungs[self.rung_for(unit, number)])
+                if self.rung_for(unit, number) != number:
+                    continue
+                method = build_method(*self.rungs[number])
                 for job in (replace(job, method=method) for job in unit):
                     sizes[i, number] += job.encoding.nbytes
                     if sensitivity is not None:
-                        losses[i, number] += relative_error(job) * sensitivity[job.weight.name].to(method)
+                        own = sensitivity[job.weight.name]  # a tied head gains little from GPTQ
+                        factor = own.rounded if "embedding" in job.weight.kinds else own.to(method)
+                        losses[i, number] += relative_error(job) * factor
+            stand_ins = [self.rung_for(unit, number) for number in range(len(self.rungs) + 1)]
+            sizes[i], losses[i] = sizes[i, stand_ins], losses[i, stand_ins]
         return Allocator(sizes, losses)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hfquant.common.resources import built_in_recipes
+from hfquant.common.resources import built_in_named
 from hfquant.errors import InputError, describe_invalid
 from hfquant.recipes.load import checkpoint_recipe, read_recipe, recipe_file
 from hfquant.recipes.schema import BaseRecipe, Recipe
@@ -60,7 +60,7 @@ def _read(recipe: str | PathLike[str], to: str | None, folder: Path) -> tuple[di
     """The recipe's keys, and what to call it in an error."""
     text, (path, is_file) = str(recipe), recipe_file(recipe, folder)
     looks_like_a_file = is_file or path.suffix.lower() in (".yaml", ".yml", ".json")
-    if about(to).types and (_are_types(text, to) or text.lower() in built_in_recipes() or not looks_like_a_file):
+    if about(to).types and (_are_types(text, to) or built_in_named(text) or not looks_like_a_file):
         return {"types": text}, "The recipe"
     for name in () if is_file else _with_types():
         if _are_types(text, name):

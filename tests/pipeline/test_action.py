@@ -118,7 +118,7 @@ def test_a_targets_packages_are_installed_wherever_it_is_named(action, tmp_path)
         assert f"{ROOT}[data,peft,gguf]" in action(inputs).notes.splitlines()
     assert f"{ROOT}[gguf]" in action({"to": "gguf", "extras": ""}).notes.splitlines()
     assert f"{ROOT}[data,peft,onnx]" in action({"to": "onnx"}).notes.splitlines()
-    assert "compressed-tensors" in action({"to": "compressed-tensors"}).notes.splitlines()
+    assert f"{ROOT}[data,peft]" in action({"to": "mlx"}).notes.splitlines()  # which needs none
 
 
 def test_the_install_line_names_the_actions_own_checkout(action):

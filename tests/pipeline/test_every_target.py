@@ -1,6 +1,7 @@
 """What the one build gives every target: rescaled weights, and `auto`."""
 
 import json
+import re
 
 import gguf_models
 import onnxruntime
@@ -9,7 +10,6 @@ import tiny
 import tiny_decoders
 import torch
 import transformers
-import vllm_checker
 from safetensors.torch import load_file
 
 import hfquant
@@ -110,9 +110,11 @@ def test_auto_gives_the_layers_that_vllm_fuses_one_scheme(tmp_path):
         tiny.save(model, tmp_path / "source"), tmp_path, "compressed-tensors", max_size="165kB"
     )
     assert best.figures["megabytes"] <= 0.165 and not report.caveats  # no layer was rounded a second time
-    assert {layer.format for layer in report.layers} == {"int4", "int8"}
+    assert {layer.format for layer in report.layers} == {"W4A16", "W8A16"}
     assert [layer.name for layer in report.float_layers] == ["model.embed_tokens.weight"]
-    vllm_checker.check(best.folder, list(vllm_checker.decoder(head=None)))
+    scales = {name: x.shape[1] for name, x in load_file(best.folder / "model.safetensors").items() if "_scale" in name}
+    for fused in (r"0\.self_attn\.[qkv]", r"1\.self_attn\.[qkv]", r"0\.mlp\.(gate|up)", r"1\.mlp\.(gate|up)"):
+        assert len({(x.format, scales[f"{x.name}_scale"]) for x in report.layers if re.search(fused, x.name)}) == 1
     assert 0 < tiny.error(output_of(best.folder, None, model), tiny.output(model.eval())) < 0.2
 
 

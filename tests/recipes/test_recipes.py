@@ -4,6 +4,7 @@ import tiny
 import hfquant
 from hfquant.common.resources import built_in_recipes
 from hfquant.loader.float_weights import FloatWeights
+from hfquant.recipes.load import built_in_recipe
 from hfquant.recipes.plan import make_plan
 from hfquant.recipes.requirements import size_limit
 from hfquant.targets.recipes import load_recipe
@@ -16,7 +17,10 @@ def formats(recipe, kind="llama"):
     }
 
 
-@pytest.mark.parametrize("name", sorted(built_in_recipes().keys() - {"auto", "pq-iterative"}))
+FOR_CHECKPOINTS = {name for name in built_in_recipes() if not built_in_recipe(name).to}  # tests/targets has the others
+
+
+@pytest.mark.parametrize("name", sorted(FOR_CHECKPOINTS - {"auto", "pq-iterative"}))
 def test_each_built_in_recipe_converts_and_reloads(converted, name):
     found = tiny.output(hfquant.from_pretrained(converted("llama", name)))
     assert tiny.error(found, tiny.output(tiny.build("llama"))) < (

@@ -40,7 +40,7 @@ def test_gguf_types_in_every_spelling(given, to, name, types):
     [
         ("Q4_K_M", None, "--to gguf"),
         ("q8_0,f16", "compressed-tensors", "--to gguf"),
-        ("int4", "gguf", "int4 is a recipe for hfquant's own checkpoints"),
+        ("int4", "gguf", "int4 is not a recipe for GGUF"),
         ("q4_km", "gguf", "Did you mean 'Q4_K_M'"),
         ("Q8_0,auto", "gguf", "auto cannot be listed"),
         (",", "gguf", "at least one type"),

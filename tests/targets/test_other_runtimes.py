@@ -1,6 +1,7 @@
-"""Exports follow vLLM's rules, use the published tensor names, and still load in stock transformers."""
+"""Exports leave in float what vLLM builds in float, use the published tensor names, and load in transformers."""
 
 import json
+import re
 
 import pytest
 import tiny
@@ -8,7 +9,6 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from vllm_checker import check, decoder, encoder, module
 
 import hfquant
 from hfquant.checkpoint.reader import Stored
@@ -61,23 +61,6 @@ def recipe(int4=(), skip=()):
 UNIFORM = recipe()
 MIXED = recipe(int4=["q_proj", "down_proj", "lm_head"], skip=["up_proj"])
 MIXED_BERT = recipe(int4=["intermediate"], skip=["key"])
-LLAVA = [
-    *decoder("language_model.model.", head="language_model.lm_head"),
-    module("linear", "vision_tower.vision_model.encoder.layers.0.self_attn.", "q_proj", "k_proj", "v_proj"),
-    module("linear", "multi_modal_projector.", "linear_1"),
-]
-TOWER = "vision_tower.vision_model.encoder.layers.0."
-GEMMA3 = [
-    *decoder("language_model.model.", head=None),
-    module("linear", f"{TOWER}self_attn.", "q_proj", "k_proj", "v_proj"),
-    module("linear", f"{TOWER}self_attn.", "out_proj", looked_up="vision_tower.under.another.name."),
-    module("plain", f"{TOWER}mlp.", "fc1", "fc2"),
-]
-IDEFICS2 = [
-    *decoder("model.text_model."),
-    module("plain", "model.connector.perceiver_resampler.layers.0.mlp.", "down_proj"),
-    module("plain", "model.vision_model.encoder.layers.0.mlp.", "fc1"),
-]
 
 
 @pytest.fixture
@@ -102,33 +85,34 @@ def exported(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe", "modules", "quantized"),
+    ("kind", "recipe", "quantized"),
     [
-        ("llama", UNIFORM, decoder(head=None), 14),
-        ("untied", UNIFORM, decoder(), 15),
-        ("untied", MIXED, decoder(), 11),
-        ("embedder", MIXED, decoder("", looked_up="model.", head=None), 10),
-        ("classifier", UNIFORM, encoder("bert.", "bert.", "bert.pooler.dense", "classifier"), 12),
-        ("masked", MIXED_BERT, encoder("bert.", "bert.", "cls.predictions.transform.dense"), 6),
-        ("roberta", MIXED_BERT, encoder("roberta.", "bert.", "classifier.dense", "classifier.out_proj"), 6),
-        ("mixtral", UNIFORM, decoder(experts=("block_sparse_moe", "w1", "w2", "w3")), 9),
-        ("qwen-moe", UNIFORM, decoder(experts=("mlp", "gate_proj", "up_proj", "down_proj")), 15),
-        ("llava", MIXED, LLAVA, 11),
-        ("gemma3", UNIFORM, GEMMA3, 14),
-        ("idefics2", UNIFORM, IDEFICS2, 15),
+        ("llama", UNIFORM, 14),
+        ("untied", UNIFORM, 15),
+        ("untied", MIXED, 11),
+        ("embedder", MIXED, 10),
+        ("classifier", UNIFORM, 12),
+        ("masked", MIXED_BERT, 6),
+        ("roberta", MIXED_BERT, 6),
+        ("mixtral", UNIFORM, 13),
+        ("qwen-moe", UNIFORM, 19),
+        ("llava", MIXED, 11),
+        ("gemma3", UNIFORM, 14),
+        ("idefics2", UNIFORM, 15),
     ],
 )
-def test_vllm_finds_the_tensors_that_it_builds_for(exported, kind, recipe, modules, quantized):
-    folder = exported(kind, recipe)
-    check(folder, modules)
-    assert len(Report.read(folder).layers) == quantized
+def test_only_the_blocks_of_the_language_model_and_its_head_are_quantized(exported, kind, recipe, quantized):
+    """test_vllm.py, which is slow, runs such files in vLLM itself."""
+    names = [layer.name for layer in Report.read(exported(kind, recipe)).layers]
+    assert len(names) == quantized
+    assert not [name for name in names if re.search(r"vision|projector|connector|pooler|classifier|cls|gate\.", name)]
 
 
 def test_a_fused_set_takes_one_scheme_and_the_card_says_so(exported):
     report = Report.read(exported("untied", MIXED))
     formats = {layer.name.split(".")[-2]: layer.format for layer in report.layers}
-    assert formats == dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "int8") | dict.fromkeys(
-        ("down_proj", "lm_head"), "int4"
+    assert formats == dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "W8A16") | dict.fromkeys(
+        ("down_proj", "lm_head"), "W4A16"
     )
     assert report.caveats[-1].startswith("2 layers were rounded a second time")
     assert "fuses" in {layer.name: layer.reason for layer in report.float_layers}["model.layers.0.mlp.gate_proj.weight"]
@@ -168,9 +152,9 @@ def test_packed_layers_are_decoded_on_load_only_where_transformers_needs_a_weigh
 def test_siglips_mlp_stays_float_at_a_width_that_vllm_does_not_quantize(tmp_path):
     source = tiny.save(MODELS["siglip"]().eval(), tmp_path / "source")
     folder = hfquant.convert(source, UNIFORM, tmp_path / "out", to="compressed-tensors", benchmark=False).folder
-    blocks = [f"{tower}_model.encoder.layers.0." for tower in ("text", "vision")]
-    check(folder, [module("plain", f"{block}mlp.", "fc1", "fc2") for block in blocks])
-    check(folder, [module("linear", f"{block}self_attn.", "out_proj") for block in blocks])
+    names = [layer.name for layer in Report.read(folder).layers]
+    assert not [name for name in names if ".mlp." in name]
+    assert {f"{tower}_model.encoder.layers.0.self_attn.out_proj.weight" for tower in ("text", "vision")} <= set(names)
 
 
 def in_sentence_transformers(cls, folder):
@@ -214,8 +198,7 @@ def test_an_export_runs_in_clients_that_never_call_the_model_itself(kind, use, m
     # A second rounding to int8 errs by 0.7% a layer, as above, and T5 has four in series.
     bound = 0.028 if mixed else 1e-5
     assert tiny.error(*(use(type(model), tmp_path / to) for to in ("compressed-tensors", "float"))) < bound
-    said = "whatever the recipe chose" if mixed else "vLLM also rounds the activations"
-    assert said in (tmp_path / "compressed-tensors" / "README.md").read_text()
+    assert ("whatever the recipe chose" in (tmp_path / "compressed-tensors" / "README.md").read_text()) == mixed
 
 
 def test_names_that_transformers_could_not_read_back_are_not_used(monkeypatch):

@@ -8,7 +8,7 @@
 
 #include "threads.h"
 
-enum { CANDIDATES = 16, ROWS_AT_ONCE = 4, LANES = CANDIDATES * ROWS_AT_ONCE, LONGEST_BLOCK = 32, VECTOR = 8 };
+enum { CANDIDATES = 16, ROWS_AT_ONCE = 4, LANES = CANDIDATES * ROWS_AT_ONCE, LONGEST_BLOCK = 128, VECTOR = 8 };
 typedef float Vector __attribute__((vector_size(VECTOR * sizeof(float)), aligned(4)));
 
 /* `_Search` in kernels/cpu/grid_search.py mirrors this struct. */

@@ -11,11 +11,12 @@ from hfquant.methods.calibration.runner import each_input
 
 
 @torch.no_grad()
-def input_squares(calibration: Calibration, layers: Iterable[str]) -> dict[str, Tensor]:
-    """Returns the sum of each input channel's squares, for each of these layers that the batches reach."""
+def input_squares(calibration: Calibration, layers: Iterable[str], of_peaks: bool = False) -> dict[str, Tensor]:
+    """Returns the sum of each input channel's squares, or the largest, for each of these layers that is reached."""
     names = {calibration.model.get_submodule(layer): layer for layer in layers}
     sums: dict[str, Tensor] = {}
     for given in each_input(names, calibration.run, track(calibration.batches, "Measuring each channel's size")):
-        name = names[given.module]
-        sums[name] = without_padding(given.x, given.batch).float().square().sum(0).cpu() + sums.get(name, 0)
+        name, squares = names[given.module], without_padding(given.x, given.batch).float().square()
+        earlier = sums.get(name, torch.zeros(squares.shape[1]))
+        sums[name] = earlier.maximum(squares.amax(0).cpu()) if of_peaks else earlier + squares.sum(0).cpu()
     return sums

@@ -21,7 +21,7 @@ from hfquant.common.devices import work_device
 from hfquant.common.ranks import Ranks
 from hfquant.errors import InputError
 from hfquant.methods.base import Job
-from hfquant.methods.calibration.batches import input_rows
+from hfquant.methods.calibration.batches import input_rows, without_padding
 from hfquant.methods.calibration.products import Products
 from hfquant.methods.cholesky import damped_factor
 from hfquant.tasks import Batch
@@ -29,6 +29,10 @@ from hfquant.tasks import Batch
 # A language model's first token can have inputs a thousand times the others' (Sun et al., 2024, arXiv:2402.17762). It
 # would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest.
 HEAVIEST_TOKEN = 32
+# In causal attention, most queries rest on the first token (Xiao et al., 2023, arXiv:2309.17453). An error in its key
+# or its value reaches them all, and in SmolLM2-1.7B costs a thousand times another token's. So there it counts as this
+# share of its sequence. That is cheap, since such tokens have nearly the same input in every sequence.
+SINK_SHARE = 0.25
 # Much of an input's error cannot be told from the input, and a regression that fits it does harm on other text. So the
 # ridge is this times columns / tokens.
 RIDGE_PER_COLUMN, LEAST_RIDGE = 16, 0.1
@@ -48,6 +52,16 @@ class LayerInput:
 
     def rows(self) -> Tensor:
         return input_rows(self.module, self.x, self.batch).to(work_device(), torch.float32)
+
+    def sink_weights(self) -> Tensor:
+        """Returns a weight for each of `rows`, as [tokens, 1], which favours the first token of each sequence."""
+        if self.x.ndim != 3:
+            return torch.ones(1, 1, device=work_device())
+        sequences = torch.arange(len(self.x), device=self.x.device)[:, None, None].expand(-1, self.x.shape[1], 1)
+        lengths = without_padding(sequences, self.batch)[:, 0].unique_consecutive(return_counts=True)[1].cpu()
+        weights = torch.ones(int(lengths.sum()), dtype=torch.float32)
+        weights[lengths.cumsum(0) - lengths] = (SINK_SHARE * lengths).clamp(min=1).float()
+        return weights[:, None].to(work_device())
 
     @property
     def is_conv(self) -> bool:
@@ -72,13 +86,13 @@ class HessianSum:
         self.count = 0
         self.drift: Tensor | None = None  # set by `mean`
 
-    def add(self, given: LayerInput, in_float: LayerInput | None = None) -> None:
-        """Adds one call's inputs. `in_float` is the same call in the float model."""
+    def add(self, given: LayerInput, in_float: LayerInput | None = None, has_sinks: bool = False) -> None:
+        """Adds one call's inputs. `in_float` is the same call in the float model. For `has_sinks`, see SINK_SHARE."""
         rows, errors = given.rows(), None
         if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
             errors = in_float.rows() - rows
         weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN, errors)
-        self.add_rows(rows, errors, weights)
+        self.add_rows(rows, errors, weights * given.sink_weights() if has_sinks else weights)
 
     def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> None:
         """Adds q and x - q, of [tokens, columns], with each token's weight of [tokens, 1]."""

@@ -94,10 +94,10 @@ class BlockCalibration:
         if len(jobs) == 1 and first.weight.kinds == {"linear"} and 2 * first.encoding.rows < first.encoding.columns:
             place = next(place for place, job in self.weights.job_at.items() if job is first)
             in_outputs = lambda rows: multiply(self.weights.operand(place, False), first, None, rows)  # noqa: E731
-        total = HessianSum(self.weights.may_stand_in, in_outputs)
+        total, has_sinks = HessianSum(self.weights.may_stand_in, in_outputs), self._feeds_causal_attention(jobs)
         for given, in_float in inputs:
             with without_autocast():
-                total.add(given, in_float)
+                total.add(given, in_float, has_sinks)
         with without_autocast():
             hessian, correction = total.mean(first.weight.name, self.ranks), None
             if hessian is not None and total.drift is not None:
@@ -110,6 +110,13 @@ class BlockCalibration:
                 method = job.method.for_sample(job.encoding.columns / max(total.count, 1))
                 parts = method.encode(replace(corrected, ranks=self.ranks), hessian)
             yield job, parts
+
+    def _feeds_causal_attention(self, jobs: list[Job]) -> bool:
+        """Whether the stage gives a decoder's keys and values. Attention's last layer is alone, and does not widen."""
+        layer = next(module for (module, _), job in self.weights.job_at.items() if job is jobs[0])
+        encoding = jobs[0].encoding
+        causal = (module for module in self.weights.block.modules() if getattr(module, "is_causal", None) is True)
+        return bool(jobs[1:] or encoding.rows > encoding.columns) and any(layer in one.children() for one in causal)
 
     def _encode_experts(
         self, jobs: list[Job], inputs: Iterator[tuple[LayerInput, LayerInput | None]]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from hfquant.architectures import architecture_of
+from hfquant.architectures import architecture_of, language_model_of
 from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
 from hfquant.loader.float_weights import FloatWeights
@@ -23,22 +23,27 @@ CAVEAT = (
     "source does not fit them. Their logits may be shifted, which changes the effect of a repetition penalty. A "
     "language model's last hidden state may be scaled."
 )
+SMOOTHING_CAVEAT = "SmoothQuant's scales are folded into the weights, so a LoRA adapter for the source does not fit."
 SAME_FUNCTION = 1e-5  # the KL, or one minus the cosine, that float32's rounding stays well under
 
 
 def rescale(
-    floats: FloatWeights, calibrate: Callable[[FloatWeights], Calibration], round_inputs: RoundInputs | None
+    floats: FloatWeights,
+    calibrate: Callable[[FloatWeights], Calibration],
+    round_inputs: RoundInputs | None,
+    smoothing: float = 0.0,
 ) -> dict[str, Stored]:
     """The tensors that change, in float32 and read lazily. They are run beside the originals before they are trusted.
 
-    `round_inputs` is what the runtime does to a head's inputs, if it rounds them.
+    `round_inputs` is what the runtime does to a head's inputs, if it rounds them. With `smoothing`, the scales are
+    SmoothQuant's with that alpha, and the head is left alone.
     """
-    if (family := architecture_of(floats.model)) is None:
+    if (family := architecture_of(language_model_of(floats.model))) is None:
         log.warning("hfquant has no description of this architecture, so its weights are not rescaled.")
         return {}
     calibration, edits = calibrate(floats), Edits(floats)
-    has_head = "final_norm" in family.after and isinstance(calibration.task, CausalLanguage)
-    scale_channels(edits, family, calibration)
+    has_head = "final_norm" in family.after and isinstance(calibration.task, CausalLanguage) and not smoothing
+    scale_channels(edits, family, calibration, smoothing)
     if has_head:
         center_head(edits, family)
     easier = edits.weights

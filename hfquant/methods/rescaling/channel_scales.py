@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hfquant.architectures import language_model_of
 from hfquant.architectures.base import SAME_INPUT, Architecture
 from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.channel_sizes import input_squares
@@ -31,17 +32,18 @@ class Channels:
     of_column: Tensor  # each column's channel. Under grouped-query attention, several heads read one.
 
 
-def scale_channels(edits: Edits, family: Architecture, calibration: Calibration) -> None:
-    by_reader = {edits.paths[channels.readers[0]]: channels for channels in _channels(edits, family)}
-    for path, sums in input_squares(calibration, by_reader).items():
+def scale_channels(edits: Edits, family: Architecture, calibration: Calibration, smoothing: float = 0.0) -> None:
+    """With `smoothing`, c = input peak^smoothing / weight size^(1 - smoothing), which is for the activations' sake."""
+    by_reader = {edits.paths[own.readers[0]]: own for own in _channels(edits, family, with_head=not smoothing)}
+    for path, squares in input_squares(calibration, by_reader, of_peaks=bool(smoothing)).items():
         channels = by_reader[path]
-        scales = _best_scales(channels, sums, edits)
+        scales = _best_scales(channels, squares, edits, smoothing)
         for reader in channels.readers:
             edits.scale_inputs(reader, scales[channels.of_column])
         edits.scale_outputs(channels.producer, 1 / scales, family.norm_offset)
 
 
-def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
+def _channels(edits: Edits, family: Architecture, with_head: bool) -> Iterator[Channels]:
     """The activations that go only into matrices, with nothing in between that a scale would not pass through."""
 
     def plain(producers: list[nn.Module], readers: list[nn.Module]) -> Iterator[Channels]:
@@ -49,9 +51,10 @@ def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
             yield Channels(producers[0], readers, torch.arange(edits.shape(readers[0])[1]))
 
     model: PreTrainedModel = edits.floats.model
-    heads, (attention_inputs, mlp_inputs) = model.config.num_attention_heads, SAME_INPUT
-    group = heads // getattr(model.config, "num_key_value_heads", heads)
-    for block in model.base_model.get_submodule(family.blocks):
+    trunk = language_model_of(model)
+    heads, (attention_inputs, mlp_inputs) = trunk.config.num_attention_heads, SAME_INPUT
+    group = heads // getattr(trunk.config, "num_key_value_heads", heads)
+    for block in trunk.get_submodule(family.blocks):
         yield from plain(family.modules(block, "attention_norm"), family.modules(block, *attention_inputs))
         if values := family.modules(block, "value", "qkv"):  # a hybrid's other blocks have none
             [output] = family.modules(block, "attention_output")
@@ -61,21 +64,25 @@ def _channels(edits: Edits, family: Architecture) -> Iterator[Channels]:
         yield from plain(family.modules(block, "mlp_norm"), family.modules(block, *mlp_inputs))
         if family.modules(block, "gate", "gate_up"):  # without a gate, the activation function is in the way
             yield from plain(family.modules(block, "up", "gate_up"), family.modules(block, "down"))
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() if with_head else None
     if "final_norm" in family.after and head is not None and edits.key(head) != edits.key(model.get_input_embeddings()):
-        yield from plain([model.base_model.get_submodule(family.after["final_norm"])], [head])
+        yield from plain([trunk.get_submodule(family.after["final_norm"])], [head])
 
 
-def _best_scales(channels: Channels, input_squares: Tensor, edits: Edits) -> Tensor:
+def _best_scales(channels: Channels, input_squares: Tensor, edits: Edits, smoothing: float) -> Tensor:
     def rows_of(matrix: nn.Module) -> Tensor:
         values = edits.floats.tensors[edits.key(matrix)].load().float()
         return values.T if isinstance(matrix, Conv1D) else values
 
-    def relative_size(squares: Tensor) -> Tensor:
+    def relative_size(squares: Tensor, most: float = SCALE_RANGE) -> Tensor:
         sizes = torch.zeros(int(channels.of_column.max()) + 1).index_add_(0, channels.of_column, squares).sqrt()
-        return (sizes / sizes.mean().clamp(min=1e-30)).nan_to_num(1).clamp(1 / SCALE_RANGE, SCALE_RANGE)
+        return (sizes / sizes.mean().clamp(min=1e-30)).nan_to_num(1).clamp(1 / SCALE_RANGE, most)
 
     # Each row has scales of its own, so all rows count alike.
     rows = (nn.functional.normalize(rows_of(reader)) for reader in channels.readers)
     weight_squares = torch.stack([matrix.square_().sum(0) for matrix in rows]).sum(0)
+    if smoothing:
+        return relative_size(input_squares, SCALE_RANGE**2) ** smoothing / relative_size(weight_squares) ** (
+            1 - smoothing
+        )
     return relative_size(input_squares) ** INPUT_POWER / relative_size(weight_squares) ** WEIGHT_POWER

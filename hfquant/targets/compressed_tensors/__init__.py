@@ -1,6 +1,8 @@
-"""The compressed-tensors layout, which vLLM and transformers load without hfquant."""
+"""The compressed-tensors layout, which vLLM serves without hfquant.
+
+`choice` gives each weight one of the `schemes`, by `vllm_rules`. `layout` names the tensors and writes the config.
+"""
 
 from hfquant.targets import About
 
-# The default's codes are copied as they are, and it needs no data.
-ABOUT = About("compressed-tensors", default_recipe="cuda-int8-weight-only", exports=True)
+ABOUT = About("compressed-tensors", default_recipe="cuda-int8-weight-only", exports=True)  # which needs no data

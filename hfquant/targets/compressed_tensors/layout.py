@@ -1,239 +1,125 @@
-"""The compressed-tensors layout, which vLLM and stock transformers read."""
+"""A model's tensors and `quantization_config` in the compressed-tensors layout, and the way back from them."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from copy import deepcopy
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hfquant.checkpoint.manifest import Manifest
-from hfquant.checkpoint.reader import Stored
-from hfquant.errors import InputError, some
-from hfquant.formats.int8 import Int8
-from hfquant.formats.rowwise import Fp8, RowInt8
-from hfquant.formats.static import StaticInt8
-from hfquant.formats.uniform_int4 import UniformInt4
-from hfquant.layers.find import tied_groups
-from hfquant.layers.geometry import Encoding, part_name
-from hfquant.methods.rowwise import RoundRowInt8
-from hfquant.report.results import FloatLayer, Report
+from hfquant.checkpoint.reader import ALL, Stored
+from hfquant.formats import Matrix
+from hfquant.layers.geometry import Encoding
+from hfquant.loader.naming import under_model_names
+from hfquant.targets.compressed_tensors import tensors as layer_tensors
 from hfquant.targets.compressed_tensors import vllm_rules
-from hfquant.targets.decoded.file_names import published, renamings
-from hfquant.targets.decoded.target import Tensors
+from hfquant.targets.compressed_tensors.choice import decodes_on_load, scheme_for
+from hfquant.targets.compressed_tensors.experts import expert_layers, is_stack, published_layers
+from hfquant.targets.compressed_tensors.schemes import FP8, Scheme
+from hfquant.targets.decoded.file_names import published, renamings, under_file_names
+from hfquant.targets.repacked import Repacking
 from hfquant.tasks import Task
-from hfquant.tasks.retrieval.embedding import Embedding
-from hfquant.tasks.retrieval.reranking import Reranking
 
-BY_ROW = {"num_bits": 8, "symmetric": True, "strategy": "channel", "dynamic": False}
-PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
-
-
-class Scheme(NamedTuple):
-    """One entry of compressed-tensors' `config_groups`, without its targets."""
-
-    format: str
-    weights: dict[str, Any]
-    input_activations: dict[str, Any] | None = None
-
-
-WEIGHT_ONLY_INT8 = Scheme("pack-quantized", BY_ROW | {"type": "int"})
-FP8 = Scheme("float-quantized", BY_ROW | {"type": "float"}, PER_TOKEN | {"type": "float"})
+Tensors = dict[str, Stored]
 
 # A group that matches no layer. transformers decompresses each tensor that it stacks or splits on loading, even an
 # ignored one, by the group whose pattern mentions experts. Only under fp8 does it let float tensors through.
-FLOAT_EXPERTS = FP8._asdict() | {"targets": ["re:^experts_stay_float$"]}
-
-
-def scheme_for(encoding: Encoding) -> Scheme | str:
-    """The scheme that expresses a weight's format, or the reason why none does."""
-    format = encoding.format
-    if isinstance(format, Fp8) and format.kind == "e4m3":
-        return FP8
-    if isinstance(format, RowInt8) and not format.weight_only:
-        return Scheme("int-quantized", BY_ROW | {"type": "int"}, PER_TOKEN | {"type": "int"})
-    if isinstance(format, RowInt8 | Int8 | StaticInt8):  # float activations come nearest to the CPU formats' fidelity
-        return WEIGHT_ONLY_INT8
-    if isinstance(format, UniformInt4) and encoding.columns % format.group == 0:
-        return Scheme(
-            "pack-quantized", BY_ROW | {"type": "int", "num_bits": 4, "strategy": "group", "group_size": format.group}
-        )
-    return (
-        "its width is no whole number of groups"
-        if isinstance(format, UniformInt4)
-        else f"the layout has no {format.label}"
-    )
-
-
-def has_own_codes(encoding: Encoding, scheme: Scheme) -> bool:
-    """Whether the codes can be copied as they are. If not, the weight is decoded and rounded again, to int8.
-
-    Rotated and smoothed weights never can, since compressed-tensors cannot express either.
-    """
-    if isinstance(encoding.format, RowInt8):
-        return not encoding.format.smoothed
-    return isinstance(encoding.format, UniformInt4 | Fp8) and scheme == scheme_for(encoding)
+FLOAT_EXPERTS = FP8.config_group(["re:^experts_stay_float$"])
 
 
 def compressed_layout(
-    report: Report, manifest: Manifest, stored: Tensors, floats: Tensors, skeleton: PreTrainedModel, task: Task
-) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors and the `quantization_config` of a checkpoint's export. The report's layers become the export's.
+    config: dict[str, Any],
+    floats: Tensors,
+    encodings: dict[str, Encoding],
+    skeleton: PreTrainedModel,
+    task: Task,
+    input_scales: Mapping[str, float],
+) -> Repacking:
+    """`config` is the float model's, and `floats` are all its tensors. `input_scales` are NVFP4's, by weight."""
+    caveats, dtype = list[str](), getattr(torch, config["dtype"])
+    dense = {name: tensor for name, tensor in floats.items() if name not in encodings or not is_stack(skeleton, name)}
+    in_file = under_file_names(skeleton, dense, caveats)
+    keys = {id(tensor): key for key, tensor in in_file.items()}
+    layers = {
+        name: [keys[id(dense[name])].removesuffix(".weight")] if name in dense else expert_layers(skeleton, name)
+        for name in encodings
+    }
+    for own in layers.values():
+        in_file.pop(f"{own[0]}.weight", None)
 
-    `floats` are the checkpoint's tensors, decoded. The export's keep the model's names.
-    """
-    tensors, renamed = dict(floats), renamings(skeleton, floats)
-    choices = _choose_schemes(manifest, skeleton, renamed)
-    chosen = {name: scheme for name, scheme in choices.items() if isinstance(scheme, Scheme)}
-    must_decode = _must_decode_on_load(skeleton, task, chosen)
-    if must_decode and len(set(map(json.dumps, chosen.values()))) > 1:
-        chosen = dict.fromkeys(chosen, WEIGHT_ONLY_INT8)
-        report.caveats.append(
-            "Every quantized layer is weight-only int8, whatever the recipe chose, since transformers runs this kind "
-            "of model only if they share one format."
-        )
-    if not chosen:
-        raise InputError(
-            f"compressed-tensors can express no layer of this checkpoint: {some(dict.fromkeys(choices.values()))}. "
-            "It holds nn.Linear layers that are quantized by a cuda- recipe or int4-uniform."
-        )
-    report.layers = [layer for layer in report.layers if layer.name in chosen]
-    report.float_layers += [
-        FloatLayer(name=name, bytes=floats[name].nbytes, reason=why)
-        for name, why in choices.items()
-        if isinstance(why, str)
-    ]
-    sizes = {}
-    for name, scheme in chosen.items():
-        own = _tensors(name, manifest.weights[name], scheme, stored, floats)
-        del tensors[name]
-        tensors |= {name.removesuffix("weight") + key: tensor for key, tensor in own.items()}
-        sizes[name] = sum(tensor.nbytes for key, tensor in own.items() if key != "weight_shape")
-    for layer in report.layers:
-        layer.format = "{type}{num_bits}".format(**chosen[layer.name].weights)
-        layer.bytes, layer.error = sizes[layer.name], None
+    def pack(name: str, matrix: Matrix) -> dict[str, Tensor]:
+        size, packed = matrix.rows // len(layers[name]), dict[str, Tensor]()
+        for number, layer in enumerate(layers[name]):
+            rows = matrix.take(slice(number * size, (number + 1) * size))
+            if not (packed and rows.parts["codes"].is_meta):  # a stack has thousands of pieces, all of one shape
+                own = layer_tensors.pack(rows, dtype, input_scales.get(name, 1.0))
+            packed |= {f"{layer}.{ending}": tensor for ending, tensor in own.items()}
+        return packed
 
-    schemes = {name.removesuffix(".weight"): scheme for name, scheme in chosen.items()}
-    config = _config(schemes, skeleton, floats, renamed)
-    rounds_activations = any(scheme.input_activations for scheme in schemes.values())
-    # With one weight-only scheme, decoding on load changes no result, and lets any client run the model.
-    is_harmless = not rounds_activations and len(config["config_groups"]) == 1 and not skeleton.can_generate()
-    if must_decode or is_harmless:
-        config["dequantize"] = True
-    if must_decode and rounds_activations:
-        report.caveats.append(
-            "transformers decodes the weights as it loads, and leaves the activations in float, so the figures here "
-            "are for the weights alone. vLLM also rounds the activations, which adds to the error."
-        )
-    if count := sum(not has_own_codes(manifest.weights[name], scheme) for name, scheme in chosen.items()):
-        report.caveats.append(f"{count} layers were rounded a second time, to plain int8 with a scale per row.")
-    return tensors, config
+    schemes = {name: scheme_for(encoding) for name, encoding in encodings.items()}
+    settings = _config(schemes, layers, skeleton, floats)
+    settings |= {"dequantize": True} if decodes_on_load(skeleton, task, encodings) else {}
+    config = config | {"quantization_config": settings}
+    return Repacking(config, in_file, encodings, pack, lambda encoding: scheme_for(encoding).name, caveats=caveats)
 
 
-def sharing_a_scheme(skeleton: PreTrainedModel, task: Task, names: list[str]) -> list[list[str]]:
-    """The sets of these weights that need one scheme if they are packed: those that vLLM fuses, or else all."""
-    if _must_decode_on_load(skeleton, task, dict.fromkeys(names, WEIGHT_ONLY_INT8)):
-        return [names]
-    return [[f"{layer}.weight" for layer in group] for group in vllm_rules.fused_groups(skeleton)]
-
-
-def _must_decode_on_load(skeleton: PreTrainedModel, task: Task, schemes: dict[str, Scheme]) -> bool:
-    """Whether the model's usual client needs the config's `dequantize`, under which transformers knows only one scheme.
-
-    Without it, the weights are decoded by a hook on the first `model(...)`. An encoder-decoder's `generate`,
-    sentence-transformers and methods such as `get_text_features` all reach the layers before that hook.
-    """
-    is_sentence_model = (isinstance(task, Embedding) and task.has_modules) or (
-        isinstance(task, Reranking) and task.reads_pairs
-    )
-    if skeleton.config.is_encoder_decoder or is_sentence_model or hasattr(skeleton, "get_text_features"):
+def loads_in_transformers(skeleton: PreTrainedModel, encodings: dict[str, Encoding]) -> bool:
+    """transformers decodes experts only as it stacks a published layout, all by one scheme, and knows few schemes."""
+    stacks = [name for name, _ in skeleton.named_parameters() if is_stack(skeleton, name)]
+    if not (schemes := [scheme_for(encodings[name]) for name in stacks if name in encodings]):
         return True
-    packed = [name.removesuffix(".weight") for name, scheme in schemes.items() if scheme.format == "pack-quantized"]
-    return not _loads_packed(skeleton, packed)
-
-
-def _loads_packed(skeleton: PreTrainedModel, packed: list[str]) -> bool:
-    """Whether transformers can load the model while these layers have no `weight`.
-
-    It runs the model's initializers after loading, and some, such as T5's and ModernBERT's, reach for that attribute.
-    """
-    probe = deepcopy(skeleton).to("meta")
-    for layer in packed:
-        del probe.get_submodule(layer).weight
-    for module in probe.modules():
-        vars(module).pop("_is_hf_initialized", None)
-    try:
-        probe.initialize_weights()
-    except AttributeError:
-        return False
-    return True
-
-
-def _choose_schemes(manifest: Manifest, skeleton: PreTrainedModel, renamed: dict[str, str]) -> dict[str, Scheme | str]:
-    """Each quantized weight's scheme in the export, or the reason why it goes back to float."""
-    ties = tied_groups(skeleton)
-    reasons = vllm_rules.float_reasons(skeleton, (name.removesuffix(".weight") for name in manifest.weights))
-    choices: dict[str, Scheme | str] = {}
-    for name, encoding in manifest.weights.items():
-        layer = name.removesuffix(".weight")
-        if layer == name or type(skeleton.get_submodule(layer)) is not nn.Linear or len(ties[name]) > 1:
-            choices[name] = "the layout holds only untied nn.Linear layers"
-        elif not renamed.get(name, "").endswith(".weight"):
-            choices[name] = "this architecture's files hold it fused, split or permuted"
-        else:
-            choices[name] = reasons.get(layer) or scheme_for(encoding)
-
-    for group in vllm_rules.fused_groups(skeleton):
-        names = [f"{layer}.weight" for layer in group]
-        schemes = {name: scheme for name in names if isinstance(scheme := choices.get(name), Scheme)}
-        if len(schemes) < len(names):
-            choices |= dict.fromkeys(schemes, "vLLM fuses it with a layer that is float")
-        elif any(scheme != schemes[names[0]] for scheme in schemes.values()):
-            choices |= dict.fromkeys(schemes, WEIGHT_ONLY_INT8)  # the scheme that adds the least error to any other
-    return choices
+    is_known = schemes[0] == FP8 or schemes[0].format == "pack-quantized"
+    return is_known and schemes == schemes[:1] * len(stacks) and bool(published_layers(skeleton, stacks[0]))
 
 
 def _config(
-    schemes: dict[str, Scheme], skeleton: PreTrainedModel, floats: Tensors, renamed: dict[str, str]
+    schemes: dict[str, Scheme], layers: dict[str, list[str]], skeleton: PreTrainedModel, floats: Tensors
 ) -> dict[str, Any]:
-    """The `quantization_config` that gives each layer in `schemes` its scheme, and leaves every other in float.
+    """The `quantization_config` that gives each weight in `schemes` its scheme, and leaves every other in float.
 
     The commonest scheme targets the class `Linear`, which holds however a runtime names its modules. So every float
     matrix is listed in `ignore`: a router or a Conv1D is no nn.Linear in transformers, but is a linear layer in vLLM.
     """
+    renamed = renamings(skeleton, floats)
     in_file = {
         layer: renamed.get(f"{layer}.weight", layer).removesuffix(".weight")
         for layer, module in skeleton.named_modules()
         if getattr(getattr(module, "weight", None), "ndim", 0) >= 2 and not isinstance(module, nn.Embedding)
     }
-    names = vllm_rules.lookup_names(skeleton, in_file)
-    ignore = [name for layer in in_file if layer not in schemes for name in names[layer]]
-    converted = published(skeleton, {name: tensor.on_meta() for name, tensor in floats.items() if name not in renamed})
-    file_only = [key.removesuffix(".weight") for key in converted if key.endswith(".weight")]
-    ignore += file_only
+    names = {f"{layer}.weight": own for layer, own in vllm_rules.lookup_names(skeleton, in_file).items()}
+    ignore = [entry for name, own in names.items() if name not in schemes for entry in own]
+    converted = {name: tensor.on_meta() for name, tensor in floats.items() if name not in renamed | schemes}
+    file_only = [key.removesuffix(".weight") for key in published(skeleton, converted) if key.endswith(".weight")]
     is_expert = re.compile(vllm_rules.EXPERTS).match
+    float_stacks = [name for name, x in floats.items() if is_expert(name) and len(x.shape) == 3 and name not in schemes]
+    ignore += [layer for layer in file_only if not is_expert(layer)]
     if any(map(is_expert, floats)) and not any(map(is_expert, schemes)):
-        ignore = [*(name for name in ignore if not is_expert(name)), f"re:{vllm_rules.EXPERTS}.*"]
-    ignore += vllm_rules.tower_patterns(skeleton, [name for layer in schemes for name in names[layer]])
+        ignore = [*(entry for entry in ignore if not is_expert(entry)), f"re:{vllm_rules.EXPERTS}.*"]
+    else:
+        ignore += map(vllm_rules.experts_pattern, float_stacks)
+    names |= {name: [vllm_rules.experts_pattern(name)] for name in schemes if name not in names}
+    ignore += vllm_rules.tower_patterns(
+        skeleton, [entry for name in schemes for entry in (*names[name], *layers[name])]
+    )
 
     by_scheme: dict[str, list[str]] = defaultdict(list)
-    for layer, scheme in schemes.items():
-        by_scheme[json.dumps(scheme)].append(layer)
+    for name, scheme in schemes.items():
+        by_scheme[json.dumps(scheme)].append(name)
     # The commonest goes last, since some readers take the first group that matches.
     *rarer, commonest = sorted(by_scheme.values(), key=len)
     groups = [
-        schemes[layers[0]]._asdict() | {"targets": [name for layer in layers for name in names[layer]]}
-        for layers in rarer
+        schemes[own[0]].config_group(list(dict.fromkeys(entry for name in own for entry in names[name])))
+        for own in rarer
     ]
-    head = vllm_rules.output_head(skeleton)  # which is no `Linear` to vLLM
-    groups.append(
-        schemes[commonest[0]]._asdict() | {"targets": ["Linear", *(names[head] if head in commonest else ())]}
-    )
+    # The head is no `Linear` to vLLM. transformers takes the first group that mentions experts for theirs.
+    named = [name for name in commonest if name == f"{vllm_rules.output_head(skeleton)}.weight"]
+    named += [name for name in commonest if rarer and is_stack(skeleton, name)]
+    targets = ["Linear", *dict.fromkeys(entry for name in named for entry in names[name])]
+    groups.append(schemes[commonest[0]].config_group(targets))
     if file_only:
         groups.append(FLOAT_EXPERTS)
     return {
@@ -245,31 +131,29 @@ def _config(
     }
 
 
-def _tensors(name: str, encoding: Encoding, scheme: Scheme, stored: Tensors, floats: Tensors) -> Tensors:
-    rows, columns, bits, dtype = encoding.rows, encoding.columns, scheme.weights["num_bits"], floats[name].dtype
+def read_layout(files: Tensors, skeleton: PreTrainedModel) -> tuple[Tensors, dict[str, Tensors]]:
+    """Returns the model's tensors, decoded as they are read, and what the files hold for each quantized weight.
 
-    def part(which: str, row_slice: slice) -> Tensor:
-        if has_own_codes(encoding, scheme):
-            return stored[part_name(name, which)].read(row_slice)
-        return RoundRowInt8().round(floats[name].read(row_slice).float())[which]
-
-    groups = columns // scheme.weights.get("group_size", columns)
-    scale = Stored((rows, groups), dtype, lambda row_slice: part("scale", row_slice).view(-1, groups).to(dtype))
-    tensors = {"weight_scale": scale}
-    if scheme.format != "pack-quantized":
-        kind = torch.int8 if scheme.format == "int-quantized" else torch.float8_e4m3fn
-        return tensors | {
-            "weight": Stored((rows, columns), kind, lambda row_slice: part("codes", row_slice).view(kind))
-        }
-    packed = Stored((rows, -(-columns * bits // 32)), torch.int32, partial(_words, partial(part, "codes")))
-    return tensors | {"weight_packed": packed, "weight_shape": Stored.of(torch.tensor([rows, columns]))}
-
-
-def _words(read: Callable[[slice], Tensor], row_slice: slice) -> Tensor:
-    """Packs rows of codes into int32 words as `pack-quantized` wants: code + 2^(bits - 1), low bits first.
-
-    For int8, flipping the sign bit adds that offset. Uniform int4 is already stored in this form.
+    For a stack, that is what they hold for its first layer.
     """
-    codes = read(row_slice)
-    unsigned = codes.view(torch.uint8) ^ 128 if codes.dtype == torch.int8 else codes
-    return torch.nn.functional.pad(unsigned, (0, -unsigned.shape[1] % 4)).contiguous().view(torch.int32)
+    floats, packed = dict(files), dict[int, Tensors]()
+    for layer in [key.removesuffix(".weight_scale") for key in files if key.endswith(".weight_scale")]:
+        own = {ending: floats.pop(key) for ending in layer_tensors.ENDINGS if (key := f"{layer}.{ending}") in floats}
+        floats[f"{layer}.weight"] = matrix = layer_tensors.decoded(own)
+        packed[id(matrix)] = own
+    stacks = {}
+    for name, parameter in skeleton.named_parameters():
+        keys = [f"{layer}.weight" for layer in expert_layers(skeleton, name)] if is_stack(skeleton, name) else []
+        if keys and id(floats.get(keys[0])) in packed:
+            pieces, shape = [floats.pop(key) for key in keys], tuple(parameter.shape)
+            stacks[name] = Stored(shape, torch.float32, partial(_read_experts, pieces, shape))
+            packed[id(stacks[name])] = packed[id(pieces[0])]
+    named = under_model_names(skeleton, floats) | stacks
+    return named, {name: packed[id(tensor)] for name, tensor in named.items() if id(tensor) in packed}
+
+
+def _read_experts(pieces: list[Stored], shape: tuple[int, ...], wanted: slice = ALL) -> Tensor:
+    each, experts = len(pieces) // shape[0], range(shape[0])[wanted]
+    return torch.cat([piece.load() for piece in pieces[experts.start * each : experts.stop * each]]).view(
+        -1, *shape[1:]
+    )

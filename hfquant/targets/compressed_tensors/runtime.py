@@ -1,32 +1,49 @@
-"""Runs an export in transformers, which unpacks it with the compressed-tensors package."""
+"""Measures compressed-tensors files as vLLM computes with them: decoded weights, times each scheme's rounded inputs."""
 
-from importlib.util import find_spec
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
-from hfquant.errors import InputError, some
+from hfquant.checkpoint.reader import Stored, open_tensors, read_json, weight_files
 from hfquant.hub.model_files import ModelFiles
-from hfquant.recipes.figures import SIZES
-from hfquant.report.results import Report
-from hfquant.targets.decoded.runtime import InTransformers
+from hfquant.targets.compressed_tensors.activations import round_inputs, watching_inputs
+from hfquant.targets.compressed_tensors.layout import read_layout
+from hfquant.targets.decoded.runtime import DecodedWeights
 
 
-class Unpacked(InTransformers):
-    def check(self, required: set[str], measures: bool) -> None:
-        if (figures := required - set(SIZES)) and not find_spec("compressed_tensors"):
-            raise InputError(f"Measuring {some(sorted(figures))} needs a package: `pip install compressed-tensors`.")
+class AsInVllm(DecodedWeights):
+    name = "PyTorch, with the weights decoded and the activations rounded as each scheme says"
+    no_speed = "these files are for vLLM on a GPU"
 
-    def obstacle(self, report: Report) -> str | None:
-        if not find_spec("compressed_tensors"):
-            return "the compressed-tensors package, which loads this layout, was not installed"
-        return super().obstacle(report)
+    def read(self, folder: Path) -> dict[str, Stored]:
+        return read_layout(open_tensors(weight_files(folder)), self.source.skeleton)[0]
 
     def load(self, result: ModelFiles) -> PreTrainedModel:
-        model = super().load(result)
-        # The package unpacks the weights in a hook on the root, which a task that calls one tower would skip.
-        if (unpacking := getattr(model, "ct_decompress_hook", None)) is not None:
-            model._forward_pre_hooks[unpacking.id](model, ())
+        model, functions = super().load(result), {}
+        groups = read_json(result.folder / "config.json")["quantization_config"]["config_groups"].values()
+        for name, tensors in read_layout(open_tensors(weight_files(result.folder)), self.source.skeleton)[1].items():
+            if rounding := next((own for group in groups if (own := _rounding_for(tensors, group))), None):
+                global_scale = float(tensors["input_global_scale"].load()) if "input_global_scale" in tensors else 1.0
+                functions[name] = partial(round_inputs, rounding, global_scale)
+        watching_inputs(model, functions)  # for as long as the model lives
         return model
 
 
-RUNTIME = Unpacked
+def _rounding_for(tensors: dict[str, Stored], group: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the group's `input_activations`, if a layer with these tensors is in its scheme."""
+    codes, scales = tensors.get("weight"), tensors["weight_scale"]
+    fits = {
+        "int-quantized": codes is not None and codes.dtype == torch.int8,
+        "float-quantized": codes is not None
+        and codes.dtype == torch.float8_e4m3fn
+        and (scales.shape[0] < codes.shape[0]) == (group["weights"]["strategy"] == "block"),
+        "nvfp4-pack-quantized": "input_global_scale" in tensors,
+        "mxfp4-pack-quantized": scales.dtype == torch.uint8,
+    }
+    return group["input_activations"] if fits.get(group["format"]) else None
+
+
+RUNTIME = AsInVllm

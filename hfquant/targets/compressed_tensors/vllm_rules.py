@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from torch import nn
 from transformers import PreTrainedModel
 
-from hfquant.architectures import architecture_of
-from hfquant.architectures.base import SAME_INPUT, Role
+from hfquant.architectures import architecture_of, language_model_of
+from hfquant.architectures.base import SAME_INPUT, Role, Vllm
 
 # The roles that vLLM joins into one matrix, which has one scheme.
 FUSED_ROLES: tuple[tuple[Role, ...], ...] = (
@@ -42,7 +42,6 @@ FLOAT_HEADS = {
     "dory",
     "exaone_moe",
     "falcon_h1",
-    "gpt_oss",
     "mamba2",
     "opt",
     "phimoe",
@@ -56,6 +55,12 @@ TOWER = re.compile(r"(^|\.)((vision|visual|image|audio)(_\w+)?|\w+_tower)\.")
 LANGUAGE_MODEL = ("language_model", "text_model", "llm")
 # Model types that transcribe with an `encoder` that vLLM builds from plain torch layers.
 FLOAT_ENCODERS = {"cohere_asr"}
+
+
+def may_serve(skeleton: PreTrainedModel) -> bool:
+    """Whether the model is of a kind that vLLM serves: a described family, or any decoder."""
+    is_decoder = skeleton.can_generate() and not skeleton.config.is_encoder_decoder
+    return is_decoder or architecture_of(language_model_of(skeleton)) is not None
 
 
 def output_head(skeleton: PreTrainedModel) -> str | None:
@@ -105,16 +110,19 @@ def float_reasons(skeleton: PreTrainedModel, layers: Iterable[str]) -> dict[str,
     if skeleton.main_input_name == "pixel_values":  # vLLM serves no image classifier or backbone
         return {}
     head, reasons, in_towers = output_head(skeleton), {}, tuple(f"{tower}." for tower in towers(skeleton))
+    family = architecture_of(language_model_of(skeleton))
+    in_vllm = family.vllm if family else Vllm(quantizes_head=skeleton.config.model_type not in FLOAT_HEADS)
+    described = {name for names in _layers_by_role(skeleton, (in_vllm.float_roles,)) for name in names}
     for layer in layers:
         if layer == head:
-            if skeleton.config.model_type in FLOAT_HEADS:
+            if not in_vllm.quantizes_head:
                 reasons[layer] = "vLLM reads this architecture's output head only in float"
         elif f"{layer}.".startswith(in_towers):
             reasons[layer] = "vLLM needs vision and audio towers, and their projectors, in float"
         elif not any(part.isdigit() for part in layer.split(".")):
             reasons[layer] = "vLLM needs poolers, task heads and projectors in float"
-        elif ROUTER.search(layer):
-            reasons[layer] = "vLLM needs routers in float"
+        elif layer in described or ROUTER.search(layer):
+            reasons[layer] = "vLLM needs routers and gates in float"
         elif _is_in_odd_siglip_mlp(skeleton, layer):
             reasons[layer] = "vLLM needs SigLIP's MLP in float unless its widths are multiples of 64"
     return reasons
@@ -125,22 +133,35 @@ def _is_in_odd_siglip_mlp(skeleton: PreTrainedModel, layer: str) -> bool:
     return type(mlp).__name__ in ("SiglipMLP", "Siglip2MLP") and any(size % 64 for size in mlp.fc1.weight.shape)
 
 
-def fused_groups(skeleton: PreTrainedModel) -> list[list[str]]:
-    """The sets of layers that must share a scheme: fused projections, and all the routed experts of a block."""
-    if (family := architecture_of(skeleton)) and "experts" not in family.block:
-        names = {module: name for name, module in skeleton.named_modules()}
-        blocks = skeleton.base_model.get_submodule(family.blocks)
-        return [[names[layer] for layer in family.modules(block, *roles)] for block in blocks for roles in FUSED_ROLES]
+def _layers_by_role(skeleton: PreTrainedModel, sets: tuple[tuple[Role, ...], ...]) -> list[list[str]]:
+    """For each block of a described family, and each set of roles, the names of its modules in those roles."""
+    if (family := architecture_of(trunk := language_model_of(skeleton))) is None:
+        return []
+    names = {module: name for name, module in skeleton.named_modules()}
+    blocks = trunk.get_submodule(family.blocks)
+    return [[names[module] for module in family.modules(block, *roles)] for block in blocks for roles in sets]
+
+
+def fused_weights(skeleton: PreTrainedModel) -> list[list[str]]:
+    """The sets of weights that must share a scheme: fused projections, and all the routed experts of a block."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    fused_with = {leaf: leaves for leaves in FUSED for leaf in leaves}
-    for name, module in skeleton.named_modules():
-        parent, _, leaf = name.rpartition(".")
-        if isinstance(module, nn.Linear):
-            if experts := re.match(EXPERTS, name):
-                groups[(experts[0],)].append(name)
-            elif leaf in fused_with:
-                groups[(parent, *fused_with[leaf])].append(name)
-    return list(groups.values())
+    described = _layers_by_role(skeleton, FUSED_ROLES)
+    fused_with = {} if described else {leaf: leaves for leaves in FUSED for leaf in leaves}
+    for name, parameter in skeleton.named_parameters():
+        layer = name.removesuffix(".weight")
+        parent, _, leaf = layer.rpartition(".")
+        is_linear = layer != name and isinstance(skeleton.get_submodule(layer), nn.Linear)
+        if (experts := re.match(EXPERTS, name)) and (is_linear or parameter.ndim == 3):
+            groups[(experts[0],)].append(name)
+        elif is_linear and leaf in fused_with:
+            groups[(parent, *fused_with[leaf])].append(name)
+    return [*([f"{layer}.weight" for layer in layers] for layers in described if layers), *groups.values()]
+
+
+def experts_pattern(stack: str) -> str:
+    """The entry of `targets` or `ignore` for the experts of this weight's block, whatever vLLM calls their parent."""
+    block = re.search(r"\w+\.\d+\.", stack)
+    return rf"re:(.*\.)?{re.escape(block[0]) if block else ''}(.*\.)?experts\..*"
 
 
 def lookup_names(skeleton: PreTrainedModel, in_file: dict[str, str]) -> dict[str, list[str]]:

@@ -1,11 +1,14 @@
-"""Runs files that transformers loads, as a model in PyTorch."""
+"""Runs a result as a model in PyTorch: files that transformers loads, or another runtime's with its weights decoded."""
 
+from abc import abstractmethod
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from hfquant.checkpoint.reader import Stored
 from hfquant.codec import EmbeddingCodec
 from hfquant.common.progress import log
+from hfquant.errors import CheckpointError, some
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.recipes.figures import SPEEDS
 from hfquant.report.machine_load import BusyError
@@ -52,6 +55,38 @@ class InTransformers(Runtime):
     def load(self, result: ModelFiles) -> PreTrainedModel:
         result.fetch(result.weight_names())
         return self.source.load(result.folder)
+
+
+class DecodedWeights(InTransformers):
+    """Measures the fidelity of files whose runtime is not at hand. PyTorch's speed and memory would say nothing."""
+
+    has_gpu = False
+    name: str  # for the card, of what the files ran in
+    no_speed: str  # why they were not timed
+
+    @abstractmethod
+    def read(self, folder: Path) -> dict[str, Stored]:
+        """Returns the files' tensors under the model's names. The quantized ones are float32, decoded when read."""
+
+    @property
+    def figures(self) -> tuple[str, ...]:
+        return self.source.task.figures
+
+    def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
+        log.info("Decoding the files")
+        report.measurements = found = self.source.bench.measure(self.load(result), False, no_speed=self.no_speed)
+        found.runtime, found.memory = self.name, None
+
+    def load(self, result: ModelFiles) -> PreTrainedModel:
+        result.fetch(["config.json", *result.weight_names()])
+        tensors, source = self.read(result.folder), self.source
+        state = (model := source.load(source.files.folder)).state_dict()
+        names = [names[0] for names in source.float_weights.groups]
+        if unfit := [name for name in names if name not in tensors or tensors[name].shape != state[name].shape]:
+            raise CheckpointError(f"{result.name} is not made from {source.files.name}: it differs in {some(unfit)}.")
+        for name in names:
+            state[name].copy_(tensors[name].load())
+        return model
 
 
 RUNTIME = InTransformers

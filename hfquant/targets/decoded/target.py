@@ -1,6 +1,6 @@
-"""Writes a checkpoint's weights out as an ordinary model's files: decoded to float, or in another library's layout."""
+"""Writes a checkpoint's weights out as an ordinary model's files, decoded to float."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,44 +27,49 @@ from hfquant.tasks import Task, task_for
 
 SUMMARY = "The quantized weights are written out in float, so it has their error and none of their savings."
 
-Tensors = dict[str, Stored]
-# From the manifest, the stored tensors and the decoded ones: the tensors to write, and any `quantization_config`.
-Repack = Callable[[Manifest, Tensors, Tensors, PreTrainedModel, Task], tuple[Tensors, dict[str, Any]]]
+
+@dataclass(frozen=True)
+class OpenedCheckpoint:
+    """A checkpoint as an export sees it."""
+
+    manifest: Manifest
+    stored: dict[str, Stored]  # as its files hold them
+    floats: dict[str, Stored]  # the model's tensors, each decoded when it is read
+    config: dict[str, Any]  # of the float model
+    skeleton: PreTrainedModel
+    task: Task
+
+    @classmethod
+    def of(cls, checkpoint: ModelFiles, folder: Path, trust_remote_code: bool) -> "OpenedCheckpoint":
+        """Also gives `folder` all of the float model's files but its weights."""
+        manifest, stored = read_manifest(checkpoint.folder), open_tensors(checkpoint.fetch(checkpoint.weight_names()))
+        check_headers(manifest, stored)
+        copy_companions(checkpoint, folder, trust_remote_code)
+        require_hfquant(folder, required=False)
+        config = read_json(checkpoint.folder / "config.json") | {"dtype": manifest.source.dtype}
+        del config["quantization_config"]
+        write_json(folder / "config.json", config)
+        skeleton = build_skeleton(read_config(folder, trust_remote_code), trust_remote_code)
+        floats = float_tensors(manifest, stored, skeleton, getattr(torch, manifest.source.dtype))
+        return cls(manifest, stored, floats, config, skeleton, task_for(skeleton, folder, trust_remote_code))
 
 
-def write_model(
-    checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool, repack: Repack | None = None
-) -> None:
-    """Writes the files of a model that transformers loads without hfquant. With no `repack`, its weights are float."""
-    manifest, stored = read_manifest(checkpoint.folder), open_tensors(checkpoint.fetch(checkpoint.weight_names()))
-    check_headers(manifest, stored)
-    copy_companions(checkpoint, folder, trust_remote_code)
-    require_hfquant(folder, required=False)
-    config = read_json(checkpoint.folder / "config.json") | {"dtype": manifest.source.dtype}
-    del config["quantization_config"]
-    write_json(folder / "config.json", config)
-    skeleton = build_skeleton(read_config(folder, trust_remote_code), trust_remote_code)
-
-    task = task_for(skeleton, folder, trust_remote_code)
-    tensors = float_tensors(manifest, stored, skeleton, getattr(torch, manifest.source.dtype))
-    if repack:
-        tensors, settings = repack(manifest, stored, tensors, skeleton, task)
-        write_json(folder / "config.json", config | {"quantization_config": settings})
-    else:
-        report.layers = []
-    tensors = under_file_names(skeleton, tensors, report.caveats)
-    require_space(folder, file_bytes(slots_of(tensors)), "the export")
-    writer = ShardWriter(folder, slots_of(tensors))
+def write_model(checkpoint: ModelFiles, report: Report, folder: Path, trust_remote_code: bool) -> None:
+    """Writes the files of a float model, which transformers loads without hfquant."""
+    opened = OpenedCheckpoint.of(checkpoint, folder, trust_remote_code)
+    tensors = under_file_names(opened.skeleton, opened.floats, report.caveats)
+    slots = {name: Slot(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    require_space(folder, file_bytes(slots), "the export")
+    writer = ShardWriter(folder, slots)
     for name, tensor in track(tensors.items(), "Exporting"):
         writer.write(name, tensor)
-
-    loader = type(skeleton).__name__ if type(skeleton).__module__.startswith("transformers.") else "AutoModel"
-    report.usage = usage_snippet(task, loader, trust_remote_code)
+    report.layers, report.usage = [], transformers_snippet(opened.skeleton, opened.task, trust_remote_code)
     report.count_weight_bytes(folder)
 
 
-def slots_of(tensors: Tensors) -> dict[str, Slot]:
-    return {name: Slot(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+def transformers_snippet(skeleton: PreTrainedModel, task: Task, trust_remote_code: bool) -> str:
+    loader = type(skeleton).__name__ if type(skeleton).__module__.startswith("transformers.") else "AutoModel"
+    return usage_snippet(task, loader, trust_remote_code)
 
 
 class Decoded(Target[Any]):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hfquant.formats.base import split_columns
-from hfquant.formats.ggml import SUPER_BLOCK
+from hfquant.formats.blocks import SUPER_BLOCK
 
 
 def round_inputs(x: Tensor) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
+from hfquant.formats.blocks import SUPER_BLOCK
+from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.methods.allocation import Allocator
+from hfquant.methods.blocks import relative_error
 from hfquant.methods.calibration.needs import TOKENS_PER_BATCH, Work
 from hfquant.methods.calibration.sensitivity import measure_sensitivity
-from hfquant.methods.ggml import relative_error
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
 from hfquant.targets.gguf.file.mixes import MIXES, fitting_type, is_quantizable, types_of

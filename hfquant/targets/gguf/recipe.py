@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from hfquant.common.resources import built_in_recipes
+from hfquant.common.resources import built_in_named
 from hfquant.errors import suggest
 from hfquant.recipes.schema import BaseRecipe, OneOrMany, Recipe
 from hfquant.targets.gguf import ABOUT, GGUF_TYPES
@@ -17,9 +17,9 @@ def _known_types(given: list[str]) -> list[str]:
     """Each type once, and in one order, so that the order in which they were given makes no repo stale."""
     names = [name.strip() for item in given for name in item.split(",") if name.strip()]
     for name in names:
-        if not ABOUT.type_named(name) and name.lower() in built_in_recipes():
+        if not ABOUT.type_named(name) and built_in_named(name):
             raise ValueError(
-                f"{name} is a recipe for hfquant's own checkpoints. A GGUF file takes one of llama.cpp's types, "
+                f"{name} is not a recipe for GGUF. A GGUF file takes one of llama.cpp's types, "
                 "such as Q4_K_M or Q8_0: see `hfquant recipes`."
             )
         if not ABOUT.type_named(name):

@@ -16,7 +16,8 @@ from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError, some
 from hfquant.formats import Parts
 from hfquant.formats.base import row_chunks
-from hfquant.formats.ggml import GGML_FORMATS, SUPER_BLOCK
+from hfquant.formats.blocks import SUPER_BLOCK
+from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite

@@ -58,8 +58,12 @@ class Checkpoint(Target[Recipe]):
         self._describe(report, plan, manifest)
         report.weight_bytes = plan.nbytes + self.source.module_bytes
 
+    def plan_with_values(self) -> Plan:
+        """The plan to encode, for which the weights may be read."""
+        return self.plan(self.weights)
+
     def encode(self) -> tuple[Plan, Encoded]:
-        plan = self.plan(weights := self.weights)
+        weights = (plan := self.plan_with_values()).float_weights
         weights.require_finite(weights.tensors if plan.needs_data else plan.plain_tensors())
         return encode(plan, cache(partial(self.calibration, sampled=plan.samples_text)), self.float_model)
 

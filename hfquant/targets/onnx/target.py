@@ -19,7 +19,7 @@ from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer, Report
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.decoded.target import write_model
-from hfquant.targets.ladders import UniformLadder
+from hfquant.targets.ladders import GroupLadder, uniform_rungs
 from hfquant.targets.onnx.calibration import graph_calibration
 from hfquant.targets.onnx.export import export_onnx
 from hfquant.targets.onnx.graph.trace import require_exportable
@@ -101,7 +101,7 @@ class OnnxRepo(Target[Recipe]):
         report.float_layers = float_layers(weights, plan.kept_float)
 
     def ladder(self, scratch: Path) -> Ladder:
-        return UniformLadder(self, ("int8", {}))
+        return GroupLadder(self, uniform_rungs(("int8", {})), {"linear"})
 
     @classmethod
     def check_export(cls, checkpoint: ModelFiles, trust_remote_code: bool) -> None:

@@ -88,7 +88,7 @@ def _allowed_names(float_weights: FloatWeights, architecture: str) -> dict[str, 
             module, layer = PART.sub("", name), LAYER.search(name)
             generic, part = LAYER.sub("{bid}", module, 1), name.removeprefix(module)
             # A converter adds an ending to some parameters that have none, such as fused experts and `expert_bias`.
-            endings = [part] if part else ["", ".weight", ".bias"]
+            endings = [part] if part else ["", ".bias" if name.endswith("bias") else ".weight"]
             for spelling in spellings(generic, prefix):
                 stems = {template.replace("{bid}", layer[0] if layer else "") for template in templates[spelling]}
                 allowed[names[0]] |= {stem + ending for stem in stems for ending in endings}

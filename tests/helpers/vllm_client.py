@@ -1,0 +1,36 @@
+"""Runs in vLLM's own environment:  python vllm_client.py IDS_JSON FOLDER...
+
+Beside each folder it saves FOLDER.pt, the log probabilities that follow each id but the last, or FOLDER.error.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
+
+
+def run(folder, ids):
+    try:
+        limits = {"max_model_len": len(ids) + 1, "max_logprobs": -1, "max_num_seqs": 1}
+        model = LLM(folder, dtype="bfloat16", enforce_eager=True, skip_tokenizer_init=True, **limits)
+        wanted = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+        rows = model.generate({"prompt_token_ids": ids}, wanted)[0].prompt_logprobs[1:]
+        torch.save(torch.tensor([[row[token].logprob for token in sorted(row)] for row in rows]), f"{folder}.pt")
+    except Exception:
+        Path(f"{folder}.error").write_text(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    from vllm import LLM, SamplingParams
+
+    for folder in sys.argv[2:]:  # a process holds one engine, and a fork spares importing vLLM again
+        child = multiprocessing.get_context("fork").Process(target=run, args=(folder, json.loads(sys.argv[1])))
+        child.start()
+        child.join()
