@@ -16,6 +16,18 @@ os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobi
 os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
 
 
+def offer_more_kernels():
+    """vLLM keeps these for CPUs with AMX, or for GPUs. They also run with AVX-512's bfloat16, only more slowly."""
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.platforms import PlatformEnum
+
+    for experts in (cpu_moe.CPUExpertsFp8, cpu_moe.CPUExpertsInt4, cpu_moe.CPUExpertsInt8):
+        experts._supports_current_device = staticmethod(lambda: True)
+    linear.CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_: (True, None))
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [linear.EmulationNvFp4LinearKernel]
+
+
 def run(folder, ids):
     try:
         limits = {"max_model_len": len(ids) + 1, "max_logprobs": -1, "max_num_seqs": 1}
@@ -30,6 +42,7 @@ def run(folder, ids):
 if __name__ == "__main__":
     from vllm import LLM, SamplingParams
 
+    offer_more_kernels()
     for folder in sys.argv[2:]:  # a process holds one engine, and a fork spares importing vLLM again
         child = multiprocessing.get_context("fork").Process(target=run, args=(folder, json.loads(sys.argv[1])))
         child.start()
