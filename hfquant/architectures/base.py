@@ -153,6 +153,9 @@ class MlxVlm:
     trunk: str = "language_model.model"
     paths: Mapping[str, str] = field(default_factory=dict)
     needs_head: bool = False  # a tensor of its own, even if the model ties it
+    activations: tuple[str, ...] = GELU  # the tower's
+    text_options: tuple[str, ...] = ()  # of the whole model, which it reads from the language model's config
+    shares_model_type: bool = False  # it wants the whole model's `model_type` in the tower's config too
 
 
 @dataclass(frozen=True)

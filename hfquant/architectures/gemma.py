@@ -40,7 +40,9 @@ GEMMA3_TOWER = VisionTower(
     },
     blocks="vision_tower.encoder.layers",
     block=SIGLIP_BLOCK,
-    mlx=MlxVlm(paths={"vision_tower": "vision_tower.vision_model"}, needs_head=True),
+    mlx=MlxVlm(
+        paths={"vision_tower": "vision_tower.vision_model"}, needs_head=True, text_options=("mm_tokens_per_image",)
+    ),
 )
 
 GEMMA_IN_MLX = MlxLm(

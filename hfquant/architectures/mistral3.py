@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hfquant.architectures.base import LlamaCpp, MlxLm, MlxVlm, VisionTower
+from hfquant.architectures.base import SILU, LlamaCpp, MlxLm, MlxVlm, VisionTower
 from hfquant.architectures.llama import MISTRAL
 
 MINISTRAL3 = replace(
@@ -31,7 +31,7 @@ MISTRAL3_TOWER = VisionTower(
         "ffn_up": "feed_forward.up_proj",
         "ffn_down": "feed_forward.down_proj",
     },
-    mlx=MlxVlm(paths={"vision_tower": "vision_tower.vision_model"}),
+    mlx=MlxVlm(paths={"vision_tower": "vision_tower.vision_model"}, activations=SILU),
 )
 
 MINISTRAL3_IN_MLX = MlxLm("ministral3", "ministral3")

@@ -75,7 +75,7 @@ QWEN3_TOWER = VisionTower(
         "ffn_up": "mlp.linear_fc1",
         "ffn_down": "mlp.linear_fc2",
     },
-    mlx=MlxVlm(paths={"visual": "vision_tower"}),
+    mlx=MlxVlm(paths={"visual": "vision_tower"}, shares_model_type=True),
 )
 
 UNBIASED = {"attention_bias": False}

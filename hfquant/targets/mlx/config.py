@@ -64,15 +64,21 @@ class Port:
 
 def require_support(weights: FloatWeights, port: Port) -> None:
     if lacking := next(_lacking(weights, port), None):
-        raise InputError(f"mlx-lm's {port.family.model_type} {lacking}, so it would not run this model rightly.")
+        raise InputError(f"MLX's {port.family.model_type} {lacking}, so it would not run this model rightly.")
 
 
 def _lacking(weights: FloatWeights, port: Port) -> Iterator[str]:
-    config, own = language_model_of(weights.model).config, port.language
+    model: PreTrainedModel = weights.model
+    config, own = language_model_of(model).config, port.language
     settings = config.to_dict()
     named = ("hidden_activation", "activation_function", "hidden_act")
     if (activation := next(filter(None, map(settings.get, named)), own.activations[0])) not in own.activations:
         yield f"has no {activation!r:.40} activation"
+    in_tower = getattr(model.config.vision_config, "hidden_act", None) if port.tower else None
+    if port.tower and in_tower and in_tower not in port.tower.activations:
+        yield f"has no {in_tower!r:.40} activation in its tower"
+    if any(getattr(module, "use_head", False) for module in model.modules()):
+        yield "has no place for the tower's pooling head (vision_use_head)"
     for rope in _ropes(config).values():
         if (kind := rope.get("rope_type", "default")) not in own.rope_types:
             yield f"has no {kind!r:.40} RoPE"
@@ -122,6 +128,11 @@ def mlx_config(weights: FloatWeights, raw_config: dict[str, Any], port: Port) ->
         text |= {key: rope[key] for key in ("partial_rotary_factor",) if key in rope}
     if own.has_flat_rope and (local := ropes.get("sliding_attention")):
         text["rope_local_base_freq"] = local["rope_theta"]
+    if port.tower:
+        text |= {option: getattr(model.config, option) for option in port.tower.text_options}
+        tower = whole["vision_config"]
+        tower |= {"rope_theta": rope["rope_theta"] for rope in _ropes(model.config.vision_config).values()}
+        tower |= {"model_type": whole["model_type"]} if port.tower.shares_model_type else {}
     whole |= {"vocab_size": config.vocab_size, "tie_word_embeddings": text["tie_word_embeddings"]}
     return whole | {"model_type": whole["model_type"] if port.tower else own.name, "dtype": weights.dtype}
 
