@@ -10,6 +10,9 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     """Packs integers of [rows, count] into uint8 [rows, ceil(count * bits / 8)]."""
     if bits == 8:
         return values.to(torch.uint8)
+    if bits == 4:
+        pairs = split_columns(values.to(torch.uint8), 2)
+        return pairs[:, :, 0] | pairs[:, :, 1] << 4
     places = torch.arange(max(bits, 8), device=values.device, dtype=torch.int32)
     stream = (values.int()[:, :, None] >> places[:bits] & 1).flatten(1)
     return (split_columns(stream, 8) << places[:8]).sum(-1).to(torch.uint8)

@@ -15,6 +15,8 @@ from hfquant.methods.calibration.batches import observable
 from hfquant.methods.calibration.statistics import Observation
 from hfquant.methods.smoothing import SmoothingMethod
 
+FP8_CANDIDATES, WIDEST_SEARCHED = 24, 2048  # in wider rows, a search would save too little
+
 
 class RoundRowwise(SmoothingMethod[Observation | None]):
     worst_error: ClassVar[float] = 1.0
@@ -44,8 +46,11 @@ class RoundRowwise(SmoothingMethod[Observation | None]):
         return job.gather(shared, (self.round(rows / gain) for rows in job.chunks()))
 
     def round(self, rows: Tensor) -> Parts:
-        scale = snap_up(rows.abs().amax(1) / self.format().limit)
+        scale = self.scales(rows)
         return {"codes": self.to_codes(rows / scale[:, None]), "scale": scale}
+
+    def scales(self, rows: Tensor) -> Tensor:
+        return snap_up(rows.abs().amax(1) / self.format().limit)
 
 
 class RoundRowInt8(RoundRowwise):
@@ -69,6 +74,22 @@ class RoundFp8(RoundRowwise):
 
     def to_codes(self, rows: Tensor) -> Tensor:
         return rows.to(self.format().dtype).view(torch.uint8)
+
+    def scales(self, rows: Tensor) -> Tensor:
+        """Returns each row's best scale from the octave above the least.
+
+        A float's error is relative, so all are as good on average. The luckiest saves about 3.2 / sqrt(columns) of the
+        squared error.
+        """
+        least = super().scales(rows)
+        if rows.shape[1] > WIDEST_SEARCHED:
+            return least
+        tried = snap(least * torch.exp2(torch.arange(FP8_CANDIDATES).to(least) / FP8_CANDIDATES)[:, None])
+        splitter, costs = 1 + 2**23 * torch.finfo(self.format().dtype).eps, []
+        for scale in tried:  # Veltkamp's split rounds the mantissa, several times as fast as a cast does
+            spread = (values := rows / scale[:, None]) * splitter
+            costs.append(values.sub_(spread.sub_(spread - values)).norm(dim=1) * scale / least)
+        return tried.gather(0, torch.stack(costs).argmin(0, keepdim=True))[0]
 
     def with_data(self, weight: Weight) -> Method:
         return self  # fp8's relative precision does not depend on a token's outliers, so smoothing gains nothing
