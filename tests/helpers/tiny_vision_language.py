@@ -36,6 +36,7 @@ def vision_language(family, attention="sdpa", **text_settings):
     text_family, changes, tower, options = copy.deepcopy(VISION_LANGUAGE[family])
     model_type = f"{family}_text" if family.startswith("qwen") else text_family
     text = copy.deepcopy(TOKENS | SIZES | FAMILIES[text_family]) | changes | text_settings | {"model_type": model_type}
+    tower |= {"out_hidden_size": text["hidden_size"]} if "out_hidden_size" in tower else {}
     image = {"image_token_index" if family in ("llava", "mistral3", "gemma3") else "image_token_id": IMAGE}
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower, **image, **options)
     return lively(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention))

@@ -28,7 +28,7 @@ class AsInVllm(DecodedWeights):
             if rounding := next((own for group in groups if (own := _rounding_for(tensors, group))), None):
                 global_scale = float(tensors["input_global_scale"].load()) if "input_global_scale" in tensors else 1.0
                 functions[name] = partial(round_inputs, rounding, global_scale)
-        watching_inputs(model, functions)  # for as long as the model lives
+        vars(model)["input_rounding"] = watching_inputs(model, functions)  # which lasts while something refers to it
         return model
 
 

@@ -17,6 +17,8 @@ from hfquant.errors import InputError
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.targets.native.writer import portable
 
+UNMEASURED = "That moves it further from the source than the figures here say."
+
 
 @dataclass(frozen=True)
 class Port:
@@ -37,7 +39,7 @@ class Port:
             known = [name for name, port in mlx_ports().items() if port.name]
             known += [name for name, own in vision_towers().items() if own.mlx]
             raise InputError(
-                f"hfquant cannot write {kind!r:.60} models for MLX{'' if family else ', nor any with their own code'}. "
+                f"hfquant cannot write {kind!r:.60} models for MLX, nor any that bring their own code. "
                 f"It knows {', '.join(sorted(known))}."
             )
         if not model.can_generate() or getattr(trunk.config, "use_bidirectional_attention", None) in (True, "all"):
@@ -87,10 +89,8 @@ def _lacking(weights: FloatWeights, port: Port) -> Iterator[str]:
     for option, value in own.fixed_options.items():
         if settings.get(option, value) != value:
             yield f"takes {option} to be {value}"
-    if own.derives_head_dim and settings.get("head_dim") not in (
-        None,
-        config.hidden_size // config.num_attention_heads,
-    ):
+    derived_head_dim = config.hidden_size // config.num_attention_heads
+    if own.derives_head_dim and settings.get("head_dim") not in (None, derived_head_dim):
         yield "takes head_dim to be hidden_size / num_attention_heads"
     if own.head == "never" and not _is_tied(weights):
         yield "has no head apart from its embedding"
@@ -100,13 +100,18 @@ def _lacking(weights: FloatWeights, port: Port) -> Iterator[str]:
             yield "has full attention only in the last of every so many blocks"
 
 
-def window_caveats(model: PreTrainedModel, port: Port) -> list[str]:
+def differences(model: PreTrainedModel, port: Port) -> Iterator[str]:
+    """Yields a sentence for the card on each way in which mlx-lm departs from the model, whatever its files say."""
     config, family = language_model_of(model).config, port.family
     slides = family.window == "always" or (family.window != "never" and "sliding_attention" in config.layer_types)
     window = getattr(config, "sliding_window", None) if slides and not port.language.has_windows else None
-    if not window or window >= config.max_position_embeddings:
-        return []
-    return [f"mlx-lm has no sliding window for this family, so beyond {window:,} tokens it differs from the source."]
+    if window and window < config.max_position_embeddings:
+        yield f"mlx-lm has no sliding window for this family, so beyond {window:,} tokens it differs from the source."
+    rope = _ropes(config).get("full_attention", {})
+    if rope.get("rope_type") == "longrope":
+        yield f"mlx-lm takes LongRoPE's factors for long texts at every length. {UNMEASURED}"
+    if rope.get("rope_type") == "yarn" and (rope.get("truncate") is False or rope.get("attention_factor")):
+        yield f"mlx-lm's YaRN ignores truncate and attention_factor, one of which this model sets. {UNMEASURED}"
 
 
 def mlx_config(weights: FloatWeights, raw_config: dict[str, Any], port: Port) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from hfquant.recipes.plan import Plan, make_plan
 from hfquant.report.card import HERE
 from hfquant.report.results import Packaging, Report
 from hfquant.targets.ladders import GROUPS, GroupLadder
-from hfquant.targets.mlx.config import Port, mlx_config, require_support, window_caveats
+from hfquant.targets.mlx.config import Port, differences, mlx_config, require_support
 from hfquant.targets.mlx.places import places_of
 from hfquant.targets.mlx.tensors import bits_of
 from hfquant.targets.repacked import Repacked, Repacking
@@ -97,7 +97,7 @@ class MlxFolder(Repacked):
         config = mlx_config(weights, self.source.raw_config, self.port) | self._stops
         config |= {"quantization": quantization, "quantization_config": quantization}  # the Hub reads the second
         plain = {key: tensor for own in floats for key, tensor in own.items()}
-        caveats = window_caveats(self.source.skeleton, self.port)
+        caveats = list(differences(self.source.skeleton, self.port))
         return Repacking(config, plain, encodings, pack, lambda encoding: encoding.format.label, "mlx", caveats)
 
     @cached_property

@@ -211,3 +211,18 @@ def test_a_tower_is_one_row_of_what_stays_float(run, tmp_path):
     assert done["output"].endswith("-FP8-compressed-tensors")
     card = Path(done["output"], "README.md").read_text()
     assert "`model.vision_model.*`" in card and "--recipe FP8" in card
+
+
+@torch.no_grad()
+def test_the_card_is_measured_with_both_inputs_of_each_expert_rounded(tmp_path):
+    source, folder = convert(scheme_models.build("qwen3_moe"), "FP8", tmp_path)
+    model, x = as_measured(source, folder), torch.randn(5, 256, generator=torch.Generator().manual_seed(0))
+    experts = model.model.layers[0].mlp.experts
+
+    def rounded(values):
+        scale = values.abs().amax(1, keepdim=True) / 448
+        return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+    gate, up = (rounded(x) @ experts.gate_up_proj[1].T).chunk(2, 1)
+    expected = rounded(torch.nn.functional.silu(gate) * up) @ experts.down_proj[1].T
+    assert tiny.error(experts(x, torch.ones(5, 1, dtype=torch.int64), torch.ones(5, 1)), expected) < 1e-5

@@ -26,12 +26,18 @@ QUICK = {"calibration_tokens": 512, "sampled_text": False, "effort": "low"}
 IDS = torch.randint(5, 200, (1, 21), generator=torch.Generator().manual_seed(0))
 NO_WINDOW = {"sliding_window": 512}  # where mlx-lm has none
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 300.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 300.0}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 300.0}
 CASES = [
     *((family, {}) for family in gguf_models.ALL_FAMILIES if family not in (*gguf_models.ENCODERS, "gemma2")),
     ("gemma2", NO_WINDOW),
     ("qwen3", {"kind": "GemmaForCausalLM", "style": "gemma"}),
     ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("qwen3", {"rope_parameters": YARN}),
+    ("gpt_oss", {"rope_parameters": YARN}),
+    ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}),
+    ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     ("qwen2_moe", {"tie_word_embeddings": True}),
 ]
 CASES.remove(("granitemoeshared", {}))
@@ -135,7 +141,7 @@ def test_auto_mixes_widths_within_a_size(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
-        ("bert", {}, "cannot write 'bert' models for MLX. It knows gemma, "),
+        ("bert", {}, "cannot write 'bert' models for MLX, .* It knows gemma, "),
         ("granitemoeshared", {}, "cannot write 'granitemoeshared'"),
         ("llama", {"kind": "LlamaForSequenceClassification"}, "write text"),
         ("llama", {"hidden_act": "relu"}, "no 'relu' activation"),
@@ -153,10 +159,19 @@ def test_what_mlx_lm_would_not_run_rightly_is_refused(family, options, cause, tm
     assert not (tmp_path / "out").exists()
 
 
-def test_a_window_that_mlx_lm_ignores_is_on_the_card(tmp_path):
-    gguf_models.save(source := tmp_path / "source", "gemma2")
+@pytest.mark.parametrize(
+    ("family", "options", "said"),
+    [
+        ("gemma2", {}, "beyond 8 tokens"),
+        ("gpt_oss", {"rope_parameters": YARN | {"truncate": False}}, "ignores truncate"),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, "at every length"),
+    ],
+)
+def test_where_mlx_lm_departs_from_a_published_model_the_card_says_so(family, options, said, tmp_path):
+    gguf_models.save(source := tmp_path / "source", family, **options)
     folder = hfquant.convert(source, nearest(), tmp_path / "out", benchmark=False).folder
-    assert "beyond 8 tokens" in (folder / "README.md").read_text()
+    assert said in (folder / "README.md").read_text()
+    assert tiny.error(in_mlx(folder), as_measured(source, folder)) > 0.01  # or else mlx-lm has been mended
 
 
 def test_recipes_and_targets_that_do_not_fit_are_refused(source, run):

@@ -16,12 +16,13 @@ from hfquant.targets.mlx.runtime import DecodedMlx
 from hfquant.workbench.source_model import SourceModel
 
 mx = pytest.importorskip("mlx.core")
+mlx_lm = pytest.importorskip("mlx_lm")
 mlx_vlm = pytest.importorskip("mlx_vlm")
 mx.disable_compile()
 
 NEAREST = {"extends": "8bit", "options": {"group": 32}}
 FAMILIES = [name for name, tower in vision_towers().items() if tower.mlx]
-TEXT = {"intermediate_size": 128}
+TEXT = {"hidden_size": 64, "intermediate_size": 128}  # mlx-lm rounds the root of the first to bfloat16, for Gemma
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 CHANGES = {
     "gemma3": {"layer_types": ["sliding_attention", "full_attention"]},
@@ -45,12 +46,17 @@ def test_mlx_vlm_computes_what_the_card_measures(family, tmp_path):
     model.save_pretrained(source := tmp_path / "source")
     folder = hfquant.convert(source, NEAREST, tmp_path / "out", benchmark=False).folder
     assert not [layer for layer in Report.read(folder).layers if "vis" in layer.name]
-    expected = DecodedMlx(SourceModel(locate(source)), tmp_path).load(locate(folder))(**arguments).logits
+    measured = DecodedMlx(SourceModel(locate(source)), tmp_path).load(locate(folder))
+    expected = measured(**arguments).logits
 
     given = {name: mx.array(x.numpy()) for name, x in arguments.items() if name != "attention_mask"}
     found = mlx_vlm.utils.load_model(folder)(given.pop("input_ids"), given.pop("pixel_values"), mask=None, **given)
     assert tiny.error(torch.from_numpy(np.array(found.logits)), expected) < 1e-3
     assert "mlx_vlm.generate --model ." in (folder / "README.md").read_text()
+    if family not in ("idefics3", "smolvlm"):  # mlx-lm runs the others' language models alone
+        text = arguments["input_ids"][:, 8:]
+        found = mlx_lm.utils.load_model(folder)[0](mx.array(text.numpy()))
+        assert tiny.error(torch.from_numpy(np.array(found)), measured(text).logits) < 1e-3
 
 
 @pytest.mark.parametrize(
