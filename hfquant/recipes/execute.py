@@ -17,6 +17,7 @@ from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.blocks import BlockMethod
 from hfquant.methods.calibration.batches import Calibration, data_digest
+from hfquant.methods.calibration.effort import Effort
 from hfquant.methods.calibration.fingerprint import fingerprint
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
@@ -60,7 +61,13 @@ def _gains_from_distillation(plan: Plan) -> bool:
 
 def _distilled(plan: Plan, distillation: Distillation, float_copy: Callable[[], nn.Module]) -> tuple[Plan, Encoded]:
     teacher, weights = distillation.teacher, [job.weight for job in plan.jobs]
-    encoded = list(track(_at_effort(plan, lambda: teacher), f"Rounding {len(weights)} layers by GPTQ", len(weights)))
+    encoded = list(
+        track(
+            encode_at_effort(plan.jobs, lambda: teacher, plan.effort),
+            f"Rounding {len(weights)} layers by GPTQ",
+            len(weights),
+        )
+    )
     with torch.inference_mode(False), without_autocast():
         student = float_copy().float().eval().to(next(teacher.model.parameters()).device)
         trained = distillation.run(student, encoded, plan.plain_tensors(), plan.effort.distillation_tokens(weights))
@@ -72,12 +79,11 @@ def _distilled(plan: Plan, distillation: Distillation, float_copy: Callable[[], 
 def _one_shot(plan: Plan, calibration: Callable[[], Calibration]) -> tuple[Plan, Encoded]:
     if any(job.method.observes == "ranges" for job in plan.jobs):
         plan = settle_ranges(plan, calibration())
-    return plan, _at_effort(plan, calibration)
+    return plan, encode_at_effort(plan.jobs, calibration, plan.effort)
 
 
-def _at_effort(plan: Plan, calibration: Callable[[], Calibration]) -> Encoded:
-    """Yields each encoded weight, with two-sided rounding and drift correction where the plan's effort allows."""
-    effort, jobs = plan.effort, plan.jobs
+def encode_at_effort(jobs: list[Job], calibration: Callable[[], Calibration], effort: Effort) -> Encoded:
+    """Yields each encoded weight, with two-sided rounding and drift correction where the effort allows."""
     two_sided = [job.weight for job in jobs if job.method.rounds_two_sided and gains_from_output_hessian(job.weight)]
     with TemporaryDirectory(prefix="hfquant-", ignore_cleanup_errors=True) as scratch:
         hessians = {}

@@ -44,9 +44,14 @@ def error_bounds(name, weight):
         # A rotated normal row is still normal. Each run's norm must also stay within 256, less 3 for rounding.
         "int8": uniform(torch.maximum(peaks / 127, runs.norm(dim=2).amax(1) / 253)),
         "int8-static": uniform(torch.maximum(peaks, pair_sums) / 127),
-        "int4-uniform": uniform(torch.maximum(runs.amax(2) / 7, runs.amin(2) / -8)),
+        # Shannon's bound at 4 + 16/32 bits, and the grid that clips nothing, which a search among 16 must beat.
+        "int4-uniform": (
+            2**-4.5,
+            float(torch.maximum(runs.amax(2) / 7, runs.amin(2) / -8).square().mean() / 12) ** 0.5,
+        ),
         # e4m3 has a step of 1/8 for a mantissa m in [1, 2), and E[1 / m^2] = 3 / (8 ln 2) if log m is uniform.
-        "fp8": near((1 / 8) ** 2 / 12 * 3 / (8 * math.log(2))),
+        # The best of 24 scales is 1.95 deviations below the mean, and a row's squared error varies by 1.65 / sqrt(n).
+        "fp8": near((1 / 8) ** 2 / 12 * 3 / (8 * math.log(2)) * (1 - 3.2 / weight.shape[1] ** 0.5)),
         # Shannon's bound at 4 + 4/32 bits, and the best single grid of 16 levels (Max, 1960), which 16 grids must beat.
         "int4": (2**-4.125, 0.009497**0.5),
         "pq": vector_quantizer(64),

@@ -95,7 +95,7 @@ def test_unknown_tensors_are_carried_and_obsolete_ones_dropped(source, copy_of, 
     report = Report.read(output)
     assert torch.equal(load_file(output / "model.safetensors")["value_head.weight"], extra)
     assert (report.dropped, report.source_bytes) == (["transformer.h.0.attn.bias"], learned)
-    assert "| `value_head.weight` | 0.8 kB | unknown to the model's class" in (output / "README.md").read_text()
+    assert "| `value_head.weight` | 1 | 0.8 kB | unknown to the model's class" in (output / "README.md").read_text()
 
 
 def test_a_folder_with_no_tokenizer_converts_and_says_what_it_could_not_measure(tmp_path, monkeypatch):

@@ -52,3 +52,10 @@ def test_sync_knows_an_export_from_a_checkpoint(hub, source, run):
     config = json.loads(hub.repos["me/a"].files()["config.json"])
     assert config["quantization_config"]["quant_method"] == "compressed-tensors"
     assert sync({"recipes": "cuda-int8-weight-only"}, "--plan")["include"][0]["reason"] == "the target changed"
+
+
+def test_a_speed_is_neither_claimed_nor_required(source, run):
+    assert "no figure speedup" in run("convert", source("llama"), *TO, "--require", "speedup>=1", code=2).err
+    done = run("convert", source("llama"), "--recipe", "FP8", "--json").json
+    assert done["figures"]["kl"] > 0 and not {"speedup", "memory_megabytes"} & done["figures"].keys()
+    assert "these files are for vLLM on a GPU" in Path(done["output"], "README.md").read_text()

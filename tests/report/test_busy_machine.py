@@ -98,7 +98,7 @@ def test_retakes_are_bounded(load):
     assert next(tries) == machine_load.PATIENCE_SECONDS + 2
 
 
-@pytest.mark.parametrize("to", [None, "onnx", "compressed-tensors", "gguf"])
+@pytest.mark.parametrize("to", [None, "onnx", "gguf"])  # the targets that are timed
 def test_a_busy_machine_gives_no_speed_and_fails_a_gate_on_it(load, source, tmp_path, monkeypatch, to):
     model = source("bert")
     if to == "gguf":

@@ -207,7 +207,8 @@ def test_a_cross_encoder_is_measured_on_its_own_scores(tmp_path, kind):
     expected = CrossEncoder(str(folder), device="cpu").predict(pairs, activation_fn=torch.nn.Identity())
     torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=1e-4)
 
-    result = hfquant.convert(folder, output=tmp_path / "out")
+    # A random model's scores hardly vary, so the recipe's default bound, which is for trained ones, does not apply.
+    result = hfquant.convert(folder, output=tmp_path / "out", require="correlation>0.95")
     assert result.figures["correlation"] > 0.95 and "CrossEncoder(model_id" in Report.read(result.folder).usage
     for to in ("gguf", "onnx") if kind == "pooled" else ("onnx",):  # test_rerankers.py has the other kind in GGUF
         with pytest.raises(hfquant.InputError, match=r"reranker|modules after the transformer"):

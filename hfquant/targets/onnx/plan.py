@@ -8,6 +8,7 @@ from hfquant.errors import InputError, some
 from hfquant.layers.find import Weight
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
+from hfquant.methods.calibration.effort import Effort
 from hfquant.methods.int8 import RoundInt8
 from hfquant.methods.rowwise import RoundRowInt8
 from hfquant.methods.uniform_int4 import RoundUniformInt4
@@ -63,6 +64,7 @@ class GraphPlan:
 
     kept_float: dict[str, str]
     calibration_tokens: int
+    effort: Effort
     dynamic: list[Job] = field(default_factory=list)  # int8
     static: list[Job] = field(default_factory=list)  # int8, with fixed ranges
     int4: list[Job] = field(default_factory=list)
@@ -89,7 +91,7 @@ def plan_graph(weights: FloatWeights, task: Task, recipe: Recipe) -> GraphPlan:
             "Use --recipe int8-static, and give --calibration a folder of 100 or so images."
         )
     kept_float = {name: why for name, why in plan.kept_float.items() if name in own}
-    found = GraphPlan(kept_float, plan.calibration_tokens)
+    found = GraphPlan(kept_float, plan.calibration_tokens, plan.effort)
     for job in jobs:
         # A plan gives int8 to the grouped convolutions of int8-static, which ONNX Runtime does run with fixed ranges.
         is_grouped = getattr(job.weight.uses[0].module, "groups", 1) > 1 and isinstance(job.method, RoundInt8)

@@ -14,7 +14,7 @@ from hfquant.hub.companions import companion_names, module_weights
 from hfquant.hub.model_files import ModelFiles, locate
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.loader.skeleton import build_skeleton, read_config
-from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.recipes.execute import encode_at_effort
 from hfquant.recipes.schema import Recipe
 from hfquant.report.results import Layer, Report
 from hfquant.targets.base import Ladder, Target
@@ -90,7 +90,7 @@ class OnnxRepo(Target[Recipe]):
         return batches, source.calibrated_on if plan.needs_data else None
 
     def _encode_int4(self, plan: GraphPlan) -> dict[str, Matrix]:
-        encoded = encode_jobs(plan.int4, lambda: self.calibration(plan.calibration_tokens))
+        encoded = encode_at_effort(plan.int4, lambda: self.calibration(plan.calibration_tokens), plan.effort)
         tracked = track(encoded, f"Quantizing {len(plan.int4)} layers", len(plan.int4)) if plan.int4 else ()
         return {job.weight.name: job.matrix(parts) for job, parts in tracked}
 
