@@ -136,7 +136,8 @@ def mlx_config(weights: FloatWeights, raw_config: dict[str, Any], port: Port) ->
     if port.tower:
         text |= {option: getattr(model.config, option) for option in port.tower.text_options}
         tower = whole["vision_config"]
-        tower |= {"rope_theta": rope["rope_theta"] for rope in _ropes(model.config.vision_config).values()}
+        if rope := _ropes(model.config.vision_config).get("full_attention"):
+            tower["rope_theta"] = rope["rope_theta"]
         tower |= {"model_type": whole["model_type"]} if port.tower.shares_model_type else {}
     whole |= {"vocab_size": config.vocab_size, "tie_word_embeddings": text["tie_word_embeddings"]}
     return whole | {"model_type": whole["model_type"] if port.tower else own.name, "dtype": weights.dtype}
