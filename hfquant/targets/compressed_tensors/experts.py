@@ -35,7 +35,7 @@ def published_layers(skeleton: PreTrainedModel, name: str) -> list[str]:
 
 
 def expert_layers(skeleton: PreTrainedModel, name: str) -> list[str]:
-    """Returns the names under which vLLM reads a stack's equal pieces, in the order of its rows. None may be known.
+    """Returns the names under which vLLM reads a stack's equal pieces, in the order of its rows, if any are known.
 
     Where a described family's published files keep the stack whole, vLLM also takes the names that Qwen's have.
     """
