@@ -33,10 +33,8 @@ def test_training_between_stages_helps_and_resumes_to_the_same_bytes(source, tmp
         whole = convert(ITERATIVE, "whole")
     sizes = [float(message.split()[-2]) for message in caplog.messages if message.startswith("Stage")]
     assert len(sizes) == 2 and sizes[1] < sizes[0]
-    # On a random model GPTQ leaves training next to nothing to mend, so the gain is that over rounding to nearest.
-    nearest = {"options": SMALL["options"] | {"feedback": False}}
-    one_shot, trained = convert(SMALL | nearest, "one-shot").figures, convert(ITERATIVE | nearest, "trained").figures
-    assert trained["kl"] < 0.5 * one_shot["kl"] and whole.figures["megabytes"] == one_shot["megabytes"]
+    one_shot = convert(SMALL, "one-shot").figures
+    assert whole.figures["kl"] < 0.9 * one_shot["kl"] and whole.figures["megabytes"] == one_shot["megabytes"]
 
     step, steps = loop.Training._step, []
 

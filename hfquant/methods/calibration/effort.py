@@ -27,6 +27,7 @@ class Effort:
     gradient_batches: int  # for the output Hessians of two-sided feedback
     may_stand_in: bool = True  # whether the passes and the Hessians' products may be in int8
     distillation_flops: float = 0.0
+    weighs_sinks: bool = True  # see SINK_SHARE in hessian.py
 
     def tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to calibrate on. That grows with the widest layer's inputs, and with the experts."""

@@ -32,6 +32,7 @@ class BlockCalibration:
     float_runners: dict[int, BatchRunner]  # by their batch's id; empty without drift correction
     ranks: Ranks
     finish_float: Callable[[BatchRunner, Any], None]  # takes a float runner and the block's result
+    weighs_sinks: bool
 
     @property
     def weights(self) -> BlockWeights:
@@ -94,7 +95,8 @@ class BlockCalibration:
         if len(jobs) == 1 and first.weight.kinds == {"linear"} and 2 * first.encoding.rows < first.encoding.columns:
             place = next(place for place, job in self.weights.job_at.items() if job is first)
             in_outputs = lambda rows: multiply(self.weights.operand(place, False), first, None, rows)  # noqa: E731
-        total, has_sinks = HessianSum(self.weights.may_stand_in, in_outputs), self._feeds_causal_attention(jobs)
+        total = HessianSum(self.weights.may_stand_in, in_outputs)
+        has_sinks = self.weighs_sinks and self._feeds_causal_attention(jobs)
         for given, in_float in inputs:
             with without_autocast():
                 total.add(given, in_float, has_sinks)

@@ -119,7 +119,8 @@ class Walk:
             yield from saved.items()
             return
         layers, ranks, new = self.blocks[passes.weights.block], self.calibration.ranks, {}
-        for job, parts in BlockCalibration(layers, passes, rounded, twins, ranks, self._resume).encode():
+        block = BlockCalibration(layers, passes, rounded, twins, ranks, self._resume, self.effort.weighs_sinks)
+        for job, parts in block.encode():
             new[job.weight.name] = parts
             yield job.weight.name, parts
         self.journal.save_parts(step, new)

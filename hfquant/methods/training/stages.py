@@ -19,6 +19,7 @@ from hfquant.errors import InputError
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.batches import Calibration, evaluating
+from hfquant.methods.calibration.effort import EFFORTS
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.training.centroids import TrainableWeight
 from hfquant.methods.training.hooks import transform_weight
@@ -100,7 +101,8 @@ class Stages:
         rank, ranks = astuple(Ranks.current())
         own = [replace(job, stored=Stored.of(self.model.get_parameter(job.weight.name))) for job in stage[rank::ranks]]
         with evaluating(self.model):
-            shares = [{job.weight.name: parts for job, parts in encode_jobs(own, self.calibration)}] * ranks
+            effort = replace(EFFORTS["high"], weighs_sinks=False)  # favouring them left the trained model worse
+            shares = [{job.weight.name: parts for job, parts in encode_jobs(own, self.calibration, effort)}] * ranks
         if ranks > 1:
             distributed.all_gather_object(shares, shares[0])
         for name, parts in (item for share in shares for item in share.items()):
