@@ -124,6 +124,11 @@ class Job:
         return self.encoding.format.arrange(parts)
 
 
+def bits_per_weight(jobs: list[Job]) -> float:
+    weights = sum(job.encoding.rows * job.encoding.columns for job in jobs)
+    return 8 * sum(job.encoding.nbytes for job in jobs) / max(weights, 1)
+
+
 def require_finite(name: str, tensor: Tensor) -> None:
     if not all(bound.isfinite() for bound in tensor.aminmax()):
         raise InputError(f"{name} holds NaN or infinity, so the source model is broken. Check how it was saved.")

@@ -17,12 +17,13 @@ from hfquant.formats.ggml import CodebookFormat
 from hfquant.methods.base import Job
 from hfquant.methods.ggml_codebooks import SMALLEST_HALF, round_to_codebook
 from hfquant.methods.gptq import Gptq, GptqMethod
-from hfquant.methods.grid_search import CANDIDATES, GridSearch
+from hfquant.methods.grid_search import CANDIDATES, Found, GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
 
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
 WIDE_REACH = 2.0  # the same for more than 32 columns, whose extremes are further from the bulk
+NEARBY = 0.45  # the second round's spacing, over the first's
 LEAST_SHRINK = 0.04  # with many levels, candidates that are only a step apart would round most values alike
 HEADROOM = 1.1  # the factor on a super-block's largest scale, since GPTQ widens the blocks that it reaches late
 IMPORTANCE_DAMPING = 0.1  # times the mean importance, added since a quiet channel may not be so on other text
@@ -97,6 +98,8 @@ class Proposals(NamedTuple):
     search: GridSearch
     gains: Tensor
     shifts: Tensor
+    # For a second round: what to add to the winner's gain and shift, to fill the gaps around it. The first is zero.
+    nearby: tuple[Tensor, Tensor] | None = None
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -106,7 +109,10 @@ class Proposals(NamedTuple):
         if format.has_offset:  # each lower end is tried with each upper end
             cuts = torch.linspace(-reach / 4, reach / 2, round(CANDIDATES**0.5), dtype=torch.float32)
             from_low, from_high = torch.cartesian_prod(cuts, cuts).T
-            return Proposals(search, (1 - from_low - from_high) / levels[-1], from_low)
+            moves = torch.cartesian_prod(*[(cuts - cuts.mean()) * NEARBY] * 2)
+            moves[0] = 0
+            nearby = -moves.sum(1) / levels[-1], moves[:, 0]
+            return Proposals(search, (1 - from_low - from_high) / levels[-1], from_low, nearby)
         if levels == E2M1_LEVELS:
             # Either the powers of two on both sides of the scale that would just hold the peak, or every e4m3 from a
             # little below that scale to beyond the one that puts the peak on 4, where the levels are closer.
@@ -129,21 +135,28 @@ class Rounder:
 
     def round(self, gptq: Gptq | None) -> Parts:
         format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
-        (search, gains, shifts), count = Proposals.of(format), blocks.shape[1]
+        (search, gains, shifts, nearby), count = Proposals.of(format), blocks.shape[1]
         codes = torch.empty_like(blocks, dtype=torch.uint8)
         scales, offsets = blocks.new_zeros(2, count, len(blocks))
 
         def round_block(number: int, values: Tensor, factor: Tensor | None) -> Tensor:
             size, low = self.extent(values := values.to(blocks))
-            scale, offset = self.storable(number, size * gains, 0), None
-            if format.has_offset:
-                offset = self.storable(number, torch.addcmul(low, size, shifts), 1)
             importance = None if self.importance is None else self.importance.view(count, -1)[number]
-            codes[:, number], best, rounded = search(values, factor, scale, offset, importance)
-            scales[number] = scale.gather(1, best[:, None])[:, 0]
-            if offset is not None:
-                offsets[number] = offset.gather(1, best[:, None])[:, 0]
-            return rounded
+
+            def keep_best(gains: Tensor, shifts: Tensor) -> Found:
+                scale, offset = self.storable(number, size * gains, 0), None
+                if format.has_offset:
+                    offset = self.storable(number, torch.addcmul(low, size, shifts), 1)
+                found = search(values, factor, scale, offset, importance)
+                codes[:, number], scales[number] = found.codes, scale.gather(1, found.best[:, None])[:, 0]
+                if offset is not None:
+                    offsets[number] = offset.gather(1, found.best[:, None])[:, 0]
+                return found
+
+            found = keep_best(gains, shifts)
+            if nearby:
+                found = keep_best(gains[found.best, None] + nearby[0], shifts[found.best, None] + nearby[1])
+            return found.rounded
 
         if gptq:
             gptq.round(self.rows, round_block)
@@ -175,7 +188,7 @@ class Rounder:
     @cached_property
     def units(self) -> tuple[Tensor, Tensor] | None:
         """The super-blocks' scales and offsets, each [rows, super-blocks]: just large enough for all their blocks."""
-        format, (_, gains, shifts) = self.format, Proposals.of(self.format)
+        format, (_, gains, shifts, _) = self.format, Proposals.of(self.format)
         if format.block_scales is None:
             return None
         size, low = self.extent(self.rows.unflatten(1, (-1, format.super_block // format.block, format.block)))

@@ -14,7 +14,7 @@ from hfquant.errors import InputError, suggest
 from hfquant.formats import Slot
 from hfquant.layers.find import Weight, find_weights
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods.base import Job
+from hfquant.methods.base import Job, bits_per_weight
 from hfquant.methods.calibration.effort import Effort
 from hfquant.methods.calibration.needs import Work, choose_effort
 from hfquant.methods.calibration.stand_in import tolerate_stand_ins
@@ -43,7 +43,8 @@ class Plan:
 
     @cached_property
     def effort(self) -> Effort:
-        return choose_effort(self.recipe.effort, [job.weight for job in self.jobs])
+        weights = [job.weight for job in self.jobs]
+        return choose_effort(self.recipe.effort, weights).for_bits(bits_per_weight(self.jobs), weights)
 
     @property
     def calibration_tokens(self) -> int:

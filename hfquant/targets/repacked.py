@@ -25,7 +25,6 @@ from hfquant.targets import runtime_class
 from hfquant.targets.decoded.runtime import DecodedWeights
 from hfquant.targets.native.target import Checkpoint
 from hfquant.workbench.lineage import convert_command
-from hfquant.workbench.sampled_text import require_real_images
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,7 @@ class Repacked(Checkpoint):
     def present(self, report: Report, repacking: Repacking) -> None:
         """Gives `report` what its card says of the runtime: the packaging, and how to use the files."""
 
-    def check(self) -> int:
-        plan = self.plan(self.source.outline())
-        if plan.needs_data:
-            require_real_images(plan, self.source.task, self.source.require_calibration(self.recipe.name))
+    def nbytes(self, plan: Plan) -> int:
         return self.repacking(plan, to_write=False).nbytes
 
     def preview(self, report: Report) -> None:

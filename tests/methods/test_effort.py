@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,6 +103,39 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
     assert calls == ({"output_hessians", "correct_drift"} if uses_gradients else set())
     report = Report.read(result.folder)
     assert report.recipe["effort"] == name and report.command[-4:] == ["--recipe", "int4", "--effort", name]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "bits", "corrects_drift", "tokens"),
+    [
+        ("medium", "8B", 3.0, False, 49152),
+        ("medium", "8B", 4.5, True, 24576),
+        ("medium", "135M", 3.0, True, 24576),
+        ("high", "8B", 3.0, True, 131072),
+        ("low", "8B", 3.0, False, 14336),
+    ],
+)
+def test_coarse_formats_trade_drift_correction_for_tokens_where_those_are_few(name, size, bits, corrects_drift, tokens):
+    chosen = effort.EFFORTS[name].for_bits(bits, weights := weights_of(size))
+    assert (chosen.name, chosen.corrects_drift, chosen.tokens(weights)) == (name, corrects_drift, tokens)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "corrects_drift"),
+    [("gguf", "Q2_K", False), ("gguf", "Q5_K_M", True), ("mlx", "3bit", False), ("mlx", "5bit", True)],
+)
+def test_a_conversion_with_few_tokens_corrects_drift_only_in_fine_formats(
+    tmp_path, monkeypatch, target, recipe, corrects_drift
+):
+    corrected, asked = [], set()
+    correct, calibration = stages.correct_drift, SourceModel.calibration
+    monkeypatch.setattr(stages, "correct_drift", lambda *a, **k: corrected.append(1) or correct(*a, **k))
+    monkeypatch.setattr(SourceModel, "calibration", lambda self, n, *a: asked.add(n) or calibration(self, n, *a))
+    monkeypatch.setitem(effort.EFFORTS, "medium", replace(effort.EFFORTS["medium"], token_range=(384, 384)))
+    gguf_models.save(tmp_path / "source", "llama", hidden_size=256, intermediate_size=768, num_hidden_layers=2)
+    hfquant.convert(tmp_path / "source", recipe, tmp_path / "out", to=target, benchmark=False, effort="medium")
+    assert bool(corrected) == corrects_drift
+    assert asked & {384, 768} == {384 if corrects_drift else 768}
 
 
 def test_the_memory_estimate_does_not_grow_with_depth():

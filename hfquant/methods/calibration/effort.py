@@ -1,7 +1,7 @@
 """The levels of `--effort`: how much each calibrates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
@@ -9,6 +9,10 @@ from hfquant.layers.find import Weight, is_large
 
 EffortName = Literal["low", "medium", "high"]
 
+# Drift correction from few tokens restores only the inputs' main directions. The others stay shrunk, the next norm no
+# longer scales them back up, and the loss compounds with depth. That grows as the square of the rounding error, and
+# below this many bits a weight it outweighs the gain, unless there are this many tokens for each of a layer's inputs.
+COARSE_BITS, TOKENS_PER_COLUMN_FOR_DRIFT = 4.3, 8
 WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
 FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
 LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
@@ -31,9 +35,16 @@ class Effort:
 
     def tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to calibrate on. That grows with the widest layer's inputs, and with the experts."""
-        widest = max(weight.geometry.columns / routed_share(weight) for weight in weights)
-        wanted = round(widest * (self.tokens_per_column[1] if is_large(weights) else self.tokens_per_column[0]))
+        wanted = round(_widest(weights) * self.tokens_per_column[is_large(weights)])
         return min(max(self.token_range[0], wanted), self.token_range[1])
+
+    def for_bits(self, bits: float, weights: Sequence[Weight]) -> "Effort":
+        """Returns the effort for formats of `bits` a weight: twice the tokens, where drift correction would harm."""
+        has_tokens = self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(weights)
+        if not self.corrects_drift or bits >= COARSE_BITS or has_tokens:
+            return self
+        doubled = 2 * self.tokens(weights)
+        return replace(self, corrects_drift=False, token_range=(doubled, doubled))
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to distil on: what `distillation_flops` pays for, or zero to skip distillation."""
@@ -41,6 +52,10 @@ class Effort:
         affordable = int(self.distillation_flops / max(distillation_flops_per_token(weights), 1))
         tokens = min(affordable, size // WEIGHTS_PER_DISTILLED_TOKEN)
         return tokens if tokens >= FEWEST_DISTILLED_TOKENS and size <= LARGEST_STUDENT else 0
+
+
+def _widest(weights: Sequence[Weight]) -> float:
+    return max(weight.geometry.columns / routed_share(weight) for weight in weights)
 
 
 def routed_share(weight: Weight) -> float:

@@ -6,7 +6,7 @@ from torch import Tensor
 from hfquant.formats import Matrix
 from hfquant.formats.int8 import Int8
 from hfquant.kernels.cpu import backend, stand_in
-from hfquant.methods.base import Job
+from hfquant.methods.base import Job, bits_per_weight
 from hfquant.methods.basis import Basis
 
 MOST_BITS = 5.75  # a weight, on average. Finer formats have errors too near a stand-in's own
@@ -18,8 +18,7 @@ def has_integer_kernels(device: torch.device) -> bool:
 
 def tolerate_stand_ins(jobs: list[Job]) -> bool:
     """Whether the jobs round so coarsely that calibration can run through stand-ins."""
-    weights = sum(job.encoding.rows * job.encoding.columns for job in jobs)
-    return 8 * sum(job.encoding.nbytes for job in jobs) <= MOST_BITS * weights
+    return bits_per_weight(jobs) <= MOST_BITS
 
 
 def stand_in_for(job: Job, values: Matrix | None = None) -> Matrix:

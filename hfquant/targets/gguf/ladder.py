@@ -69,13 +69,12 @@ def _allocator(encoder: Encoder, groups: list[list[FileTensor]]) -> Allocator:
 
     Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
     """
-    announce_search(
-        Work(list(encoder.weights.values()), encoder.effort, encoder.tokens), SEARCH_BATCHES * TOKENS_PER_BATCH
-    )
+    work = Work(list(encoder.weights.values()), encoder.effort, encoder.tokens(encoder.effort))
+    announce_search(work, SEARCH_BATCHES * TOKENS_PER_BATCH)
     floats = encoder.target.weights
     sources = [[encoder.weights[str(leaf.source)] for leaf in tensors[0].leaves] for tensors in groups]
     jobs = [encoder.job(weight.name, "Q8_0", calibrates=True) for weights in sources for weight in weights]
-    sensitivity = measure_sensitivity(jobs, encoder.calibration.thinned(SEARCH_BATCHES))
+    sensitivity = measure_sensitivity(jobs, encoder.calibration(encoder.effort).thinned(SEARCH_BATCHES))
     sizes, losses = np.zeros((2, len(groups), len(LADDER)))
     for i, (weights, tensors) in enumerate(zip(sources, groups, strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]

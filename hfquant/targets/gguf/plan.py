@@ -57,6 +57,12 @@ class FilePlan:
         return headers + data_bytes(self.slots) + (self.projector.nbytes if self.projector else 0)
 
     @property
+    def bits(self) -> float:
+        """The mean over the matrices' weights."""
+        layers = self.layers()
+        return 8 * sum(layer.bytes for layer in layers) / sum(layer.weights for layer in layers)
+
+    @property
     def needs_data(self) -> bool:
         return any(self.types[tensor.name] in GGML_FORMATS for tensor in self.layout.tensors if not tensor.fixed_type)
 

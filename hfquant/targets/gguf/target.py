@@ -88,11 +88,9 @@ class GgufFiles(Target[GgufRecipe]):
         if not (plans := [plan for plan in self._plans(self.outline) if plan.uses_gptq]):
             return None
         weights = rounded_weights(self._outlined, self.outline)
-        effort = choose_effort(self.recipe.effort, weights)
-        bits = 8 * max(sum(x.bytes for x in plan.layers()) / sum(x.weights for x in plan.layers()) for plan in plans)
-        return Work(
-            weights, effort, self.recipe.calibration_tokens or effort.tokens(weights), stands_in=bits <= MOST_BITS
-        )
+        effort = choose_effort(self.recipe.effort, weights).for_bits(min(plan.bits for plan in plans), weights)
+        tokens = self.recipe.calibration_tokens or effort.tokens(weights)
+        return Work(weights, effort, tokens, stands_in=max(plan.bits for plan in plans) <= MOST_BITS)
 
     def preview(self, report: Report) -> None:
         self._describe(report, self._plans(self.outline))

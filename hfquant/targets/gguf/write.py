@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +60,9 @@ class Encoder:
 
     target: "GgufFiles"
     scratch: Path
+    # By the number of tokens, of which a coarse file may take more.
+    _calibrations: dict[int, Calibration] = field(default_factory=dict)
+    _output_hessians: dict[int, dict[str, Stored]] = field(default_factory=dict)
 
     @property
     def layout(self) -> Contents:
@@ -81,13 +84,13 @@ class Encoder:
     def effort(self) -> Effort:
         return choose_effort(self.target.recipe.effort, list(self.weights.values()))
 
-    @property
-    def tokens(self) -> int:
-        return self.target.recipe.calibration_tokens or self.effort.tokens(list(self.weights.values()))
+    def tokens(self, effort: Effort) -> int:
+        return self.target.recipe.calibration_tokens or effort.tokens(list(self.weights.values()))
 
-    @cached_property
-    def calibration(self) -> Calibration:
-        return self.target.calibration(self.tokens, self.target.recipe.sampled_text)
+    def calibration(self, effort: Effort) -> Calibration:
+        if (tokens := self.tokens(effort)) not in self._calibrations:
+            self._calibrations[tokens] = self.target.calibration(tokens, self.target.recipe.sampled_text)
+        return self._calibrations[tokens]
 
     @cached_property
     def input_squares(self) -> dict[str, Tensor]:
@@ -125,13 +128,13 @@ class Encoder:
             return plan
         return replace(plan, types=plan.types | dict.fromkeys(heads, HEAD_FOR_OUTLIERS))
 
-    @cached_property
-    def output_hessians(self) -> dict[str, Stored]:
-        if not (batches := self.effort.gradient_batches):
-            return {}
-        sources = dict.fromkeys(str(leaf.source) for leaf in self.layout.leaves if self.shares_rows(leaf))
-        weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
-        return output_hessians(weights, self.calibration.thinned(batches), self.scratch)
+    def output_hessians(self, effort: Effort) -> dict[str, Stored]:
+        if effort.gradient_batches and (tokens := self.tokens(effort)) not in self._output_hessians:
+            sources = dict.fromkeys(str(leaf.source) for leaf in self.layout.leaves if self.shares_rows(leaf))
+            weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
+            brief = self.calibration(effort).thinned(effort.gradient_batches)
+            self._output_hessians[tokens] = output_hessians(weights, brief, self.scratch / f"{tokens}-tokens")
+        return self._output_hessians.get(self.tokens(effort), {})
 
     def job(self, name: str, type: str, calibrates: bool, columns: Tensor | None = None) -> Job:
         weight, order = self.weights[name], None if columns is None else tuple(columns.tolist())
@@ -158,8 +161,10 @@ class Encoder:
         jobs = [self.job(name, type, plan.uses_gptq, leaf.columns) for name, (type, leaf) in by_source.items()]
         if not plan.uses_gptq:
             return ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
-        jobs = [replace(job, output_hessian=self.output_hessians.get(job.weight.name)) for job in jobs]
-        return encode_jobs(jobs, lambda: self.calibration, self.effort)
+        effort = self.effort.for_bits(plan.bits, list(self.weights.values()))
+        hessians = self.output_hessians(effort)
+        jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
+        return encode_jobs(jobs, lambda: self.calibration(effort), effort)
 
 
 def _packed(rounded: Iterable[tuple[Job, Parts]], served: list[FileTensor]) -> Iterator[tuple[str, Tensor]]:

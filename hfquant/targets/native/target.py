@@ -42,6 +42,10 @@ class Checkpoint(Target[Recipe]):
         plan = self.plan(self.source.outline())
         if plan.needs_data:
             require_real_images(plan, self.source.task, self.source.require_calibration(self.recipe.name))
+        return self.nbytes(plan)
+
+    def nbytes(self, plan: Plan) -> int:
+        """The size of the plan's weight files."""
         return plan.nbytes
 
     @property

@@ -57,6 +57,17 @@ def test_the_search_beats_ggmls_reference_encoder(name):
     assert (as_gguf_reads(round_matrix(name, weights)) - weights).norm() < (theirs - weights).norm()
 
 
+def test_two_rounds_of_candidates_come_close_to_an_exhaustive_search():
+    """The reference tries 1,600 ranges for each block, from two steps too narrow to one too wide."""
+    weights = torch.randn(512, 32)
+    low, high = (end[:, None] for end in weights.aminmax(dim=1, keepdim=True))
+    cuts = torch.cartesian_prod(*[torch.linspace(-0.5, 1, 40) / 15] * 2)
+    start, step = low + (high - low) * cuts[:, :1], (high - low) * (1 - cuts.sum(1, keepdim=True)) / 15
+    errors = ((weights[:, None] - start) / step).round().clamp(0, 15) * step + start - weights[:, None]
+    found = (as_gguf_reads(round_matrix("Q4_1", weights)) - weights).square().sum()
+    assert found < 1.03 * errors.square().sum(2).amin(1).sum()
+
+
 @each_type
 def test_gptq_lowers_the_output_error(name):
     """Inputs near a subspace of a quarter of the columns leave the other columns free to cancel most of each error."""
