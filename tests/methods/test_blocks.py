@@ -17,7 +17,7 @@ from torch import nn
 
 import hfquant
 from hfquant.loader.float_weights import FloatWeights
-from hfquant.methods.calibration import block_weights, journal, products, stages, walk
+from hfquant.methods.calibration import block_weights, journal, offloading, products, stages, walk
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml
 from hfquant.methods.int4 import RoundInt4
@@ -91,6 +91,28 @@ def test_each_hessian_is_of_the_inputs_that_the_finished_model_gives(habit, on_d
         x = x.flatten(0, 1).double()
         is_from_the_float_model = habit == "repeats a branch" and ".first." in name
         assert is_from_the_float_model or tiny.error(seen[name], x.T @ x / len(x)) < 1e-4, name
+
+
+def test_no_batch_runs_on_past_the_last_quantized_block():
+    model, calls = nn.Sequential(Stack(), nn.Softmax(-1)), []
+    model[1].register_forward_pre_hook(lambda *_: calls.append(1))
+    counts = []
+    for correct_drift in (False, True):
+        calls.clear()
+        recipe = RECIPE | {"options": {"correct_drift": correct_drift}}
+        hfquant.quantize(copy.deepcopy(model), recipe, calibration=DATA)
+        counts.append(len(calls))
+    assert counts[0] == counts[1] > 0  # those of the trace and the gradients
+
+
+def test_a_hidden_states_pages_are_reused_only_once_no_view_of_it_is_left():
+    pages, values = offloading.OwnPages(), [normal(512, 256, seed=seed) for seed in range(3)]
+    row = pages.keep(values[0])[0]
+    second, address = pages.keep(values[1]), row.data_ptr()
+    assert torch.equal(row, values[0][0])
+    del row
+    third = pages.keep(values[2])
+    assert third.data_ptr() == address and torch.equal(second, values[1]) and torch.equal(third, values[2])
 
 
 def test_only_hidden_states_are_held_whatever_the_depth(monkeypatch):

@@ -2,6 +2,8 @@
 
 import mmap
 import tempfile
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,7 @@ from hfquant.methods.calibration.journal import naming_a_full_disk
 
 ACTIVATION_BYTES = 1 << 28  # that a backward pass may keep in memory
 SMALLEST_APART = 1 << 18  # bytes
+SPARE_MAPPINGS = 8
 
 
 @contextmanager
@@ -54,15 +57,26 @@ def kept_on_disk(x: Tensor, folder: Path | None) -> Tensor:
         return torch.from_file(file.name, shared=True, size=x.numel(), dtype=x.dtype).view_as(x)
 
 
-def kept_apart(x: Tensor) -> Tensor:
-    """Returns a large tensor's copy in pages of its own.
+class OwnPages:
+    """Keeps large tensors in pages of their own.
 
     On the heap, a tensor that stays for a whole block lands in the gap that a wider, passing one has left. The next
     wide one then takes new memory, so the heap would grow by the widest layer's activations for every batch.
     """
-    if x.nbytes < SMALLEST_APART or not x.is_contiguous():
-        return x
-    return torch.frombuffer(mmap.mmap(-1, x.nbytes), dtype=x.dtype).view_as(x).copy_(x)
+
+    def __init__(self) -> None:
+        # The pages of the last few tensors that were freed. New pages cost a fault each: several times the copy.
+        self._spare: deque[mmap.mmap] = deque(maxlen=SPARE_MAPPINGS)
+
+    def keep(self, x: Tensor) -> Tensor:
+        if x.nbytes < SMALLEST_APART or not x.is_contiguous():
+            return x
+        if fitting := [pages for pages in list(self._spare) if len(pages) == x.nbytes]:
+            self._spare.remove(pages := fitting[-1])
+        else:
+            pages = mmap.mmap(-1, x.nbytes, access=mmap.ACCESS_COPY)
+        weakref.finalize(view := memoryview(pages), self._spare.append, pages)  # the tensor's storage holds the view
+        return torch.frombuffer(view, dtype=x.dtype).view_as(x).copy_(x)
 
 
 def _dense(x: Tensor) -> Tensor:

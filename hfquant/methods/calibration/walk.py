@@ -30,7 +30,7 @@ from hfquant.methods.calibration.batches import Calibration
 from hfquant.methods.calibration.block_weights import BlockWeights, Place
 from hfquant.methods.calibration.effort import Effort
 from hfquant.methods.calibration.journal import Journal
-from hfquant.methods.calibration.offloading import kept_apart, kept_on_disk
+from hfquant.methods.calibration.offloading import OwnPages, kept_on_disk
 from hfquant.methods.calibration.passes import Passes
 from hfquant.methods.calibration.runner import BatchRunner, pausing_at, started
 from hfquant.methods.calibration.stages import BlockCalibration
@@ -51,6 +51,7 @@ class Walk:
     runners: list[BatchRunner] = field(init=False)  # the rounded path's, then the float path's
     room: float = field(init=False)  # bytes of memory, for one hidden state from every runner
     results: dict[str, tuple[Tensor, int]] = field(init=False)  # of this step, by runner: its hidden state and version
+    pages: OwnPages = field(default_factory=OwnPages)
 
     def encode(self) -> Iterator[tuple[str, Parts]]:
         """Yields the name and the parts of each weight that some batch reaches. It may yield one twice."""
@@ -88,7 +89,7 @@ class Walk:
                 twins = {id(runner.batch): runner for runner in floats}
                 if skipped and step >= len(skipped):
                     _require_no_nan([*rounded, *floats])
-                for name, parts in self._encode_block(step, passes, rounded, twins):
+                for name, parts in self._encode_block(step, passes, rounded, twins, pending):
                     pending.discard(name)
                     yield name, parts
                 for runners, is_rounded in ((rounded, True), (list(twins.values()), False)) if pending else ():
@@ -110,7 +111,7 @@ class Walk:
         return blocks[min(own[0] for own in places if own)] if any(places) else None
 
     def _encode_block(
-        self, step: int, passes: Passes, rounded: list[BatchRunner], twins: dict[int, BatchRunner]
+        self, step: int, passes: Passes, rounded: list[BatchRunner], twins: dict[int, BatchRunner], pending: set[str]
     ) -> Iterator[tuple[str, Parts]]:
         if (saved := self.journal.parts(step)) is not None:
             if not step:
@@ -119,7 +120,10 @@ class Walk:
             yield from saved.items()
             return
         layers, ranks, new = self.blocks[passes.weights.block], self.calibration.ranks, {}
-        block = BlockCalibration(layers, passes, rounded, twins, ranks, self._resume, self.effort.weighs_sinks)
+        # After the last block, a float runner would go on through a head that stays float, for nothing.
+        is_last = pending <= {job.weight.name for job in passes.weights.job_at.values()}
+        finish_float = (lambda runner, _: runner.abandon()) if is_last else self._resume
+        block = BlockCalibration(layers, passes, rounded, twins, ranks, finish_float, self.effort.weighs_sinks)
         for job, parts in block.encode():
             new[job.weight.name] = parts
             yield job.weight.name, parts
@@ -144,7 +148,7 @@ class Walk:
         if not hidden.is_cpu or hidden.requires_grad:
             return hidden
         is_crowded = len(self.runners) * hidden.nbytes > self.room and os.name == "posix"
-        return kept_on_disk(hidden, self.calibration.saved_in()) if is_crowded else kept_apart(hidden)
+        return kept_on_disk(hidden, self.calibration.saved_in()) if is_crowded else self.pages.keep(hidden)
 
     def _skip(self, runners: list[BatchRunner], states: dict[str, Tensor] | None) -> None:
         for runner in runners:
