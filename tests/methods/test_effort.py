@@ -110,7 +110,7 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
     [
         ("medium", "8B", 3.0, False, 49152),
         ("medium", "8B", 4.5, True, 24576),
-        ("medium", "135M", 3.0, True, 24576),
+        ("medium", "135M", 3.0, True, 18432),
         ("high", "8B", 3.0, True, 131072),
         ("low", "8B", 3.0, False, 14336),
     ],
@@ -118,6 +118,14 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
 def test_coarse_formats_trade_drift_correction_for_tokens_where_those_are_few(name, size, bits, corrects_drift, tokens):
     chosen = effort.EFFORTS[name].for_bits(bits, weights := weights_of(size))
     assert (chosen.name, chosen.corrects_drift, chosen.tokens(weights)) == (name, corrects_drift, tokens)
+
+
+def test_a_large_mixture_takes_tokens_in_place_of_drift_correction_in_any_format():
+    with torch.device("meta"):
+        model = tf.MixtralForCausalLM(tf.MixtralConfig(num_hidden_layers=2))
+    weights = find_weights(model, distinct(tied_groups(model)))[0]
+    chosen = effort.EFFORTS["medium"].for_bits(5.5, weights)
+    assert (chosen.corrects_drift, chosen.tokens(weights)) == (False, 49152)
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,13 @@ class Effort:
         return min(max(self.token_range[0], wanted), self.token_range[1])
 
     def for_bits(self, bits: float, weights: Sequence[Weight]) -> "Effort":
-        """Returns the effort for formats of `bits` a weight: twice the tokens, where drift correction would harm."""
+        """Returns the effort for `bits` a weight: twice the tokens, where they gain more than drift correction.
+
+        That is so in a coarse format, and in a mixture, whose rare experts are short of tokens in any format.
+        """
         has_tokens = self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(weights)
-        if not self.corrects_drift or bits >= COARSE_BITS or has_tokens:
+        is_dense = all(routed_share(weight) == 1 for weight in weights)
+        if not self.corrects_drift or has_tokens or (is_dense and bits >= COARSE_BITS):
             return self
         doubled = 2 * self.tokens(weights)
         return replace(self, corrects_drift=False, token_range=(doubled, doubled))
@@ -76,7 +80,7 @@ EFFORTS = {
     effort.name: effort
     for effort in (
         Effort("low", (4, 1), (8192, 16384), corrects_drift=False, gradient_batches=0),
-        Effort("medium", (16, 2), (16384, 24576), corrects_drift=True, gradient_batches=4),
+        Effort("medium", (12, 2), (16384, 24576), corrects_drift=True, gradient_batches=4),
         Effort(
             "high",
             (32, 32),
