@@ -44,7 +44,9 @@ class Plan:
     @cached_property
     def effort(self) -> Effort:
         weights = [job.weight for job in self.jobs]
-        return choose_effort(self.recipe.effort, weights).for_bits(bits_per_weight(self.jobs), weights)
+        effort = choose_effort(self.recipe.effort, weights)
+        layers = [job for job in self.jobs if job.method.observes == "hessian" and "embedding" not in job.weight.kinds]
+        return effort.for_bits(bits_per_weight(layers), weights) if layers and not self.recipe.finetune else effort
 
     @property
     def calibration_tokens(self) -> int:

@@ -11,8 +11,8 @@ EffortName = Literal["low", "medium", "high"]
 
 # Drift correction from few tokens restores only the inputs' main directions. The others stay shrunk, the next norm no
 # longer scales them back up, and the loss compounds with depth. That grows as the square of the rounding error, and
-# below this many bits a weight it outweighs the gain, unless there are this many tokens for each of a layer's inputs.
-COARSE_BITS, TOKENS_PER_COLUMN_FOR_DRIFT = 4.3, 8
+# at COARSE_BITS a weight or fewer, scales included, it outweighs the gain unless each input has this many tokens.
+COARSE_BITS, TOKENS_PER_COLUMN_FOR_DRIFT = 4.0, 8
 WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
 FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
 LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
@@ -43,9 +43,10 @@ class Effort:
 
         That is so in a coarse format, and in a mixture, whose rare experts are short of tokens in any format.
         """
-        has_tokens = self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(weights)
+        layers = [weight for weight in weights if "conv" not in weight.kinds]  # a convolution reads patches, not tokens
+        has_tokens = not layers or self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(layers)
         is_dense = all(routed_share(weight) == 1 for weight in weights)
-        if not self.corrects_drift or has_tokens or (is_dense and bits >= COARSE_BITS):
+        if not self.corrects_drift or has_tokens or (is_dense and bits > COARSE_BITS):
             return self
         doubled = 2 * self.tokens(weights)
         return replace(self, corrects_drift=False, token_range=(doubled, doubled))

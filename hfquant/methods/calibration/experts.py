@@ -49,9 +49,11 @@ def routing_of(given: LayerInput, in_float: LayerInput | None) -> list[Tensor] |
     chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
     if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
         return None
-    float_tokens = in_float.x if in_float is not None and in_float.x.shape == given.x.shape else given.x
-    fields = given.x.float(), float_tokens.float(), chosen, router_weights.float()
-    return [without_padding(tensor, given.batch).cpu() for tensor in fields]
+    fields = given.x.float(), chosen, router_weights.float()
+    tokens, *routes = (without_padding(tensor, given.batch).cpu() for tensor in fields)
+    if in_float is None or in_float.x.shape != given.x.shape:
+        return [tokens, tokens, *routes]
+    return [tokens, without_padding(in_float.x.float(), given.batch).cpu(), *routes]
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,12 @@ class Routing:
         """Joins all ranks' calls, so that any rank can round any expert."""
         if not (calls := [call for share in ranks.gather(calls) for call in share]):
             return None
-        tokens, float_tokens, chosen, weights = (
-            torch.cat(parts).to(work_device()) for parts in zip(*calls, strict=True)
-        )
+
+        def joined(field: int) -> Tensor:
+            return torch.cat([call[field] for call in calls]).to(work_device())
+
+        tokens, chosen, weights = joined(0), joined(2), joined(3)
+        float_tokens = tokens if all(call[0] is call[1] for call in calls) else joined(1)
         return cls(experts, may_round, tokens, float_tokens, chosen, weights / weights.square().mean().sqrt())
 
     @property

@@ -56,10 +56,9 @@ class FilePlan:
         headers = sum(header_bytes(*shard) for shard in self.shards) if is_split else _header_sizes[self.layout]
         return headers + data_bytes(self.slots) + (self.projector.nbytes if self.projector else 0)
 
-    @property
-    def bits(self) -> float:
-        """The mean over the matrices' weights."""
-        layers = self.layers()
+    def bits(self, prefix: str = "") -> float:
+        """The mean over the weights of the matrices whose names begin so."""
+        layers = [layer for layer in self.layers() if layer.name.startswith(prefix)] or self.layers()
         return 8 * sum(layer.bytes for layer in layers) / sum(layer.weights for layer in layers)
 
     @property

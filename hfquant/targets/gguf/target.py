@@ -88,9 +88,9 @@ class GgufFiles(Target[GgufRecipe]):
         if not (plans := [plan for plan in self._plans(self.outline) if plan.uses_gptq]):
             return None
         weights = rounded_weights(self._outlined, self.outline)
-        effort = choose_effort(self.recipe.effort, weights).for_bits(min(plan.bits for plan in plans), weights)
+        effort = choose_effort(self.recipe.effort, weights).for_bits(min(plan.bits("blk.") for plan in plans), weights)
         tokens = self.recipe.calibration_tokens or effort.tokens(weights)
-        return Work(weights, effort, tokens, stands_in=max(plan.bits for plan in plans) <= MOST_BITS)
+        return Work(weights, effort, tokens, stands_in=max(plan.bits() for plan in plans) <= MOST_BITS)
 
     def preview(self, report: Report) -> None:
         self._describe(report, self._plans(self.outline))

@@ -161,7 +161,7 @@ class Encoder:
         jobs = [self.job(name, type, plan.uses_gptq, leaf.columns) for name, (type, leaf) in by_source.items()]
         if not plan.uses_gptq:
             return ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
-        effort = self.effort.for_bits(plan.bits, list(self.weights.values()))
+        effort = self.effort.for_bits(plan.bits("blk."), list(self.weights.values()))
         hessians = self.output_hessians(effort)
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
         return encode_jobs(jobs, lambda: self.calibration(effort), effort)
