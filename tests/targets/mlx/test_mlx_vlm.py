@@ -6,6 +6,7 @@ import tiny
 import torch
 from tiny_decoders import VOCABULARY
 from tiny_vision_language import prompts, vision_language
+from transformers import AutoProcessor
 
 import hfquant
 from hfquant.architectures import vision_towers
@@ -17,7 +18,6 @@ from hfquant.workbench.source_model import SourceModel
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
-mlx_vlm = pytest.importorskip("mlx_vlm")
 mx.disable_compile()
 
 NEAREST = {"extends": "8bit", "options": {"group": 32}}
@@ -32,9 +32,16 @@ CHANGES = {
 }
 
 
+@pytest.fixture
+def mlx_vlm(monkeypatch):
+    """Its models replace AutoProcessor's loader when they are imported, and later tests would get MLX's arrays."""
+    monkeypatch.setattr(AutoProcessor, "from_pretrained", vars(AutoProcessor)["from_pretrained"])
+    return pytest.importorskip("mlx_vlm")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_mlx_vlm_computes_what_the_card_measures(family, tmp_path):
+def test_mlx_vlm_computes_what_the_card_measures(family, tmp_path, mlx_vlm):
     model, arguments = vision_language(family, **TEXT | CHANGES.get(family, {})), prompts(family, batch=1)
     if family.startswith("qwen"):  # mlx-vlm finds an image by the token before it
         model.config.vision_start_token_id = arguments["input_ids"][0, 3] = VOCABULARY - 1
