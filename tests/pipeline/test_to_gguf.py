@@ -307,7 +307,8 @@ def test_the_base_file_holds_the_logits_that_it_is_given(model, tmp_path):
     assert found.losses == pytest.approx(losses.tolist(), abs=2e-3)
 
     path.write_bytes(path.read_bytes()[:-1000])
-    with pytest.raises(HfquantError, match=r"llama.cpp cannot run llama-F16.gguf: .* exited with status 1.*error"):
+    cause = r"cannot run llama-F16.gguf: .* exited with status 1.*\nllama-F16.gguf is damaged or incomplete"
+    with pytest.raises(HfquantError, match=cause):
         llama_cpp.divergence(path, tmp_path / "base", 61)
 
 

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfquant.errors import HfquantError
+from hfquant.errors import HfquantError, InputError
+from hfquant.targets.gguf.file.reader import read_gguf
 from hfquant.targets.gguf.file.shards import shards_of
 
 PERPLEXITY, SERVER, BENCH, TOKENIZE = "llama-perplexity", "llama-server", "llama-bench", "llama-tokenize"
@@ -193,4 +194,10 @@ def failure(program: str, model: Path, what: str, printed: str) -> HfquantError:
     lines = [line.strip() for line in printed.splitlines() if line.strip()]
     causes = [line for line in lines if CAUSE.search(line)]
     said = " / ".join(line[:200] for line in causes[:3] or lines[-3:]) or "nothing"
-    return HfquantError(f"llama.cpp cannot run {model.name}: {program} {what}. It said: {said}")
+    message = f"llama.cpp cannot run {model.name}: {program} {what}. It said: {said}"
+    try:  # the line that names a damaged file is the last, and so the likeliest to be lost
+        for shard in shards_of(model):
+            read_gguf(shard)
+    except InputError as error:
+        message += f"\n{error}"
+    return HfquantError(message)
