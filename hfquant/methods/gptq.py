@@ -22,6 +22,7 @@ from hfquant.layers.find import Weight
 from hfquant.methods.base import Method
 from hfquant.methods.cholesky import damped_factor
 
+DAMPING = 0.1
 TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's compensation is only more error
 # A Hessian from few tokens shows unused directions that other text uses, and GPTQ would move the errors into them.
 # So the damping grows by this times columns / tokens.
@@ -40,7 +41,7 @@ class GptqMethod(Method[Tensor | None]):
     """The options of every method that rounds by GPTQ."""
 
     feedback: bool = True  # GPTQ's error feedback; False rounds to nearest, and needs no data
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.1  # relative to the Hessian's mean diagonal
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = DAMPING  # relative to the Hessian's mean diagonal
     correct_drift: bool = True  # see calibration/hessian.py; it costs a second forward pass, in float
 
     @property
@@ -57,7 +58,12 @@ class GptqMethod(Method[Tensor | None]):
         return self.model_copy(update={"damping": max(self.damping, TIED_DAMPING), "correct_drift": False})
 
     def for_sample(self, columns_per_token: float) -> Method:
-        return self.model_copy(update={"damping": self.damping + DAMPING_PER_COLUMN * min(columns_per_token, 1)})
+        return self.model_copy(update={"damping": self.damping + damping_for_sample(columns_per_token)})
+
+
+def damping_for_sample(columns_per_token: float) -> float:
+    """Returns the further damping that a Hessian from so few tokens needs."""
+    return DAMPING_PER_COLUMN * min(columns_per_token, 1)
 
 
 @dataclass(frozen=True)

@@ -43,14 +43,14 @@ class Plan:
 
     @cached_property
     def effort(self) -> Effort:
-        weights = [job.weight for job in self.jobs]
-        effort = choose_effort(self.recipe.effort, weights)
+        recipe = self.recipe
         layers = [job for job in self.jobs if job.method.observes == "hessian" and "embedding" not in job.weight.kinds]
-        return effort.for_bits(bits_per_weight(layers), weights) if layers and not self.recipe.finetune else effort
+        bits = bits_per_weight(layers) if layers and not recipe.finetune else None
+        return choose_effort(recipe.effort, [job.weight for job in self.jobs], bits, recipe.calibration_tokens)
 
     @property
     def calibration_tokens(self) -> int:
-        return self.recipe.calibration_tokens or self.effort.tokens([job.weight for job in self.jobs])
+        return self.effort.tokens([job.weight for job in self.jobs])
 
     @property
     def work(self) -> Work | None:
@@ -58,7 +58,7 @@ class Plan:
         if not (jobs := [job for job in self.jobs if job.method.observes == "hessian"]):
             return None
         weights = [job.weight for job in self.jobs]
-        return Work(weights, self.effort, self.calibration_tokens, stands_in=tolerate_stand_ins(jobs))
+        return Work(weights, self.effort, stands_in=tolerate_stand_ins(jobs))
 
     def manifest(self, provenance: Provenance) -> Manifest:
         weights = {job.weight.name: job.encoding for job in self.jobs}

@@ -11,19 +11,28 @@ import numpy as np
 
 from hfquant.methods.allocation import Allocator, relative_error
 from hfquant.methods.base import Job
+from hfquant.methods.calibration.error_samples import Sensitivity
 from hfquant.methods.calibration.needs import Work
-from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
+from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.recipes.plan import Plan, make_plan
 from hfquant.recipes.schema import Recipe, build_method
 from hfquant.targets.base import Ladder, Target
 from hfquant.tasks.language.causal import CausalLanguage
 from hfquant.workbench.resources import announce_search
 
-SEARCH_TOKENS = 8192  # the most calibration data to measure sensitivity on
-CAUSAL_SEARCH_TOKENS = 4096  # a language model needs less, since each of its tokens is a prediction
+SEARCH_TOKENS = 16384  # the most calibration data to measure sensitivity on
+CAUSAL_SEARCH_TOKENS = 8192  # a language model needs less, since each of its tokens is a prediction
 GROUPS = (128, 64, 32)
 
 Rung = tuple[str, dict[str, Any]]  # a method and its options
+
+
+def sensitivity_of(target: Target[Any], jobs: list[Job], work: Work) -> dict[str, Sensitivity]:
+    """Announces a search whose every trial is about this much `work`, and measures the jobs' sensitivities for it."""
+    most = CAUSAL_SEARCH_TOKENS if isinstance(target.source.task, CausalLanguage) else SEARCH_TOKENS
+    tokens = min(most, target.recipe.calibration_tokens or most)
+    announce_search(work, tokens // 2)  # each of the two passes takes half
+    return measure_sensitivity(jobs, target.calibration(tokens, target.recipe.sampled_text))
 
 
 class RecipeLadder(Ladder):
@@ -60,12 +69,9 @@ class RecipeLadder(Ladder):
 
     @cached_property
     def allocator(self) -> Allocator:
-        plan, recipe = self.plan, self.asked.recipe
-        most = CAUSAL_SEARCH_TOKENS if isinstance(self.asked.source.task, CausalLanguage) else SEARCH_TOKENS
-        tokens = min(most, recipe.calibration_tokens or most)
-        announce_search(Work([job.weight for job in plan.jobs], plan.effort, plan.calibration_tokens), tokens)
-        sensitivity = measure_sensitivity(plan.jobs, self.asked.calibration(tokens, recipe.sampled_text))
-        return self.costs(self.units(plan.jobs), sensitivity)
+        jobs = self.plan.jobs
+        work = Work([job.weight for job in jobs], self.plan.effort)
+        return self.costs(self.units(jobs), sensitivity_of(self.asked, jobs, work))
 
     def smallest(self) -> Target[Recipe]:
         jobs = make_plan(self.asked.source.outline(), self.widest.recipe).jobs

@@ -61,16 +61,16 @@ def machine(monkeypatch):
 )
 def test_the_default_follows_the_model_and_the_machine(machine, size, threads, gigabytes, expected):
     machine(threads, gigabytes)
-    assert needs.choose_effort(None, weights_of(size)).name == expected
-    assert needs.choose_effort("high", weights_of(size)).name == "high"
+    assert needs.choose_effort(None, weights_of(size), 4.5).name == expected
+    assert needs.choose_effort("high", weights_of(size), 4.5).name == "high"
 
 
 def test_long_work_says_first_how_long_it_may_take(machine, caplog):
     machine(16, 64)
     with caplog.at_level(logging.INFO, "hfquant"):
-        resources.announce(needs.Work(weights_of("135M"), effort.EFFORTS["low"], 1024), 1)
+        resources.announce(needs.Work(weights_of("135M"), effort.EFFORTS["low"].with_tokens(1024)), 1)
         assert not caplog.text
-        resources.announce(needs.Work(weights_of("8B"), effort.EFFORTS["high"], 131072), 1)
+        resources.announce(needs.Work(weights_of("8B"), effort.EFFORTS["high"]), 1)
     assert "At --effort high, calibrating on up to 131,072 tokens may take" in caplog.text and "hours" in caplog.text
 
 
@@ -116,15 +116,21 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
     ],
 )
 def test_coarse_formats_trade_drift_correction_for_tokens_where_those_are_few(name, size, bits, corrects_drift, tokens):
-    chosen = effort.EFFORTS[name].for_bits(bits, weights := weights_of(size))
+    chosen = needs.choose_effort(name, weights := weights_of(size), bits)
     assert (chosen.name, chosen.corrects_drift, chosen.tokens(weights)) == (name, corrects_drift, tokens)
+
+
+@pytest.mark.parametrize(("name", "tokens", "corrects_drift"), [("medium", 200_000, True), ("high", 8192, False)])
+def test_a_recipes_own_tokens_are_kept_and_decide_on_drift_correction(name, tokens, corrects_drift):
+    chosen = needs.choose_effort(name, weights := weights_of("8B"), 3.0, tokens)
+    assert (chosen.corrects_drift, chosen.tokens(weights)) == (corrects_drift, tokens)
 
 
 def test_a_large_mixture_takes_tokens_in_place_of_drift_correction_in_any_format():
     with torch.device("meta"):
         model = tf.MixtralForCausalLM(tf.MixtralConfig(num_hidden_layers=2))
     weights = find_weights(model, distinct(tied_groups(model)))[0]
-    chosen = effort.EFFORTS["medium"].for_bits(5.5, weights)
+    chosen = needs.choose_effort("medium", weights, 5.5)
     assert (chosen.corrects_drift, chosen.tokens(weights)) == (False, 49152)
 
 
@@ -149,7 +155,7 @@ def test_a_conversion_with_few_tokens_corrects_drift_only_in_fine_formats(
 def test_the_memory_estimate_does_not_grow_with_depth():
     weights, medium = weights_of("8B"), effort.EFFORTS["medium"]
     shallow = [weight for weight in weights if not re.search(r"layers\.([2-9]|\d\d)\.", weight.name)]
-    assert needs.Work(shallow, medium, 24576).memory() == needs.Work(weights, medium, 24576).memory() < 12e9
+    assert needs.Work(shallow, medium).memory() == needs.Work(weights, medium).memory() < 12e9
 
 
 @pytest.mark.parametrize("name", effort.EFFORTS)
@@ -168,7 +174,7 @@ def test_a_gpus_memory_is_checked_and_not_the_hosts(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 << 30, 8 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
-    resources.require_memory(work := needs.Work(weights_of("8B"), effort.EFFORTS["medium"], 24576))
+    resources.require_memory(work := needs.Work(weights_of("8B"), effort.EFFORTS["medium"]))
     with devices.working_on("cuda:0"), pytest.raises(hfquant.InputError, match=r"cuda:0 has 2.1 GB free.*--device cpu"):
         resources.require_memory(work)
 

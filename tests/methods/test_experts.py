@@ -12,9 +12,12 @@ from hfquant.formats.int4 import Int4
 from hfquant.formats.trellis import Trellis
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.calibration import experts
+from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.int4 import RoundInt4
+from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.plan import make_plan
 from hfquant.targets.recipes import load_recipe
+from hfquant.tasks.outputs import Outputs, divergence
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -135,3 +138,23 @@ def test_a_router_that_is_a_linear_layer_stays_float():
     plan = make_plan(FloatWeights.in_memory(tf.SwitchTransformersModel(config)), load_recipe("int4"))
     routers = [name for name in plan.float_weights.tensors if "router" in name]
     assert routers and all("a router" in plan.kept_float[name] for name in routers)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_sensitivity_predicts_the_effect_of_noise_in_the_experts(kind):
+    model = MODELS[kind]()
+    data = calibrator(model, [words(8, seed) for seed in range(4)])(1024)
+    jobs = make_plan(FloatWeights.in_memory(model), load_recipe("int4")).jobs
+    predicted = measure_sensitivity(jobs, data)
+
+    def logits():
+        return Outputs(logits=torch.cat([data.run(batch).logits for batch in data.batches]).double())
+
+    # In the last block, since noise in an earlier one also changes the routers' choices, which no gradient shows.
+    routed, expected, noise = list(filter(experts.is_routed, jobs))[-2:], logits(), 0.05
+    assert {job.weight.uses[0].parameter for job in routed} == {"gate_up_proj", "down_proj"}
+    for job in routed:
+        weight = model.get_parameter(job.weight.name)
+        own, weight.data = weight.data, weight + noise * weight.std() * torch.randn_like(weight)
+        measured, weight.data = float(divergence(expected, logits())), own
+        assert 1 / 1.5 < predicted[job.weight.name].rounded * noise**2 / measured < 1.5, job.weight.name

@@ -13,7 +13,8 @@ import hfquant
 from hfquant.formats import Matrix
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.allocation import Allocator
-from hfquant.methods.calibration.sensitivity import Sensitivity, measure_sensitivity
+from hfquant.methods.calibration.error_samples import Sensitivity
+from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.pipeline.in_memory import calibrator
 from hfquant.recipes.plan import make_plan
@@ -29,7 +30,7 @@ AUTO = {"extends": "auto", "calibration_tokens": 1024}
 def sensitivities(folder, kind):
     """The jobs, their predicted sensitivities, the data, and a function that measures a changed weight's divergence."""
     model = getattr(transformers, type(tiny.build(kind)).__name__).from_pretrained(folder)
-    data = calibrator(model, None)(1024)
+    data = calibrator(model, None)(2048)  # half for the Hessians, and half for the gradients
     jobs = make_plan(FloatWeights.in_memory(model), load_recipe("int4")).jobs
     predicted = measure_sensitivity(jobs, data)
 

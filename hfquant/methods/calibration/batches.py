@@ -1,6 +1,7 @@
 """A model with its calibration batches, and how a layer's input becomes the rows that its weight matrix multiplies."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -43,6 +44,15 @@ class Calibration:
 
     def run(self, batch: Batch) -> Outputs:
         return self.task.outputs(self.model, batch)
+
+    def halves(self) -> tuple["Calibration", "Calibration"]:
+        """Returns two calibrations that take the batches of each modality in turn. A lone batch is in both."""
+        by_arguments = defaultdict(list)
+        for batch in self.batches:
+            by_arguments[frozenset(batch.arguments)].append(batch)
+        first = [batch for alike in by_arguments.values() for batch in alike[::2]]
+        second = [batch for alike in by_arguments.values() for batch in alike[1::2] or alike]
+        return replace(self, batches=first), replace(self, batches=second)
 
     def thinned(self, count: int) -> "Calibration":
         """Returns the same calibration with a seeded choice of at most `count` of its batches."""

@@ -38,18 +38,17 @@ class Effort:
         wanted = round(_widest(weights) * self.tokens_per_column[is_large(weights)])
         return min(max(self.token_range[0], wanted), self.token_range[1])
 
-    def for_bits(self, bits: float, weights: Sequence[Weight]) -> "Effort":
-        """Returns the effort for `bits` a weight: twice the tokens, where they gain more than drift correction.
+    def with_tokens(self, tokens: int) -> "Effort":
+        return replace(self, token_range=(tokens, tokens))
 
-        That is so in a coarse format, and in a mixture, whose rare experts are short of tokens in any format.
+    def drift_pays(self, bits: float, weights: Sequence[Weight]) -> bool:
+        """Whether drift correction gains more than twice the tokens would, at `bits` a weight.
+
+        Where tokens are few it does not in a coarse format, nor in a mixture, whose rare experts lack them in any.
         """
         layers = [weight for weight in weights if "conv" not in weight.kinds]  # a convolution reads patches, not tokens
         has_tokens = not layers or self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(layers)
-        is_dense = all(routed_share(weight) == 1 for weight in weights)
-        if not self.corrects_drift or has_tokens or (is_dense and bits > COARSE_BITS):
-            return self
-        doubled = 2 * self.tokens(weights)
-        return replace(self, corrects_drift=False, token_range=(doubled, doubled))
+        return has_tokens or (bits > COARSE_BITS and all(routed_share(weight) == 1 for weight in weights))
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to distil on: what `distillation_flops` pays for, or zero to skip distillation."""

@@ -6,9 +6,10 @@ experts and its weights for them. A token's error reaches the output times that 
 Only the tokens are kept. An expert's Hessian is computed when its rows are rounded, since all would take gigabytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,19 +42,40 @@ def is_routed(job: Job) -> bool:
     return use.kind == "experts" and has_interface and not job.weight.uses[1:]
 
 
-def routing_of(given: LayerInput, in_float: LayerInput | None) -> list[Tensor] | None:
-    """Returns one call's fields of `Routing`, or None if its arguments are not the standard ones."""
-    tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
-    if sorted(table.is_floating_point() for table in tables) != [False, True]:
-        return None
-    chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
-    if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
-        return None
-    fields = given.x.float(), chosen, router_weights.float()
-    tokens, *routes = (without_padding(tensor, given.batch).cpu() for tensor in fields)
-    if in_float is None or in_float.x.shape != given.x.shape:
-        return [tokens, tokens, *routes]
-    return [tokens, without_padding(in_float.x.float(), given.batch).cpu(), *routes]
+def first_weight(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
+def hidden_of(experts: Any, expert: int, projected: Tensor) -> Tensor:
+    """Returns what an expert's `down_proj` reads, given its tokens times its first weight."""
+    if experts.has_bias:
+        projected = projected + getattr(experts, f"{first_weight(experts)}_bias")[expert].to(projected)
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+class RoutedCall(NamedTuple):
+    """One call of a module of experts, on the CPU and without padding. `Routing` describes the fields."""
+
+    tokens: Tensor
+    chosen: Tensor
+    router_weights: Tensor
+    float_tokens: Tensor | None
+
+    @staticmethod
+    def of(given: LayerInput, in_float: LayerInput | None = None) -> "RoutedCall | None":
+        """Returns None if the call's arguments are not the standard ones."""
+        tables = [other for other in given.others if isinstance(other, Tensor) and other.ndim == 2]
+        if sorted(table.is_floating_point() for table in tables) != [False, True]:
+            return None
+        chosen, router_weights = sorted(tables, key=Tensor.is_floating_point)
+        if chosen.shape != router_weights.shape or len(chosen) != given.x.shape[:-1].numel():
+            return None
+
+        def rows(tensor: Tensor) -> Tensor:
+            return without_padding(tensor.detach(), given.batch).cpu()
+
+        float_tokens = rows(in_float.x.float()) if in_float and in_float.x.shape == given.x.shape else None
+        return RoutedCall(rows(given.x.float()), rows(chosen), rows(router_weights.float()), float_tokens)
 
 
 @dataclass(frozen=True)
@@ -68,16 +90,18 @@ class Routing:
     router_weights: Tensor  # [tokens, k]: each token's weights for those experts, scaled to an RMS of 1
 
     @classmethod
-    def of(cls, experts: Any, may_round: bool, calls: list[list[Tensor]], ranks: Ranks) -> "Routing | None":
+    def of(cls, experts: Any, may_round: bool, calls: list[RoutedCall], ranks: Ranks) -> "Routing | None":
         """Joins all ranks' calls, so that any rank can round any expert."""
         if not (calls := [call for share in ranks.gather(calls) for call in share]):
             return None
 
-        def joined(field: int) -> Tensor:
-            return torch.cat([call[field] for call in calls]).to(work_device())
+        def joined(pieces: Iterable[Tensor]) -> Tensor:
+            return torch.cat(list(pieces)).to(work_device())
 
-        tokens, chosen, weights = joined(0), joined(2), joined(3)
-        float_tokens = tokens if all(call[0] is call[1] for call in calls) else joined(1)
+        float_tokens = tokens = joined(call.tokens for call in calls)
+        if any(call.float_tokens is not None for call in calls):
+            float_tokens = joined(call.tokens if call.float_tokens is None else call.float_tokens for call in calls)
+        chosen, weights = joined(call.chosen for call in calls), joined(call.router_weights for call in calls)
         return cls(experts, may_round, tokens, float_tokens, chosen, weights / weights.square().mean().sqrt())
 
     @property
@@ -117,8 +141,9 @@ class Routing:
             tokens, weights = (
                 torch.cat(pair) for pair in zip(self._routed_to(expert), (others, other_weights), strict=True)
             )
-            q = self._hidden(expert, project(expert, self.tokens[tokens], True))
-            x = self._hidden(expert, project(expert, self.float_tokens[tokens], False)) if corrects_drift else None
+            hidden = partial(hidden_of, self.experts, expert)
+            q = hidden(project(expert, self.tokens[tokens], True))
+            x = hidden(project(expert, self.float_tokens[tokens], False)) if corrects_drift else None
             own = self._sum(q, None if x is None else x.sub_(q), weights)
             if (hessian := own.mean(job.weight.name)) is None:
                 return rows, None
@@ -141,11 +166,3 @@ class Routing:
         if len(rows):
             total.add_rows(rows, errors, weights * token_weights(rows, HEAVIEST_TOKEN, errors))
         return total
-
-    def _hidden(self, expert: int, projected: Tensor) -> Tensor:
-        experts = self.experts
-        if experts.has_bias:
-            projected += getattr(experts, "gate_up_proj_bias" if experts.has_gate else "up_proj_bias")[expert].to(
-                projected
-            )
-        return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)

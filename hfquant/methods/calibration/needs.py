@@ -4,7 +4,7 @@ import re
 import timeit
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -49,9 +49,12 @@ class Work:
 
     weights: Sequence[Weight]
     effort: Effort
-    tokens: int
     sampler: Any = None
     stands_in: bool = True  # whether its formats allow int8 stand-ins
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.effort.tokens(self.weights)
 
     def seconds(self, rates: Rates | None = None) -> float:
         """Estimates the time if every token goes through every block, at these rates or else at measured ones."""
@@ -190,15 +193,27 @@ def _timed_rates(threads: int) -> Rates:
     return Rates(rates[0], rates[-1])
 
 
-def choose_effort(name: EffortName | None, weights: Sequence[Weight]) -> Effort:
-    """Returns the named effort, or else `high` for a small model, `medium` if that fits in memory, and otherwise `low`.
+def choose_effort(
+    name: EffortName | None, weights: Sequence[Weight], bits: float | None, tokens: int | None = None
+) -> Effort:
+    """Returns the effort for layers of `bits` a weight. Without `bits`, it keeps its drift correction regardless.
+
+    `name` and `tokens` are the recipe's, if it gives them.
+    """
+    effort = EFFORTS[name] if name else _default_effort(weights)
+    effort = effort.with_tokens(tokens) if tokens else effort
+    if bits is None or not effort.corrects_drift or effort.drift_pays(bits, weights):
+        return effort
+    return replace(effort, corrects_drift=False).with_tokens(tokens or 2 * effort.tokens(weights))
+
+
+def _default_effort(weights: Sequence[Weight]) -> Effort:
+    """Returns `high` for a small model, `medium` if that fits in memory, and otherwise `low`.
 
     The choice goes by the machine's size and not by its load, so that a second run gives the same files.
     """
-    if name:
-        return EFFORTS[name]
     room = 0.8 * total_memory(work_device())
-    high, medium = (Work(weights, effort, effort.tokens(weights)) for effort in (EFFORTS["high"], EFFORTS["medium"]))
+    high, medium = Work(weights, EFFORTS["high"]), Work(weights, EFFORTS["medium"])
     if high.seconds(nominal_rates()) <= SECONDS_FOR_HIGH and high.memory() <= room / 2:
         return high.effort
     return medium.effort if medium.least_memory() <= room else EFFORTS["low"]

@@ -10,14 +10,15 @@ square: every token meets the same weight error, and a sequence's tokens have si
 effects reinforce each other. Squaring token by token would miss that, most of all where the output is pooled. If a
 weight is used several times, the tokens of all its calls are in the one sum.
 
-It takes two passes over the data. The first finds each layer's Hessian, and draws sample errors `e[i]` of the kind
-that rounding and GPTQ would leave. The second finds the gradients along those errors.
+It takes two passes, each over its own half of the data. The first finds each layer's Hessian, and draws sample errors
+`e[i]` of the kind that rounding and GPTQ would leave. The second finds the gradients along those errors. On the tokens
+of its own Hessian, GPTQ would seem to cancel nearly all of a wide layer's error.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -26,115 +27,30 @@ from torch import Tensor, nn
 
 from hfquant.common.progress import track
 from hfquant.formats import Parts
-from hfquant.formats.rotated import rotate
-from hfquant.layers.convolution import patches
 from hfquant.methods.base import Job, Method
-from hfquant.methods.basis import Basis
-from hfquant.methods.calibration.batches import Calibration, observable, with_batch_axis
+from hfquant.methods.calibration.batches import Calibration, observable, without_padding
+from hfquant.methods.calibration.error_samples import (
+    EmbeddingErrors,
+    Errors,
+    MatrixErrors,
+    Sensitivity,
+    squared_gradients_of_experts,
+)
+from hfquant.methods.calibration.experts import RoutedCall, is_routed
 from hfquant.methods.calibration.gradients import OutputGradients
+from hfquant.methods.calibration.hessian import LayerInput
 from hfquant.methods.calibration.sequential import encode_jobs
-from hfquant.methods.calibration.tables import is_plain_lookup
 from hfquant.methods.calibration.torch_state import without_autocast
-from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.gptq import DAMPING, damping_for_sample
 from hfquant.methods.int8 import RoundInt8
 
-# The estimate's relative standard deviation from these is at most sqrt(2 / 64) = 18%. One more bit divides a
-# divergence by four, so that is an eighth of a bit.
-ERROR_SAMPLES = 64
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    """A weight's divergence per unit of relative squared error. Times a format's error, it forecasts the divergence."""
-
-    rounded: float = 0.0  # for weights that are rounded to nearest
-    with_gptq: float = 0.0  # for weights whose rounding errors GPTQ compensates
-    rounded_inputs: float = 0.0  # for the layer's activations, whose errors differ from token to token
-
-    def to(self, method: Method) -> float:
-        """The sensitivity to the errors of this method."""
-        return self.with_gptq if method.observes else self.rounded
-
-    def __add__(self, other: "Sensitivity") -> "Sensitivity":
-        return Sensitivity(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
-
-    def __mul__(self, factor: float) -> "Sensitivity":
-        return Sensitivity(*(value * factor for value in astuple(self)))
-
-
-@dataclass(frozen=True, eq=False)
-class _MatrixErrors:
-    """Samples of the errors that quantization leaves in the weight of a linear layer or a convolution."""
-
-    samples: Tensor  # [2 * ERROR_SAMPLES, columns]: errors of a row of unit variance, by rounding and then by GPTQ
-    row_variance: Tensor  # [rows], in the rotated basis. Each row has its own scale, so its error is in proportion.
-    input_energy: float  # the mean squared length of an input in that basis, which is the Hessian's trace
-
-    @classmethod
-    def fit(cls, job: Job, hessian: Tensor) -> "_MatrixErrors":
-        basis = Basis.fit(job.sample(), hessian, job.chunks())
-        hessian = basis.hessian(hessian)
-        gptq = Gptq.prepare(hessian, 1, GptqMethod.model_fields["damping"].default)
-        rounded = torch.randn(ERROR_SAMPLES, len(hessian), generator=torch.Generator().manual_seed(0))
-        # GPTQ leaves each column a plain rounding error from its target. Those errors are (w - q) @ feedback.
-        compensated, feedback = torch.empty_like(rounded), gptq.feedback.float().cpu()
-        compensated[:, gptq.order.cpu()] = torch.linalg.solve_triangular(feedback, rounded, upper=True, left=False)
-        samples = rotate(torch.cat([rounded, compensated])) * basis.column_scale  # back in the layer's own basis
-        row_variance = torch.cat([basis.weights(rows).square().mean(1) for rows in job.chunks()]).double()
-        return cls(samples.float(), row_variance, float(hessian.trace()))
-
-    def summarize_input(self, module: nn.Module, x: Tensor, output: Tensor) -> Tensor:
-        """Returns x times each sample error, as [all tokens, samples], which is smaller to keep than x itself."""
-        if isinstance(module, nn.Conv1d | nn.Conv2d):
-            x = patches(module, with_batch_axis(module, x))
-        return x.reshape(-1, x.shape[-1]).float() @ self.samples.to(x.device).T
-
-    def squared_gradients(self, gradient: Tensor, output_errors: Tensor) -> Sensitivity:
-        """Returns the squared gradients along the errors. Both arguments are [sequences, tokens, ...]."""
-        along_errors = gradient.new_zeros(gradient.shape[-1], len(self.samples))  # [rows, samples]
-        for dy, errors in zip(gradient, output_errors, strict=True):
-            along_errors += (dy.T @ errors).square_()
-        rounded, with_gptq = (self.row_variance @ along_errors.cpu().double()).view(2, -1).mean(1).tolist()
-        token_by_token = float(self.row_variance @ gradient.square().sum((0, 1)).cpu().double())
-        return Sensitivity(rounded, with_gptq, token_by_token * self.input_energy)
-
-
-@dataclass(frozen=True, eq=False)
-class _EmbeddingErrors:
-    """The errors of an embedding, whose rows reach the output as they are: there is no GPTQ, and no input to round."""
-
-    variance: float
-
-    @classmethod
-    def fit(cls, job: Job) -> "_EmbeddingErrors":
-        sample = job.sample()
-        return cls(float((sample - sample.mean(0)).square().mean()))
-
-    def summarize_input(self, module: nn.Module, ids: Tensor | None, output: Tensor) -> Tensor:
-        """Returns [all tokens, 2]: the row that each token reads, or -1 if unknown, and the embedding's scale."""
-        scale = float(getattr(module, "embed_scale", 1.0))  # BART and Gemma multiply what they look up
-        takes_ids, tokens = is_plain_lookup(module), output.shape[:-1].numel()
-        rows = ids.flatten().cpu() if takes_ids and ids is not None and ids.numel() == tokens else -torch.ones(tokens)
-        return torch.stack([rows.double(), torch.full((tokens,), scale, dtype=torch.float64)], 1)
-
-    def squared_gradients(self, gradient: Tensor, lookups: Tensor) -> Sensitivity:
-        sequences, tokens, width = gradient.shape
-        rows, scales = lookups[..., 0].long(), lookups[..., 1:].to(gradient)
-        # A sequence's tokens with the same id share one row's error, so their gradients add before the square.
-        keys = torch.where(rows < 0, -1 - torch.arange(tokens), rows) * sequences + torch.arange(sequences)[:, None]
-        distinct, row = keys.flatten().to(gradient.device).unique(return_inverse=True)
-        by_row = gradient.new_zeros(len(distinct), width).index_add_(0, row, (gradient * scales).flatten(0, 1))
-        total = float(by_row.square().sum()) * self.variance
-        return Sensitivity(total, total)
-
-
-_Errors = _MatrixErrors | _EmbeddingErrors
+ExpertErrors = dict[str, MatrixErrors]  # of one module of fused experts, by the name of its parameter
 
 
 class _Calls:
     """The calls of one weight in one batch. Their gradients are held until the last has arrived, and then squared."""
 
-    def __init__(self, errors: _Errors, sequences: int) -> None:
+    def __init__(self, errors: Errors, sequences: int) -> None:
         self.errors, self.sequences = errors, sequences
         self.count = 0
         self.arrived: list[tuple[Tensor, Tensor]] = []  # each call's output gradient, and its input's summary
@@ -169,75 +85,108 @@ def _join(calls: list[Tensor]) -> Tensor:
 class _Probe(RoundInt8):
     """A method that passes each Hessian to a callback. It rounds to int8, which disturbs later layers little."""
 
-    on_hessian: Callable[[Job, Tensor], None]
+    on_hessian: Callable[[Job, Tensor, float], None]  # also takes the damping that GPTQ would give it
+    damping: float = DAMPING
 
     @property
     def observes(self) -> Literal["hessian"]:
         return "hessian"
 
+    def for_sample(self, columns_per_token: float) -> Method:
+        return self.model_copy(update={"damping": self.damping + damping_for_sample(columns_per_token)})
+
     def encode(self, job: Job, observed: Any) -> Parts:
         if observed is not None:
-            self.on_hessian(job, observed)
+            self.on_hessian(job, observed, self.damping)
         return super().encode(job, None)
 
 
 def measure_sensitivity(jobs: list[Job], calibration: Calibration) -> dict[str, Sensitivity]:
     """Returns the sensitivity of each job's weight, by name. A tied weight's is the sum over its layers."""
-    errors = _errors_by_layer(jobs, calibration := calibration.alone())
-    measured = _measure_layers(errors, calibration)
+    for_hessians, for_gradients = calibration.alone().halves()
+    layers, experts = _sample_errors(jobs, for_hessians)
+    measured = _measure(layers, experts, for_gradients)
     found = {}
     for job in jobs:
-        own = dict.fromkeys(errors[use.layer] for use in job.weight.uses if use.layer in errors)
+        uses = job.weight.uses
+        own = dict.fromkeys(layers.get(use.layer) or experts.get(use.layer, {}).get(use.parameter) for use in uses)
         if shares := [measured[one] for one in own if one in measured]:
             found[job.weight.name] = sum(shares, Sensitivity())
-    # A weight that could not be observed, such as fused experts or an unused pooler, gets the median sensitivity per
-    # byte. Without a Hessian, it gains nothing from GPTQ.
+    # A weight that could not be observed, such as an unused pooler, gets the median sensitivity per byte. Without a
+    # Hessian, it gains nothing from GPTQ.
     sizes = {job.weight.name: job.stored.nbytes for job in jobs}
     per_byte = [astuple(sensitivity * (1 / sizes[name])) for name, sensitivity in found.items()]
     rounded, _, rounded_inputs = torch.tensor(per_byte or [(1.0, 1.0, 1.0)]).median(0).values.tolist()
     return {name: Sensitivity(rounded, rounded, rounded_inputs) * size for name, size in sizes.items()} | found
 
 
-def _errors_by_layer(jobs: list[Job], calibration: Calibration) -> dict[str, _Errors]:
-    """Returns each layer's sample errors. Layers that read one weight in the same way share one object."""
-    errors: dict[str, _Errors] = {}
+def _sample_errors(jobs: list[Job], calibration: Calibration) -> tuple[dict[str, Errors], dict[str, ExpertErrors]]:
+    """Returns the sample errors of each layer, and of each module of experts.
+
+    Layers that read one weight in the same way share one object. So do a module's experts, with a pooled Hessian.
+    """
+    layers: dict[str, Errors] = {}
+    experts: dict[str, ExpertErrors] = {}
     for job in jobs:
         if tables := [use.layer for use in job.weight.uses if use.kind == "embedding" and use.parameter == "weight"]:
-            errors.update(dict.fromkeys(tables, _EmbeddingErrors.fit(job)))
+            layers.update(dict.fromkeys(tables, EmbeddingErrors.fit(job)))
 
-    def on_hessian(job: Job, hessian: Tensor) -> None:
-        layers = [use.layer for use in job.weight.uses if observable(use)]
-        errors.update(dict.fromkeys(layers, _MatrixErrors.fit(job, hessian)))
+    def on_hessian(job: Job, hessian: Tensor, damping: float) -> None:
+        errors, uses = MatrixErrors.fit(job, hessian, damping), job.weight.uses
+        layers.update({use.layer: errors for use in uses if observable(use)})
+        if is_routed(job):
+            experts.setdefault(uses[0].layer, {})[uses[0].parameter] = errors
 
-    probes = [
-        replace(job, method=_Probe(on_hessian=on_hessian)) for job in jobs if any(map(observable, job.weight.uses))
-    ]
+    observed = (job for job in jobs if is_routed(job) or any(map(observable, job.weight.uses)))
+    probes = [replace(job, method=_Probe(on_hessian=on_hessian)) for job in observed]
     for _ in track(encode_jobs(probes, lambda: calibration), "Measuring each layer's inputs", len(probes)):
         pass
-    return errors
+    return layers, experts
 
 
-def _measure_layers(errors: dict[str, _Errors], calibration: Calibration) -> dict[_Errors, Sensitivity]:
+def _measure(
+    layers: dict[str, Errors], experts: dict[str, ExpertErrors], calibration: Calibration
+) -> dict[Errors, Sensitivity]:
     """Runs the backward passes. Returns half of each weight's squared gradients, averaged over predictions."""
-    totals: dict[_Errors, Sensitivity] = defaultdict(Sensitivity)
-    by_module = {calibration.model.get_submodule(layer): own for layer, own in errors.items()}
-    calls: dict[_Errors, _Calls] = {}
+    totals: dict[Errors, Sensitivity] = defaultdict(Sensitivity)
+    calls: dict[Errors, _Calls] = {}
     gradients, predictions = OutputGradients(calibration), 0
 
     @without_autocast()
-    def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
+    def watch(own: Errors, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
         if not (isinstance(output, Tensor) and torch.is_grad_enabled()):
             return output
         x: Any = next((value.detach() for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-        own = by_module[module]
         call = calls.setdefault(own, _Calls(own, batch.size))
         call.count += 1
         return gradients.watch(output, partial(call.add, module, own.summarize_input(module, x, output)))
 
+    @without_autocast()
+    def watch_experts(
+        own: ExpertErrors, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
+    ) -> object:
+        if not (isinstance(output, Tensor) and torch.is_grad_enabled()):
+            return output
+        x, *others = (*args, *kwargs.values())
+        if (call := RoutedCall.of(LayerInput(module, x, batch, tuple(others)))) is None:
+            return output
+
+        @without_autocast()
+        def add(gradient: Tensor) -> None:
+            for errors, share in squared_gradients_of_experts(
+                module, own, call, without_padding(gradient, batch).float()
+            ):
+                totals[errors] += share
+
+        return gradients.watch(output, add)
+
+    find = calibration.model.get_submodule  # a shared module has several names
+    hooks = {find(layer): partial(watch, own) for layer, own in layers.items()}
+    hooks |= {find(layer): partial(watch_experts, own) for layer, own in experts.items()}
     with ExitStack() as cleanup:
-        for module in by_module:
-            cleanup.enter_context(module.register_forward_hook(watch, with_kwargs=True))
-        for batch in track(calibration.batches if errors else [], "Measuring each layer's effect on the output"):
+        for module, hook in hooks.items():
+            cleanup.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+        for batch in track(calibration.batches if hooks else [], "Measuring each layer's effect on the output"):
             predictions += gradients.run(batch)
             for own, call in calls.items():
                 if (share := call.finish()) is not None:

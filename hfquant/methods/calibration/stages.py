@@ -17,7 +17,7 @@ from hfquant.common.ranks import Ranks
 from hfquant.formats import Parts
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.block_weights import BlockWeights, multiply
-from hfquant.methods.calibration.experts import Routing, is_routed, routing_of
+from hfquant.methods.calibration.experts import RoutedCall, Routing, first_weight, is_routed
 from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
 from hfquant.methods.calibration.passes import Passes, watch
 from hfquant.methods.calibration.runner import BatchRunner
@@ -125,9 +125,9 @@ class BlockCalibration:
     ) -> Iterator[tuple[Job, Parts]]:
         experts: Any = next(module for (module, _), job in self.weights.job_at.items() if job is jobs[0])
         corrects = any(self.ranks.gather(bool(self.float_runners)))
-        calls = [call for pair in inputs if (call := routing_of(*pair))]
+        calls = [call for pair in inputs if (call := RoutedCall.of(*pair))]
         routing, calls = Routing.of(experts, self.weights.may_stand_in, calls, self.ranks), []
-        first = experts, "gate_up_proj" if experts.has_gate else "up_proj"
+        first = experts, first_weight(experts)
 
         def project(expert: int, rows: Tensor, is_rounded: bool) -> Tensor:
             return multiply(

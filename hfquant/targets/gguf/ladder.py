@@ -1,5 +1,6 @@
 """The tensor types that `auto` chooses among for a GGUF file, with each one's measured error."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
@@ -11,17 +12,14 @@ from hfquant.formats.blocks import SUPER_BLOCK
 from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.methods.allocation import Allocator
 from hfquant.methods.blocks import relative_error
-from hfquant.methods.calibration.needs import TOKENS_PER_BATCH, Work
-from hfquant.methods.calibration.sensitivity import measure_sensitivity
 from hfquant.targets.base import Ladder, Target
 from hfquant.targets.gguf.file.contents import Contents, FileTensor
 from hfquant.targets.gguf.file.mixes import MIXES, fitting_type, is_quantizable, types_of
 from hfquant.targets.gguf.file.reader import tensor_bytes
 from hfquant.targets.gguf.plan import FilePlan, plan_mix
 from hfquant.targets.gguf.write import Encoder
-from hfquant.workbench.resources import announce_search
+from hfquant.targets.ladders import sensitivity_of
 
-SEARCH_BATCHES = 16  # of the calibration data, to measure sensitivity on
 LADDER = (*GGML_FORMATS, "F16")  # a type that a matrix's rows do not fit stands for its fallback
 UNMEASURED = "IQ2_M"  # the smallest mix, for tensors that calibration does not reach, such as a block that drafts
 LABELS = [mix for mix in MIXES if mix not in ("BF16", "MXFP4")]  # those two would say what the file does not hold
@@ -69,12 +67,10 @@ def _allocator(encoder: Encoder, groups: list[list[FileTensor]]) -> Allocator:
 
     Without a rotation, matrices differ in how heavy their tails are. So each type's error is measured on each.
     """
-    work = Work(list(encoder.weights.values()), encoder.effort, encoder.tokens(encoder.effort))
-    announce_search(work, SEARCH_BATCHES * TOKENS_PER_BATCH)
     floats = encoder.target.weights
     sources = [[encoder.weights[str(leaf.source)] for leaf in tensors[0].leaves] for tensors in groups]
     jobs = [encoder.job(weight.name, "Q8_0", calibrates=True) for weights in sources for weight in weights]
-    sensitivity = measure_sensitivity(jobs, encoder.calibration(encoder.effort).thinned(SEARCH_BATCHES))
+    sensitivity = sensitivity_of(encoder.target, jobs, encoder.work(bits=math.inf))
     sizes, losses = np.zeros((2, len(groups), len(LADDER)))
     for i, (weights, tensors) in enumerate(zip(sources, groups, strict=True)):
         types = [fitting_type(wanted, tensors[0].shape[-1]) for wanted in LADDER]

@@ -56,10 +56,15 @@ class FilePlan:
         headers = sum(header_bytes(*shard) for shard in self.shards) if is_split else _header_sizes[self.layout]
         return headers + data_bytes(self.slots) + (self.projector.nbytes if self.projector else 0)
 
-    def bits(self, prefix: str = "") -> float:
-        """The mean over the weights of the matrices whose names begin so."""
-        layers = [layer for layer in self.layers() if layer.name.startswith(prefix)] or self.layers()
-        return 8 * sum(layer.bytes for layer in layers) / sum(layer.weights for layer in layers)
+    @property
+    def bits(self) -> float:
+        """The mean over the weights of all matrices."""
+        return _mean_bits(self.layers())
+
+    @property
+    def layer_bits(self) -> float:
+        """The mean without the embedding tables, which pass no errors on from one layer to another."""
+        return _mean_bits([layer for layer in self.layers() if "token_embd" not in layer.name] or self.layers())
 
     @property
     def needs_data(self) -> bool:
@@ -80,6 +85,10 @@ class FilePlan:
             for t in self.layout.tensors
             if (type := self.types[t.name]) != "F32"
         ]
+
+
+def _mean_bits(layers: list[Layer]) -> float:
+    return 8 * sum(layer.bytes for layer in layers) / sum(layer.weights for layer in layers)
 
 
 def plan_mix(layout: Contents, mix: str) -> FilePlan:

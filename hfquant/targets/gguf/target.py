@@ -87,10 +87,9 @@ class GgufFiles(Target[GgufRecipe]):
     def work(self) -> Work | None:
         if not (plans := [plan for plan in self._plans(self.outline) if plan.uses_gptq]):
             return None
-        weights = rounded_weights(self._outlined, self.outline)
-        effort = choose_effort(self.recipe.effort, weights).for_bits(min(plan.bits("blk.") for plan in plans), weights)
-        tokens = self.recipe.calibration_tokens or effort.tokens(weights)
-        return Work(weights, effort, tokens, stands_in=max(plan.bits() for plan in plans) <= MOST_BITS)
+        weights, bits = rounded_weights(self._outlined, self.outline), min(plan.layer_bits for plan in plans)
+        effort = choose_effort(self.recipe.effort, weights, bits, self.recipe.calibration_tokens)
+        return Work(weights, effort, stands_in=max(plan.bits for plan in plans) <= MOST_BITS)
 
     def preview(self, report: Report) -> None:
         self._describe(report, self._plans(self.outline))

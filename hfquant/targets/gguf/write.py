@@ -23,8 +23,7 @@ from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
 from hfquant.methods.calibration.channel_sizes import input_squares
-from hfquant.methods.calibration.effort import Effort
-from hfquant.methods.calibration.needs import choose_effort
+from hfquant.methods.calibration.needs import Work, choose_effort
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
@@ -61,7 +60,6 @@ class Encoder:
     target: "GgufFiles"
     scratch: Path
     # By the number of tokens, of which a coarse file may take more.
-    _calibrations: dict[int, Calibration] = field(default_factory=dict)
     _output_hessians: dict[int, dict[str, Stored]] = field(default_factory=dict)
 
     @property
@@ -80,17 +78,13 @@ class Encoder:
         is_whole_width = tensor.shape[-1] == weight.geometry.columns
         return is_whole_width and weight.geometry.axes == ("in_out" if tensor.transposed else "out_in")
 
-    @cached_property
-    def effort(self) -> Effort:
-        return choose_effort(self.target.recipe.effort, list(self.weights.values()))
+    def work(self, bits: float) -> Work:
+        """The calibration of a file whose layers have `bits` a weight."""
+        weights, recipe = list(self.weights.values()), self.target.recipe
+        return Work(weights, choose_effort(recipe.effort, weights, bits, recipe.calibration_tokens))
 
-    def tokens(self, effort: Effort) -> int:
-        return self.target.recipe.calibration_tokens or effort.tokens(list(self.weights.values()))
-
-    def calibration(self, effort: Effort) -> Calibration:
-        if (tokens := self.tokens(effort)) not in self._calibrations:
-            self._calibrations[tokens] = self.target.calibration(tokens, self.target.recipe.sampled_text)
-        return self._calibrations[tokens]
+    def calibration(self, work: Work) -> Calibration:
+        return self.target.calibration(work.tokens, self.target.recipe.sampled_text)
 
     @cached_property
     def input_squares(self) -> dict[str, Tensor]:
@@ -128,13 +122,13 @@ class Encoder:
             return plan
         return replace(plan, types=plan.types | dict.fromkeys(heads, HEAD_FOR_OUTLIERS))
 
-    def output_hessians(self, effort: Effort) -> dict[str, Stored]:
-        if effort.gradient_batches and (tokens := self.tokens(effort)) not in self._output_hessians:
+    def output_hessians(self, work: Work, calibration: Calibration) -> dict[str, Stored]:
+        if work.effort.gradient_batches and work.tokens not in self._output_hessians:
             sources = dict.fromkeys(str(leaf.source) for leaf in self.layout.leaves if self.shares_rows(leaf))
             weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
-            brief = self.calibration(effort).thinned(effort.gradient_batches)
-            self._output_hessians[tokens] = output_hessians(weights, brief, self.scratch / f"{tokens}-tokens")
-        return self._output_hessians.get(self.tokens(effort), {})
+            brief = calibration.thinned(work.effort.gradient_batches)
+            self._output_hessians[work.tokens] = output_hessians(weights, brief, self.scratch / f"{work.tokens}-tokens")
+        return self._output_hessians.get(work.tokens, {})
 
     def job(self, name: str, type: str, calibrates: bool, columns: Tensor | None = None) -> Job:
         weight, order = self.weights[name], None if columns is None else tuple(columns.tolist())
@@ -161,10 +155,10 @@ class Encoder:
         jobs = [self.job(name, type, plan.uses_gptq, leaf.columns) for name, (type, leaf) in by_source.items()]
         if not plan.uses_gptq:
             return ((job, job.method.encode(job, self.input_squares.get(job.weight.name))) for job in jobs)
-        effort = self.effort.for_bits(plan.bits("blk."), list(self.weights.values()))
-        hessians = self.output_hessians(effort)
+        calibration = self.calibration(work := self.work(plan.layer_bits))
+        hessians = self.output_hessians(work, calibration)
         jobs = [replace(job, output_hessian=hessians.get(job.weight.name)) for job in jobs]
-        return encode_jobs(jobs, lambda: self.calibration(effort), effort)
+        return encode_jobs(jobs, lambda: calibration, work.effort)
 
 
 def _packed(rounded: Iterable[tuple[Job, Parts]], served: list[FileTensor]) -> Iterator[tuple[str, Tensor]]:

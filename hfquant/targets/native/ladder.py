@@ -9,7 +9,7 @@ import numpy as np
 from hfquant.kernels.cpu.library import supported
 from hfquant.methods.allocation import Allocator, relative_error
 from hfquant.methods.base import Job, Method
-from hfquant.methods.calibration.sensitivity import Sensitivity
+from hfquant.methods.calibration.error_samples import Sensitivity
 from hfquant.methods.pq import ProductQuantize
 from hfquant.recipes.load import built_in_recipe
 from hfquant.recipes.plan import make_plan

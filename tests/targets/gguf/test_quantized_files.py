@@ -35,7 +35,7 @@ def encoder_of(folder, **options):
 
 
 def outputs(encoder, weights=None):
-    calibration = encoder.target.source.calibration(encoder.tokens(encoder.effort), weights=weights)
+    calibration = encoder.target.source.calibration(encoder.work(8).tokens, weights=weights)
     return calibration.run(calibration.batches[-1])
 
 
