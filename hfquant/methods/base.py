@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -72,6 +72,14 @@ class Method(Settings, Generic[Observed]):
         return self
 
 
+class CalibratedExpert(NamedTuple):
+    """One of a stack's experts, ready to round."""
+
+    rows: Tensor  # corrected for drift
+    hessian: Tensor | None
+    excess: Tensor | None = None  # as in `Job`
+
+
 @dataclass(frozen=True)
 class Job:
     """One weight, the method that it gets, and its float values."""
@@ -81,8 +89,8 @@ class Job:
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
     output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
-    # For stacked experts: from an expert's index and rows, to those rows corrected for drift and the expert's Hessian.
-    calibrate_expert: Callable[[int, Tensor], tuple[Tensor, Tensor | None]] | None = None
+    excess: Tensor | None = None  # [columns]: what capping the heaviest tokens took off its Hessian's diagonal
+    calibrate_expert: Callable[[int, Tensor], CalibratedExpert] | None = None  # given an expert's index and its rows
     ranks: Ranks = Ranks()  # that all encode this job at once, and share its rows
 
     @property

@@ -56,7 +56,7 @@ class BlockMethod(GptqMethod):
         """Quantizes the job's weight. `observed` is a Hessian for GPTQ, or its diagonal to weight the scale search."""
         return encode_rows(job, {}, observed, partial(self._encoder_for, job))
 
-    def _encoder_for(self, job: Job, observed: Tensor | None) -> EncodeChunks:
+    def _encoder_for(self, job: Job, observed: Tensor | None, excess: Tensor | None) -> EncodeChunks:
         format, order, gptq, importance = self.grid(), self.order_of_columns(), None, None
         if observed is not None:
             observed = observed[order] if observed.ndim == 1 else observed[order][:, order]
@@ -64,7 +64,8 @@ class BlockMethod(GptqMethod):
             importance = observed / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
         elif observed is not None:
             has_groups = isinstance(format, CodebookFormat)  # whose columns must stay neighbours
-            gptq = Gptq.prepare(observed, format.block, self.damping, act_order="blocks" if has_groups else "columns")
+            excess = None if excess is None else excess[order]
+            gptq = Gptq.prepare(observed, format.block, self.damping, "blocks" if has_groups else "columns", excess)
         names = list(job.encoding.layout)
 
         def round_rows(rows: Tensor) -> Chunk:

@@ -8,8 +8,8 @@ PANEL = 256  # columns that are factored at a time. Nearly all of the work is th
 LEAST_FLOAT32_DAMPING = 1e-6  # for each column
 
 
-def damped_factor(hessian: Tensor, damping: float, order: Tensor | None = None) -> Tensor:
-    """Returns R, where R R^T = hessian[order][:, order] / its mean diagonal + damping * I.
+def damped_factor(hessian: Tensor, damping: float, order: Tensor | None = None, excess: Tensor | None = None) -> Tensor:
+    """Returns R, where R R^T = (hessian + diag(excess))[order][:, order] / hessian's mean diagonal + damping * I.
 
     A Hessian from integer products is noisy. If that leaves the sum indefinite, the damping is doubled until it is not.
     """
@@ -22,6 +22,8 @@ def damped_factor(hessian: Tensor, damping: float, order: Tensor | None = None) 
             band = hessian[rows, first:] if order is None else hessian[order[rows]].index_select(1, order[first:])
             factor[rows, first:] = band.double() / size
         factor.diagonal().add_(damping)
+        if excess is not None:
+            factor.diagonal().add_((excess if order is None else excess[order]).double() / size)
         if _factor_in_place(factor):
             return factor.triu_()
         if not damping < len(hessian):

@@ -16,6 +16,9 @@ from hfquant.methods.gptq import Gptq
 # The RMS of normal values that each codebook suits best, in its levels' units.
 SUITED_RMS = {"IQ2_S": 21.0, "IQ3_XXS": 24.5, "IQ3_S": 6.0}
 HEADROOM = 1.1  # the factor on a super-block's largest scale, since GPTQ widens the blocks that it reaches late
+# A column whose errors cost this many times the median's decides its block's scale, so all scales are tried there.
+# No level is zero, and a column that meets a massive activation holds weights that nearly are.
+DOMINANT = 32
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
@@ -32,8 +35,6 @@ def round_to_codebook(format: CodebookFormat, rows: Tensor, importance: Tensor |
 
     def round_block(number: int, values: Tensor, factor: Tensor | None) -> Tensor:
         values, unit = values.to(blocks), units[:, number // in_super_block, None]
-        nearest = ((_suited_scale(format, values)[:, None] / unit - 1) / 2).clamp(0, len(multiples)).round().long()
-        tried = multiples[(nearest - CANDIDATES // 2).clamp(0, len(multiples) - CANDIDATES) + torch.arange(CANDIDATES)]
         if factor is not None:
             root = torch.linalg.solve_triangular(factor.to(values), torch.eye(format.block).to(values), upper=True)
         else:
@@ -42,6 +43,11 @@ def round_to_codebook(format: CodebookFormat, rows: Tensor, importance: Tensor |
                 .sqrt()
                 .diag()
             )
+        nearest = ((_suited_scale(format, values)[:, None] / unit - 1) / 2).clamp(0, len(multiples)).round().long()
+        if (costs := root.square().sum(1)).max() > DOMINANT * costs.median():
+            stride = len(multiples) // CANDIDATES
+            nearest = stride * search(format, values, multiples[::stride] * unit, root.to(values))[1][:, None]
+        tried = multiples[(nearest - CANDIDATES // 2).clamp(0, len(multiples) - CANDIDATES) + torch.arange(CANDIDATES)]
         codes[:, number], best = search(format, values, tried * unit, root.to(values))
         block_scales[:, number, None] = tried.gather(1, best[:, None])
         return torch.tensor(format.levels).to(values)[codes[:, number].int()] * (block_scales[:, number, None] * unit)

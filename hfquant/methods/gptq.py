@@ -76,17 +76,23 @@ class Gptq:
     inverses: Tensor  # [blocks, width, width]: each inverse(R[b, b])
 
     @classmethod
-    def prepare(cls, hessian: Tensor, width: int, damping: float, act_order: ActOrder = "blocks") -> "Gptq":
-        """Pads the Hessian to whole blocks, damps it, sorts it, and factors it."""
+    def prepare(
+        cls, hessian: Tensor, width: int, damping: float, act_order: ActOrder = "blocks", excess: Tensor | None = None
+    ) -> "Gptq":
+        """Pads the Hessian to whole blocks, damps it, sorts it, and factors it.
+
+        `excess` of [columns] is added to its diagonal, but not to the mean that the damping is a share of.
+        """
         if short := -len(hessian) % width:
             hessian = torch.nn.functional.pad(hessian, (0, short, 0, short))
-        sizes, order = hessian.diagonal().view(-1, width), torch.arange(len(hessian), device=hessian.device)
-        order = order.view_as(sizes)
+        excess = hessian.new_zeros(len(hessian)) if excess is None else torch.nn.functional.pad(excess, (0, short))
+        sizes = (hessian.diagonal() + excess).view(-1, width)
+        order = torch.arange(len(hessian), device=hessian.device).view_as(sizes)
         if act_order == "columns":
             order = order.gather(1, sizes.argsort(descending=True, stable=True))
         if act_order:
             order = order[sizes.sum(1).argsort(descending=True, stable=True)]
-        factor = damped_factor(hessian, damping, order := order.flatten())
+        factor = damped_factor(hessian, damping, order := order.flatten(), excess)
         by_block = factor.view(len(sizes), width, len(sizes), width)
         corners, identity = by_block.diagonal(0, 0, 2).permute(2, 0, 1), torch.eye(width).to(factor)
         inverses = torch.linalg.solve_triangular(corners, identity, upper=True)

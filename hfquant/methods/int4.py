@@ -51,7 +51,7 @@ class RoundInt4(GptqMethod):
         grids = Grids.fit(_normalize(basis.weights(sample))[0][:, : max(RUN, sample.shape[1] // RUN * RUN)])
         search = GridSearch(grids.levels)
 
-        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+        def encoder_for(hessian: Tensor | None, _: Tensor | None) -> EncodeChunks:
             gptq = None
             if hessian is not None:
                 rotated, short = basis.hessian(hessian), -len(hessian) % GROUP

@@ -105,7 +105,7 @@ class ProductQuantize(GptqMethod):
                 parts |= {"outlier_columns": columns, "outlier_values": (rows - decoded).gather(1, columns)}
             return parts
 
-        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+        def encoder_for(hessian: Tensor | None, _: Tensor | None) -> EncodeChunks:
             gptq = None
             if hessian is not None:
                 in_block_order = format.split(format.split(basis.hessian(hessian)).flatten(1).T).flatten(1).T

@@ -15,7 +15,9 @@ from hfquant.methods.base import Job
 from hfquant.methods.two_sided import round_two_sided
 
 EncodeChunks = Callable[[Iterable[Tensor]], Iterable[Parts]]  # from chunks of rows to the per-row parts of each
-EncoderFor = Callable[[Tensor | None], EncodeChunks]  # factors a Hessian, once for any number of rows
+# Takes a Hessian and its excess, and factors it once for any number of rows. A rotation mixes a heavy token's few large
+# inputs into all columns, so rotated formats have no use for the excess.
+EncoderFor = Callable[[Tensor | None, Tensor | None], EncodeChunks]
 
 
 def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: EncoderFor) -> Parts:
@@ -24,9 +26,9 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
     if (calibrate := job.calibrate_expert) is not None:
         experts = islice(enumerate(_experts(job)), ranks.index, None, ranks.count)
         calibrated = (calibrate(expert, torch.cat(chunks)) for expert, chunks in experts)
-        by_expert = ranks.join_shares([list(encoder_for(own)([rows])) for rows, own in calibrated])
+        by_expert = ranks.join_shares([list(encoder_for(own, excess)([rows])) for rows, own, excess in calibrated])
         return job.gather(shared, chain.from_iterable(by_expert))
-    encode_chunks, format, layout = encoder_for(hessian), job.encoding.format, job.encoding.layout
+    encode_chunks, format, layout = encoder_for(hessian, job.excess), job.encoding.format, job.encoding.layout
 
     def encode_together(rows: Tensor) -> list[Parts]:
         own = rows.tensor_split(ranks.count)[ranks.index]

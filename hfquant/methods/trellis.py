@@ -51,7 +51,7 @@ class RoundTrellis(GptqMethod):
         levels, deviation = gaussian_levels(self.bits)
         streams = self.format().streams(job.weight.geometry.columns)
 
-        def encoder_for(hessian: Tensor | None) -> EncodeChunks:
+        def encoder_for(hessian: Tensor | None, _: Tensor | None) -> EncodeChunks:
             stream_search, gptq = StreamSearch(streams, levels), None
             if hessian is not None:
                 ordered = stream_search.in_order(basis.hessian(hessian))  # the rotated copy is freed before factoring

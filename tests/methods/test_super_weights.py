@@ -5,8 +5,16 @@ import torch
 from torch import nn
 
 import hfquant
+from hfquant.checkpoint.reader import Stored
+from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.formats.rotated import GROUP
 from hfquant.kernels.cpu.library import supported
+from hfquant.layers.find import find_weights
+from hfquant.methods.base import Job
+from hfquant.methods.calibration.hessian import HessianSum
+from hfquant.methods.calibration.sequential import encode_jobs
+from hfquant.methods.ggml import RoundGgml
+from hfquant.pipeline.in_memory import calibrator
 
 NEEDS_KERNELS = pytest.mark.skipif(not supported(), reason="The trellis encoder is in C")
 
@@ -54,3 +62,37 @@ def test_a_super_weight_in_an_empty_column_is_seen_in_whichever_row_it_is(method
         return next(part for name, part in model.state_dict().items() if name.endswith("column_scale"))
 
     torch.testing.assert_close(column_scales(weight.roll(1, 0)), column_scales(weight), rtol=2**-7, atol=0)
+
+
+def massive_activation(seed):
+    """Returns weights and inputs where a few tokens have a huge input in a column whose weights are nearly zero."""
+    generator = torch.Generator().manual_seed(seed)
+    weight, x = torch.randn(64, 256, generator=generator), torch.randn(2048, 256, generator=generator)
+    weight[:, 7] *= 1e-3
+    x[::256, 7] = 1e4
+    return weight, x
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_capped_hessian_and_its_excess_add_up_to_the_true_diagonal(seed):
+    (_, x), total = massive_activation(seed), HessianSum()
+    for rows in x.split(512):
+        total.add_rows(rows, None, torch.full((512, 1), 3.0))
+    diagonal = total.mean("layer").diagonal()
+    assert diagonal[7] < 100 * diagonal.median()
+    torch.testing.assert_close(diagonal + total.excess, 3 * x.square().mean(0), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("type", ["IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_a_codebook_with_no_zero_gives_a_massive_activation_its_least_value(type, seed):
+    """That is the least level at the least block scale. At the block's usual scale it is over ten times as large."""
+    weight, x = massive_activation(seed)
+    model = nn.Sequential(nn.Linear(256, 64, bias=False))
+    model[0].weight.data = weight
+    [found] = find_weights(model, [["0.weight"]])[0]
+    job = Job(found, RoundGgml(type=type), Stored.of(weight))
+    [(_, parts)] = encode_jobs([job], lambda: calibrator(model, [x])(2048))
+    format = GGML_FORMATS[type]
+    least = parts["scale"][:, 0] * format.block_scales[0] * min(map(abs, format.levels))
+    torch.testing.assert_close(job.matrix(parts).decode()[:, 7].abs(), least.float(), rtol=1e-3, atol=0)

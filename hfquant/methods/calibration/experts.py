@@ -16,16 +16,9 @@ from torch import Tensor
 
 from hfquant.common.devices import work_device
 from hfquant.common.ranks import Ranks
-from hfquant.methods.base import Job
+from hfquant.methods.base import CalibratedExpert, Job
 from hfquant.methods.calibration.batches import without_padding
-from hfquant.methods.calibration.hessian import (
-    HEAVIEST_TOKEN,
-    HessianSum,
-    LayerInput,
-    correct_drift,
-    regression,
-    token_weights,
-)
+from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
 
 # Every expert also takes tokens that the router sent elsewhere, which count as this many for each of its columns.
 # A rare expert then still has a Hessian of full rank, and a common one hardly notices.
@@ -116,18 +109,19 @@ class Routing:
         total = HessianSum(self.may_round)
         for q, x in zip(self.tokens.split(TOKENS_AT_ONCE), self.float_tokens.split(TOKENS_AT_ONCE), strict=True):
             errors = x - q if corrects_drift else None
-            total.add_rows(q, errors, token_weights(q, HEAVIEST_TOKEN, errors))
+            total.add_rows(q, errors, q.new_ones(1, 1))
         if (pooled := total.mean(job.weight.name)) is None:
             return job, None
         if total.drift is not None:
             job = correct_drift(job, regression(total.drift, pooled, total.count), is_of_outputs=False)
 
-        def calibrate(expert: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        def calibrate(expert: int, rows: Tensor) -> CalibratedExpert:
             tokens, weights = self._routed_to(expert)
             own = self._sum(self.tokens[tokens], None, weights)
-            hessian = own.mean(job.weight.name)
             prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
-            return rows, prior if hessian is None else prior.add_(hessian, alpha=own.count)
+            if (hessian := own.mean(job.weight.name)) is None:
+                return CalibratedExpert(rows, prior)
+            return CalibratedExpert(rows, prior.add_(hessian, alpha=own.count), _summed_excess(own))
 
         return replace(job, calibrate_expert=calibrate), pooled
 
@@ -137,7 +131,7 @@ class Routing:
         others = torch.arange(0, len(self.tokens), max(1, len(self.tokens) // columns), device=self.tokens.device)
         other_weights = self.tokens.new_full((len(others), 1), PRIOR_TOKENS_PER_COLUMN * columns / len(others))
 
-        def calibrate(expert: int, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        def calibrate(expert: int, rows: Tensor) -> CalibratedExpert:
             tokens, weights = (
                 torch.cat(pair) for pair in zip(self._routed_to(expert), (others, other_weights), strict=True)
             )
@@ -146,13 +140,13 @@ class Routing:
             x = hidden(project(expert, self.float_tokens[tokens], False)) if corrects_drift else None
             own = self._sum(q, None if x is None else x.sub_(q), weights)
             if (hessian := own.mean(job.weight.name)) is None:
-                return rows, None
+                return CalibratedExpert(rows, None)
             if own.drift is not None:
                 rows = (
                     rows
                     + rows @ regression(own.drift, hessian, float(weights.sum() ** 2 / weights.square().sum())).cpu()
                 )
-            return rows, hessian * own.count
+            return CalibratedExpert(rows, hessian * own.count, _summed_excess(own))
 
         return replace(job, calibrate_expert=calibrate), torch.eye(columns, dtype=torch.float32, device=others.device)
 
@@ -164,5 +158,10 @@ class Routing:
     def _sum(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> HessianSum:
         total = HessianSum(self.may_round)
         if len(rows):
-            total.add_rows(rows, errors, weights * token_weights(rows, HEAVIEST_TOKEN, errors))
+            total.add_rows(rows, errors, weights)
         return total
+
+
+def _summed_excess(total: HessianSum) -> Tensor | None:
+    """An expert's Hessian is a sum over its tokens, so that a prior can be added to it, and its excess must be too."""
+    return None if total.excess is None else total.excess * total.count

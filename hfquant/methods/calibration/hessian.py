@@ -27,7 +27,9 @@ from hfquant.methods.cholesky import damped_factor
 from hfquant.tasks import Batch
 
 # A language model's first token can have inputs a thousand times the others' (Sun et al., 2024, arXiv:2402.17762). It
-# would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest.
+# would make up nearly all of the Hessian's diagonal, and damping in proportion to that would drown the rest. So no
+# token counts for more than this many median ones. What that takes off the diagonal is kept apart, as the *excess*,
+# which tells the search for a block's scale what columns must come out nearly exact.
 HEAVIEST_TOKEN = 32
 # In causal attention, most queries rest on the first token (Xiao et al., 2023, arXiv:2309.17453). An error in its key
 # or its value reaches them all, and in SmolLM2-1.7B costs a thousand times another token's. So there it counts as this
@@ -85,17 +87,22 @@ class HessianSum:
         self.products, self.layer = Products(may_round), layer
         self.count = 0
         self.drift: Tensor | None = None  # set by `mean`
+        self.excess: Tensor | None = None  # [columns], see HEAVIEST_TOKEN. `mean` turns this sum into a mean too
 
     def add(self, given: LayerInput, in_float: LayerInput | None = None, has_sinks: bool = False) -> None:
         """Adds one call's inputs. `in_float` is the same call in the float model. For `has_sinks`, see SINK_SHARE."""
         rows, errors = given.rows(), None
         if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
             errors = in_float.rows() - rows
-        weights = rows.new_ones(1, 1) if given.is_conv else token_weights(rows, HEAVIEST_TOKEN, errors)
-        self.add_rows(rows, errors, weights * given.sink_weights() if has_sinks else weights)
+        self.add_rows(rows, errors, given.sink_weights() if has_sinks else rows.new_ones(1, 1), caps=not given.is_conv)
 
-    def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor) -> None:
+    def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor, caps: bool = True) -> None:
         """Adds q and x - q, of [tokens, columns], with each token's weight of [tokens, 1]."""
+        if caps:
+            kept = token_weights(rows, HEAVIEST_TOKEN, errors)
+            is_heavy = kept[:, 0] < 1
+            excess = (weights * (1 - kept))[is_heavy, 0] @ rows[is_heavy].square()
+            weights, self.excess = weights * kept, excess if self.excess is None else self.excess + excess
         self.products.add(rows, self.layer(errors) if self.layer and errors is not None else errors, weights.sqrt())
         self.count += len(rows)
 
@@ -103,12 +110,13 @@ class HessianSum:
         """Ends all ranks' sums, and returns the Hessian, or None if it has no tokens or its values are subnormal."""
         (products := self.products).finish()
         hessian, drift, count = ranks.sum(products.square), ranks.sum(products.cross), sum(ranks.gather(self.count))
-        self.products, self.count = Products(), count
+        self.products, self.count, excess = Products(), count, ranks.sum(self.excess)
         if hessian is None or not count:
             return None
         if not all(bound.isfinite() for bound in hessian.aminmax()):
             raise InputError(f"The inputs of {name} are not finite on the calibration data.")
         hessian, self.drift = hessian.div_(count), None if drift is None else drift.div_(count)
+        self.excess = None if excess is None else excess.div_(count)
         # Subnormal numbers have too few bits to keep it positive definite. The layer is then rounded to nearest.
         return None if 0 < hessian.diagonal().mean() < torch.finfo(hessian.dtype).tiny else hessian
 

@@ -34,4 +34,5 @@ def hessians_over_all_calls(
         for job in group:
             tokens = sum(calibration.ranks.gather(longest[total := sums[job.weight.name]].total()))
             method = job.method.for_sample(job.encoding.columns / max(tokens, 1))
-            yield replace(job, method=method), total.mean(job.weight.name, calibration.ranks)
+            hessian = total.mean(job.weight.name, calibration.ranks)
+            yield replace(job, method=method, excess=total.excess), hessian

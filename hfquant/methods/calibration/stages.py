@@ -110,7 +110,7 @@ class BlockCalibration:
                 if correction is not None and job.method.corrects_drift:
                     corrected = correct_drift(job, correction, is_of_outputs=in_outputs is not None)
                 method = job.method.for_sample(job.encoding.columns / max(total.count, 1))
-                parts = method.encode(replace(corrected, ranks=self.ranks), hessian)
+                parts = method.encode(replace(corrected, ranks=self.ranks, excess=total.excess), hessian)
             yield job, parts
 
     def _feeds_causal_attention(self, jobs: list[Job]) -> bool:
