@@ -1,7 +1,7 @@
 """The base class of formats, and the quantized matrix that pairs one with its tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar, NamedTuple
@@ -118,6 +118,16 @@ def row_chunks(rows: int, columns: int) -> list[slice]:
     """Returns slices of rows that each hold about CHUNK weights."""
     step = max(1, CHUNK // max(1, columns))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def relative_distance(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """Returns |decoded - float| / |float| over a tensor's pieces, each a pair of decoded and float values."""
+    squares = torch.zeros(2, dtype=torch.float64)
+    for decoded, exact in pieces:
+        squares += (
+            torch.stack([torch.linalg.vector_norm(x, dtype=torch.float64) for x in (decoded - exact, exact)]) ** 2
+        )
+    return float(squares[0] / squares[1].clamp(min=1e-40)) ** 0.5
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -16,6 +16,7 @@ from hfquant.checkpoint.writer import ShardWriter, file_bytes, write_json
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError
 from hfquant.formats import Matrix, Slot
+from hfquant.formats.base import relative_distance
 from hfquant.hub.companions import copy_companions, require_hfquant
 from hfquant.layers.geometry import Encoding
 from hfquant.methods.base import Job
@@ -128,9 +129,7 @@ class Repacked(Checkpoint):
 
 def _checked_error(job: Job, decoded: Stored) -> float:
     """Returns |decoded - float| / |float|, and raises if that shows the weight to be broken."""
-    squares = torch.zeros(2, dtype=torch.float64)
-    for found, expected in zip(decoded.pieces(), job.stored.to(torch.float32).pieces(), strict=True):
-        squares += torch.stack([(found - expected).norm(), expected.norm()]).double().square()
-    if not (error := float(squares[0] / squares[1].clamp(min=1e-40)) ** 0.5) <= job.method.worst_error:
+    error = relative_distance(zip(decoded.pieces(), job.stored.to(torch.float32).pieces(), strict=True))
+    if not error <= job.method.worst_error:
         raise HfquantError(f"The files came out broken, and were not kept: {job.weight.name} is off by {error:.0%}.")
     return round(error, 6)

@@ -1,7 +1,7 @@
 """The float model under conversion, with all that several recipes can share: files, data and measurements."""
 
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from math import prod
 from pathlib import Path
@@ -206,6 +206,13 @@ class SourceModel:
             model.generation_config = deepcopy(self.client.generation)
         (weights or self.float_weights).fill(model, device)
         return model
+
+    def with_decoded(self, tensors: dict[str, Stored]) -> PreTrainedModel:
+        """The model with a result's tensors. If they do not fit in memory, each is decoded at every use."""
+        if self.fits_in_memory(8):  # in float32, and the source beside it
+            tensors = {name: Stored.of(tensor.load()) for name, tensor in tensors.items()}
+        weights = self.float_weights
+        return self.runnable(torch.device("cpu"), replace(weights, tensors=weights.tensors | tensors))
 
     def require_calibration(self, recipe: str) -> Samples:
         if self.calibration_samples is None:

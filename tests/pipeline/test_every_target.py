@@ -135,3 +135,13 @@ def test_auto_fits_a_graph_whose_size_is_known_only_once_it_is_written(source, t
     best, report = convert_twice(source("masked"), tmp_path, "onnx", max_size="128kB", require="cosine>=0.99")
     assert best.figures["megabytes"] <= 0.128 and {layer.format[:4] for layer in report.layers} == {"int4", "int8"}
     assert "encoder alone" in report.caveats[0]
+
+
+@pytest.mark.parametrize(("to", "recipe"), [("mlx", "4bit"), ("compressed-tensors", "W8A8")])
+def test_files_too_large_to_decode_in_memory_get_the_same_figures(to, recipe, source, tmp_path, monkeypatch):
+    def figures(name):
+        return hfquant.convert(source("llama"), {"extends": recipe, **QUICK}, tmp_path / name, to=to).figures
+
+    in_memory = figures("in-memory")
+    monkeypatch.setattr("hfquant.workbench.source_model.free_memory", lambda: 0)
+    assert in_memory["kl"] > 0 and figures("on-disk") == pytest.approx(in_memory, rel=1e-3)

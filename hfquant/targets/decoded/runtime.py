@@ -72,6 +72,9 @@ class DecodedWeights(InTransformers):
     def figures(self) -> tuple[str, ...]:
         return self.source.task.figures
 
+    def obstacle(self, report: Report) -> str | None:
+        return None
+
     def measure(self, report: Report, result: ModelFiles, speed: bool) -> None:
         log.info("Decoding the files")
         report.measurements = found = self.source.bench.measure(self.load(result), False, no_speed=self.no_speed)
@@ -80,13 +83,10 @@ class DecodedWeights(InTransformers):
     def load(self, result: ModelFiles) -> PreTrainedModel:
         result.fetch(["config.json", *result.weight_names()])
         tensors, source = self.read(result.folder), self.source
-        state = (model := source.load(source.files.folder)).state_dict()
-        names = [names[0] for names in source.float_weights.groups]
-        if unfit := [name for name in names if name not in tensors or tensors[name].shape != state[name].shape]:
+        shapes = {names[0]: source.float_weights.tensors[names[0]].shape for names in source.float_weights.groups}
+        if unfit := [name for name, shape in shapes.items() if name not in tensors or tensors[name].shape != shape]:
             raise CheckpointError(f"{result.name} is not made from {source.files.name}: it differs in {some(unfit)}.")
-        for name in names:
-            state[name].copy_(tensors[name].load())
-        return model
+        return source.with_decoded({name: tensors[name] for name in shapes})
 
 
 RUNTIME = InTransformers

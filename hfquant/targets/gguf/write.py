@@ -15,7 +15,7 @@ from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError, some
 from hfquant.formats import Parts
-from hfquant.formats.base import row_chunks
+from hfquant.formats.base import relative_distance, row_chunks
 from hfquant.formats.blocks import SUPER_BLOCK
 from hfquant.formats.ggml import GGML_FORMATS
 from hfquant.layers.find import Weight, find_weights
@@ -219,11 +219,9 @@ def _checked(paths: list[Path], plan: FilePlan, floats: FloatWeights) -> list[La
     """Decodes the files with the gguf package, and compares each tensor with its float values."""
     written, errors = {name: found for path in paths for name, found in read_gguf(path).tensors.items()}, {}
     for tensor in track(plan.layout.tensors, f"Checking {paths[0].name}"):
-        expected, squared_error = tensor.read(floats.tensors).reshape(-1, tensor.shape[-1]), 0.0
-        for rows in row_chunks(*expected.shape):
-            decoded = written[tensor.name].rows(rows.start, rows.stop)
-            squared_error += float(torch.linalg.vector_norm(decoded - expected[rows], dtype=torch.float64)) ** 2
-        error = errors[tensor.name] = squared_error**0.5 / max(float(expected.norm()), 1e-20)
+        expected, found = tensor.read(floats.tensors).reshape(-1, tensor.shape[-1]), written[tensor.name]
+        pieces = ((found.rows(rows.start, rows.stop), expected[rows]) for rows in row_chunks(*expected.shape))
+        error = errors[tensor.name] = relative_distance(pieces)
         if not error <= (0 if plan.types[tensor.name] == "F32" else WORST_ERROR):
             raise HfquantError(
                 f"{paths[0].name} came out broken, and was not kept: {tensor.name} is off by {error:.0%}."

@@ -1,10 +1,11 @@
 """Writes a plan's checkpoint a tensor at a time, then reads it back and compares it with the source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hfquant.checkpoint.manifest import Manifest
 from hfquant.checkpoint.reader import Stored, open_tensors, read_json, weight_files
@@ -12,7 +13,8 @@ from hfquant.checkpoint.verify import check_headers, check_values, stored_matrix
 from hfquant.checkpoint.writer import GUARD, ShardWriter, write_json
 from hfquant.common.progress import track
 from hfquant.errors import CheckpointError, HfquantError
-from hfquant.formats import Parts
+from hfquant.formats import Matrix, Parts
+from hfquant.formats.base import relative_distance
 from hfquant.layers.geometry import part_name
 from hfquant.methods.base import Job
 from hfquant.recipes.plan import Plan
@@ -62,16 +64,17 @@ def check_written(plan: Plan, folder: Path) -> list[Layer]:
         raise HfquantError(f"The checkpoint came out broken, and was not kept. {error}") from None
 
 
+def _beside_the_float_rows(matrix: Matrix, job: Job) -> Iterator[tuple[Tensor, Tensor]]:
+    start = 0
+    for rows in job.chunks():
+        yield matrix.take(slice(start, start := start + len(rows))).decode(), rows
+
+
 def _check_weight(job: Job, tensors: dict[str, Stored]) -> Layer:
     name, encoding = job.weight.name, job.encoding
     matrix = stored_matrix(name, encoding, tensors)
     check_values(name, matrix)
-    start, squared_error, squared_norm = 0, 0.0, 0.0
-    for rows in job.chunks():
-        decoded = matrix.take(slice(start, start := start + len(rows))).decode()
-        squared_error += float(torch.linalg.vector_norm(decoded - rows, dtype=torch.float64)) ** 2
-        squared_norm += float(torch.linalg.vector_norm(rows, dtype=torch.float64)) ** 2
-    error = (squared_error / max(squared_norm, 1e-40)) ** 0.5
+    error = relative_distance(_beside_the_float_rows(matrix, job))
     if not error <= job.method.worst_error:
         raise CheckpointError(f"{name} is off by {error:.0%} of its norm.")
     weights = encoding.rows * encoding.columns

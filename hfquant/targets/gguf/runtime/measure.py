@@ -12,7 +12,6 @@ import transformers
 from torch import nn
 
 from hfquant import __version__
-from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import log
 from hfquant.data import built_in_text
 from hfquant.errors import HfquantError, InputError, some
@@ -207,14 +206,12 @@ class LlamaCpp(Runtime):
         return [note]
 
     def _decoded(self, files: list[Path]) -> nn.Module:
-        """The source's model with the file's weights. If they do not fit in memory, each is decoded at every use."""
+        """The source's model with the files' weights."""
         source = self.source
         tensors = decoded_weights(files[0], self.layout, source.float_weights)
         if self.layout.projector:
             tensors = decoded_weights(files[-1], self.layout.projector, replace(source.float_weights, tensors=tensors))
-        if source.fits_in_memory(8):  # in float32, and the source beside it
-            tensors = {name: Stored.of(tensor.load()) for name, tensor in tensors.items()}
-        return source.runnable(torch.device("cpu"), replace(source.float_weights, tensors=tensors))
+        return source.with_decoded(tensors)
 
     def cannot_time(self) -> str | None:
         if not llama_cpp.is_installed(llama_cpp.BENCH):
