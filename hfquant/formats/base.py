@@ -124,9 +124,8 @@ def relative_distance(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
     """Returns |decoded - float| / |float| over a tensor's pieces, each a pair of decoded and float values."""
     squares = torch.zeros(2, dtype=torch.float64)
     for decoded, exact in pieces:
-        squares += (
-            torch.stack([torch.linalg.vector_norm(x, dtype=torch.float64) for x in (decoded - exact, exact)]) ** 2
-        )
+        norms = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (decoded - exact, exact)]
+        squares += torch.stack(norms).square()
     return float(squares[0] / squares[1].clamp(min=1e-40)) ** 0.5
 
 

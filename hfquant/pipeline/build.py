@@ -87,7 +87,7 @@ class Build:
         """Fills the folder with the model, its card and its report. The folder's parent is scratch space."""
         target, runtime = self.target, self.target.runtime(folder.parent)
         if self.recipe.searches:
-            target, report = Search(target, runtime, self._write, self.measures).run(folder)
+            target, report = Search(target, runtime, self._write).run(folder)
         else:
             if self.work:
                 announce(self.work, self.source.ranks.count)

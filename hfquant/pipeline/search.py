@@ -1,6 +1,6 @@
 """`--recipe auto`: allocate formats by measured sensitivity, build the result, and confirm it on held-out data.
 
-The allocator only predicts. So every candidate is written as real files (a *trial*) and measured in its runtime, and a
+The allocator only predicts. So candidates are written as real files (a *trial* each) and compared in their runtime. A
 plain recipe that is predicted to come close to the mix gets a trial too.
 """
 
@@ -76,17 +76,11 @@ class Trial:
 class Search:
     """Finds the best files for a recipe's goals. A size limit, if there is one, leads the search.
 
-    `write` writes one candidate to a folder. `is_measured_later` says that the winner need not be measured here.
+    `write` writes one candidate to a folder.
     """
 
-    def __init__(
-        self,
-        asked: Target[Any],
-        runtime: Runtime,
-        write: Callable[[Target[Any], Path], Report],
-        is_measured_later: bool,
-    ) -> None:
-        self.runtime, self.write, self.is_measured_later = runtime, write, is_measured_later
+    def __init__(self, asked: Target[Any], runtime: Runtime, write: Callable[[Target[Any], Path], Report]) -> None:
+        self.runtime, self.write = runtime, write
         self.goals, self.ladder = Goals.of(asked.recipe.require), asked.ladder(runtime.scratch)
         self.trials: dict[object, Trial] = {}
 
@@ -98,7 +92,7 @@ class Search:
         return best.target, best.report
 
     def best_that_fits(self, limit: int) -> Trial:
-        """The most faithful trial within `limit` bytes."""
+        """The most faithful trial within `limit` bytes. A lone one is not measured, as there is nothing to choose."""
 
         def size(choice: np.ndarray) -> int:  # a plan's may be an estimate, so the files have the last word
             planned = self.ladder.target(choice).planned().weight_bytes
@@ -107,7 +101,7 @@ class Search:
         allocator = self.ladder.allocator
         choice = allocator.fit(limit, size)
         rivals = [rival for rival, loss in self.ladder.rivals(limit) if loss < RIVAL * allocator.loss(choice)]
-        if not rivals and self.is_measured_later:
+        if not rivals:
             return self.try_choice(choice)
         return min([self.try_choice(choice), *map(self.try_rival, rivals)], key=lambda trial: trial.divergence)
 

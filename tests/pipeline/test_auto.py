@@ -126,12 +126,12 @@ def test_a_size_is_met_in_real_bytes_and_the_saved_recipe_reproduces_it(source, 
 
 
 @pytest.mark.parametrize("benchmark", [True, False])
-def test_a_lone_candidate_is_measured_once(source, tmp_path, monkeypatch, benchmark):
+def test_a_lone_candidate_is_measured_only_for_its_card(source, tmp_path, monkeypatch, benchmark):
     calls, fidelity = [], Bench.fidelity
     monkeypatch.setattr(native_ladder, "SINGLE_RECIPES", ())
     monkeypatch.setattr(Bench, "fidelity", lambda *given: calls.append(1) or fidelity(*given))
     result = hfquant.convert(source("llama"), AUTO, tmp_path / "out", max_size="95kB", benchmark=benchmark)
-    assert len(calls) == 1 and ("kl" in result.figures) == benchmark
+    assert len(calls) == benchmark and ("kl" in result.figures) == benchmark
 
 
 def test_a_fidelity_is_met_with_less_than_int8(source, converted, tmp_path):
