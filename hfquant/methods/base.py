@@ -91,6 +91,7 @@ class Job:
     output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
     excess: Tensor | None = None  # [columns]: what capping the heaviest tokens took off its Hessian's diagonal
     calibrate_expert: Callable[[int, Tensor], CalibratedExpert] | None = None  # given an expert's index and its rows
+    sweeps_twice: bool = False  # see second_sweep.py, which only block formats use
     ranks: Ranks = Ranks()  # that all encode this job at once, and share its rows
 
     @property

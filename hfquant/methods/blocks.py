@@ -19,6 +19,7 @@ from hfquant.methods.ggml_codebooks import SMALLEST_HALF, round_to_codebook
 from hfquant.methods.gptq import Gptq, GptqMethod
 from hfquant.methods.grid_search import CANDIDATES, Found, GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
+from hfquant.methods.second_sweep import round_twice
 from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
 
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
@@ -70,7 +71,9 @@ class BlockMethod(GptqMethod):
 
         def round_rows(rows: Tensor) -> Chunk:
             padded = split_columns(rows[:, order], format.block).flatten(1)
-            return itemgetter(*names)(self.stored(_round(format, padded, importance, gptq), rows.shape[1]))
+            return itemgetter(*names)(
+                self.stored(_round(format, padded, importance, gptq, job.sweeps_twice), rows.shape[1])
+            )
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
             slabs = map_in_slabs(round_rows, zip(chunks), SLAB_WEIGHTS if gptq else SLAB_WEIGHTS // 4)
@@ -87,10 +90,12 @@ def relative_error(format: BlockFormat, rows: Tensor) -> float:
     return float((decoded - some).square().sum() / some.square().sum().clamp(min=1e-30))
 
 
-def _round(format: BlockFormat, rows: Tensor, importance: Tensor | None, gptq: Gptq | None) -> Parts:
+def _round(
+    format: BlockFormat, rows: Tensor, importance: Tensor | None, gptq: Gptq | None, twice: bool = False
+) -> Parts:
     if isinstance(format, CodebookFormat):
-        return round_to_codebook(format, rows, importance, gptq)
-    return Rounder(format, rows, importance).round(gptq)
+        return round_to_codebook(format, rows, importance, gptq, twice)
+    return Rounder(format, rows, importance).round(gptq, twice)
 
 
 class Proposals(NamedTuple):
@@ -134,7 +139,7 @@ class Rounder:
     rows: Tensor
     importance: Tensor | None = None  # [columns]: the weight of each column's squared error, when there is no GPTQ
 
-    def round(self, gptq: Gptq | None) -> Parts:
+    def round(self, gptq: Gptq | None, twice: bool = False) -> Parts:
         format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
         (search, gains, shifts, nearby), count = Proposals.of(format), blocks.shape[1]
         codes = torch.empty_like(blocks, dtype=torch.uint8)
@@ -160,7 +165,10 @@ class Rounder:
             return found.rounded
 
         if gptq:
-            gptq.round(self.rows, round_block)
+            if twice:
+                round_twice(gptq, self.rows, round_block, (codes, scales.T, offsets.T))
+            else:
+                gptq.round(self.rows, round_block)
             places = gptq.order.cpu().argsort()  # act-order has moved the columns inside each block
             codes = codes.gather(2, (places % format.block).view(count, -1).expand_as(codes))
         else:

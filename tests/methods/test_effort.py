@@ -25,6 +25,7 @@ from hfquant.workbench.source_model import SourceModel
 SHAPES = {
     "135M": (576, 1536, 30, 9, 3, 49152),
     "1B": (2048, 5632, 22, 32, 4, 32000),
+    "1.7B": (2048, 8192, 24, 32, 32, 49152),
     "8B": (4096, 14336, 32, 32, 8, 128256),
 }
 
@@ -110,6 +111,8 @@ def test_low_effort_needs_one_forward_pass(tmp_path, monkeypatch, name, uses_gra
     [
         ("medium", "8B", 3.0, False, 49152),
         ("medium", "8B", 4.5, True, 24576),
+        ("medium", "1.7B", 3.9, True, 32768),
+        ("medium", "1.7B", 3.5, False, 32768),
         ("medium", "135M", 3.0, True, 18432),
         ("high", "8B", 3.0, True, 131072),
         ("low", "8B", 3.0, False, 14336),

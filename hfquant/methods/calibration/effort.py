@@ -10,9 +10,10 @@ from hfquant.layers.find import Weight, is_large
 EffortName = Literal["low", "medium", "high"]
 
 # Drift correction from few tokens restores only the inputs' main directions. The others stay shrunk, the next norm no
-# longer scales them back up, and the loss compounds with depth. That grows as the square of the rounding error, and
-# at COARSE_BITS a weight or fewer, scales included, it outweighs the gain unless each input has this many tokens.
-COARSE_BITS, TOKENS_PER_COLUMN_FOR_DRIFT = 4.0, 8
+# longer scales them back up, and the loss compounds with depth. That grows as the square of the rounding error. So at
+# up to these bits a weight, scales included, it outweighs the gain unless each column has this many tokens.
+TOKENS_PER_COLUMN_FOR_DRIFT = {3.5: 8, 4.0: 4}
+TOKENS_PER_COLUMN_FOR_MIXTURES = 12  # in any format. At 8, Granite's Q4_K_M has a quarter more KL with it
 WEIGHTS_PER_DISTILLED_TOKEN = 200  # a smaller model has fewer scales to train
 FEWEST_DISTILLED_TOKENS = 32768  # fewer gain too little to be worth a float copy of the model
 LARGEST_STUDENT = 300_000_000  # weights, tables included. Distillation holds them all in float32
@@ -31,6 +32,7 @@ class Effort:
     gradient_batches: int  # for the output Hessians of two-sided feedback
     may_stand_in: bool = True  # whether the passes and the Hessians' products may be in int8
     distillation_flops: float = 0.0
+    sweeps_twice: bool = False  # see second_sweep.py
     weighs_sinks: bool = True  # see SINK_SHARE in hessian.py
 
     def tokens(self, weights: Sequence[Weight]) -> int:
@@ -42,13 +44,12 @@ class Effort:
         return replace(self, token_range=(tokens, tokens))
 
     def drift_pays(self, bits: float, weights: Sequence[Weight]) -> bool:
-        """Whether drift correction gains more than twice the tokens would, at `bits` a weight.
-
-        Where tokens are few it does not in a coarse format, nor in a mixture, whose rare experts lack them in any.
-        """
+        """Whether there are enough tokens for drift correction to do more good than harm, at `bits` a weight."""
+        needed = max((count for most, count in TOKENS_PER_COLUMN_FOR_DRIFT.items() if bits <= most), default=0)
+        if any(routed_share(weight) < 1 for weight in weights):
+            needed = TOKENS_PER_COLUMN_FOR_MIXTURES
         layers = [weight for weight in weights if "conv" not in weight.kinds]  # a convolution reads patches, not tokens
-        has_tokens = not layers or self.tokens(weights) >= TOKENS_PER_COLUMN_FOR_DRIFT * _widest(layers)
-        return has_tokens or (bits > COARSE_BITS and all(routed_share(weight) == 1 for weight in weights))
+        return not layers or self.tokens(weights) >= needed * _widest(layers)
 
     def distillation_tokens(self, weights: Sequence[Weight]) -> int:
         """Returns how many tokens to distil on: what `distillation_flops` pays for, or zero to skip distillation."""
@@ -89,6 +90,7 @@ EFFORTS = {
             gradient_batches=16,
             may_stand_in=False,
             distillation_flops=10e12,
+            sweeps_twice=True,
         ),
     )
 }

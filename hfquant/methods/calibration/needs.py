@@ -59,6 +59,7 @@ class Work:
     def seconds(self, rates: Rates | None = None) -> float:
         """Estimates the time if every token goes through every block, at these rates or else at measured ones."""
         rates, drift = rates or measured_rates(), self.effort.corrects_drift
+        twice = self.effort.sweeps_twice
         in_passes = rates.integers if self._uses_int8 else rates.floats
         forward, activations = self._per_token
         passes = 1.7 + 1.1 * drift  # the rounded path repeats most of each branch, to reach its last layer
@@ -67,13 +68,13 @@ class Work:
             for rows, columns, share in self._inputs
         )
         factoring = sum(
-            stack * (columns**3 * (1 + drift) / 3 + rows * columns**2 * (1 + 2 * drift))
+            stack * (columns**3 * (1 + drift) / 3 + rows * columns**2 * (1 + 2 * drift + 2 * twice))
             for stack, rows, columns in self._matrices
         )
         gradients = 2 * TOKENS_PER_BATCH * (self.effort.gradient_batches + 1) * forward
         distillation = self.effort.distillation_tokens(self.weights) * distillation_flops_per_token(self.weights)
         samples = self.tokens * (self.sampler is not None)
-        in_float = factoring + gradients + distillation + FLOPS_PER_WEIGHT * self._size
+        in_float = factoring + gradients + distillation + FLOPS_PER_WEIGHT * (1 + twice / 2) * self._size
         in_float += FLOPS_PER_ACTIVATION * activations * (passes * self.tokens + samples)
         products = self.tokens * (passes * forward + hessians) / in_passes + 1.3 * samples * forward / rates.integers
         return (in_float / rates.floats + products) / PRODUCT_EFFICIENCY
@@ -198,13 +199,15 @@ def choose_effort(
 ) -> Effort:
     """Returns the effort for layers of `bits` a weight. Without `bits`, it keeps its drift correction regardless.
 
-    `name` and `tokens` are the recipe's, if it gives them.
+    `name` and `tokens` are the recipe's, if it gives them. Where there are too few tokens for drift correction, it
+    takes twice as many and a second sweep, and leaves drift correction out if they are still too few.
     """
     effort = EFFORTS[name] if name else _default_effort(weights)
     effort = effort.with_tokens(tokens) if tokens else effort
     if bits is None or not effort.corrects_drift or effort.drift_pays(bits, weights):
         return effort
-    return replace(effort, corrects_drift=False).with_tokens(tokens or 2 * effort.tokens(weights))
+    effort = effort.with_tokens(tokens or 2 * effort.tokens(weights))
+    return replace(effort, corrects_drift=effort.drift_pays(bits, weights), sweeps_twice=True)
 
 
 def _default_effort(weights: Sequence[Weight]) -> Effort:

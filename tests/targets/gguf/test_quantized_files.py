@@ -168,7 +168,7 @@ def test_calibration_serves_every_matrix_in_the_file_s_own_order(family, tmp_pat
 def test_stacked_experts_are_calibrated(mixture, tmp_path):
     encoder = mixture
     encoder.write(plan_mix(encoder.layout, "Q4_0"), path := tmp_path / "model.gguf")
-    calibration, calls = encoder.calibration(encoder.effort), []
+    calibration, calls = encoder.calibration(encoder.work(4.5)), []
     experts = calibration.model.model.layers[0].mlp.experts
     with experts.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output))):
         calibration.run(calibration.batches[0])
