@@ -71,9 +71,8 @@ class BlockMethod(GptqMethod):
 
         def round_rows(rows: Tensor) -> Chunk:
             padded = split_columns(rows[:, order], format.block).flatten(1)
-            return itemgetter(*names)(
-                self.stored(_round(format, padded, importance, gptq, job.sweeps_twice), rows.shape[1])
-            )
+            parts = _round(format, padded, importance, gptq, job.sweeps_twice)
+            return itemgetter(*names)(self.stored(parts, rows.shape[1]))
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
             slabs = map_in_slabs(round_rows, zip(chunks), SLAB_WEIGHTS if gptq else SLAB_WEIGHTS // 4)

@@ -39,9 +39,8 @@ def round_twice(gptq: Gptq, rows: Tensor, round_block: RoundBlock, records: Sequ
         move = round_block(number, target.T, factor).T.to(target) - rounded[place]
         gains = (move * (2 * gradient - hessian @ move)).sum(0) > 0
         for record, old in zip(records, before, strict=True):
-            record[:, number] = torch.where(
-                gains.to(old.device).view(-1, *[1] * (old.ndim - 1)), record[:, number], old
-            )
+            by_row = gains.to(old.device).view(-1, *[1] * (old.ndim - 1))
+            record[:, number] = torch.where(by_row, record[:, number], old)
         return move * gains
 
     gptq.round(rows, round_first)
