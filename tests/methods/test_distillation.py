@@ -113,6 +113,7 @@ def test_only_high_effort_distils_and_only_within_its_budget():
 
     high, small = effort.EFFORTS["high"], weights(384, 6)
     assert 100_000 < high.distillation_tokens(small) < 120_000
+    high = high.with_tokens(1)
     assert Work(small, high).seconds() > Work(small, replace(high, distillation_flops=0)).seconds()
     assert effort.EFFORTS["medium"].distillation_tokens(small) == 0
     for other in (weights(64, 2, 300), weights(768, 12), weights(384, 6, 1_000_000)):  # tiny, slow, and too large

@@ -71,7 +71,7 @@ def test_long_work_says_first_how_long_it_may_take(machine, caplog):
     with caplog.at_level(logging.INFO, "hfquant"):
         resources.announce(needs.Work(weights_of("135M"), effort.EFFORTS["low"].with_tokens(1024)), 1)
         assert not caplog.text
-        resources.announce(needs.Work(weights_of("8B"), effort.EFFORTS["high"]), 1)
+        resources.announce(needs.Work(weights_of("8B"), effort.EFFORTS["high"].with_tokens(131072)), 1)
     assert "At --effort high, calibrating on up to 131,072 tokens may take" in caplog.text and "hours" in caplog.text
 
 
@@ -158,6 +158,7 @@ def test_a_conversion_with_few_tokens_corrects_drift_only_in_fine_formats(
 def test_the_memory_estimate_does_not_grow_with_depth():
     weights, medium = weights_of("8B"), effort.EFFORTS["medium"]
     shallow = [weight for weight in weights if not re.search(r"layers\.([2-9]|\d\d)\.", weight.name)]
+    medium = medium.with_tokens(24576)
     assert needs.Work(shallow, medium).memory() == needs.Work(weights, medium).memory() < 12e9
 
 
@@ -177,7 +178,7 @@ def test_a_gpus_memory_is_checked_and_not_the_hosts(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 << 30, 8 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
-    resources.require_memory(work := needs.Work(weights_of("8B"), effort.EFFORTS["medium"]))
+    resources.require_memory(work := needs.Work(weights_of("8B"), effort.EFFORTS["medium"].with_tokens(24576)))
     with devices.working_on("cuda:0"), pytest.raises(hfquant.InputError, match=r"cuda:0 has 2.1 GB free.*--device cpu"):
         resources.require_memory(work)
 
