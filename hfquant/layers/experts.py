@@ -14,6 +14,10 @@ def has_standard_experts(module: nn.Module) -> bool:
     return getattr(getattr(type(module).forward, "__code__", None), "co_filename", None) == moe.__file__
 
 
+def first_weight(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
 class QuantizedExperts(QuantizedLayer):
     """Multiplies all tokens by their chosen experts in one call of the kernel for each of the two projections.
 
@@ -40,7 +44,7 @@ def mix_experts(experts: Any, kernels: dict[str, Kernel], x: Tensor, chosen: Ten
         y = kernels[name].routed_linear(inputs, ids, experts.num_experts)
         return y if y is None or not experts.has_bias else y.add_(getattr(experts, f"{name}_bias")[ids.flatten()])
 
-    if (up := product("gate_up_proj" if experts.has_gate else "up_proj", x, chosen)) is None:
+    if (up := product(first_weight(experts), x, chosen)) is None:
         return None
     hidden = experts._apply_gate(up) if experts.has_gate else experts.act_fn(up)
     if (y := product("down_proj", hidden, chosen.reshape(-1, 1))) is None:

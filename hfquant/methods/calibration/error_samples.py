@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from hfquant.formats.rotated import rotate
 from hfquant.layers.convolution import patches
+from hfquant.layers.experts import first_weight
 from hfquant.methods.base import Job, Method
 from hfquant.methods.basis import Basis
 from hfquant.methods.calibration.batches import with_batch_axis
-from hfquant.methods.calibration.experts import RoutedCall, first_weight, hidden_of
+from hfquant.methods.calibration.experts import RoutedCall, hidden_of
 from hfquant.methods.calibration.tables import is_plain_lookup
 from hfquant.methods.gptq import Gptq
 

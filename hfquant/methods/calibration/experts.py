@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hfquant.common.devices import work_device
 from hfquant.common.ranks import Ranks
+from hfquant.layers.experts import first_weight
 from hfquant.methods.base import CalibratedExpert, Job
 from hfquant.methods.calibration.batches import without_padding
 from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
@@ -33,10 +34,6 @@ def is_routed(job: Job) -> bool:
     use = job.weight.uses[0]
     has_interface = hasattr(use.module, "has_gate") and use.parameter in ("gate_up_proj", "up_proj", "down_proj")
     return use.kind == "experts" and has_interface and not job.weight.uses[1:]
-
-
-def first_weight(experts: Any) -> str:
-    return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
 def hidden_of(experts: Any, expert: int, projected: Tensor) -> Tensor:

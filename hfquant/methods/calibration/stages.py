@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from hfquant.common.devices import release_memory
 from hfquant.common.ranks import Ranks
 from hfquant.formats import Parts
+from hfquant.layers.experts import first_weight
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.block_weights import BlockWeights, multiply
-from hfquant.methods.calibration.experts import RoutedCall, Routing, first_weight, is_routed
+from hfquant.methods.calibration.experts import RoutedCall, Routing, is_routed
 from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
 from hfquant.methods.calibration.passes import Passes, watch
 from hfquant.methods.calibration.runner import BatchRunner
