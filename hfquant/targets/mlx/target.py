@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hfquant.architectures import language_model_of
 from hfquant.checkpoint.reader import read_json
@@ -16,6 +16,7 @@ from hfquant.checkpoint.writer import write_json
 from hfquant.errors import InputError
 from hfquant.formats import Matrix
 from hfquant.formats.blocks import BlockFormat
+from hfquant.layers.experts import has_standard_experts
 from hfquant.layers.geometry import Encoding
 from hfquant.loader.float_weights import FloatWeights
 from hfquant.methods.base import Job
@@ -25,11 +26,13 @@ from hfquant.report.card import HERE
 from hfquant.report.results import Packaging, Report
 from hfquant.targets.ladders import GROUPS, GroupLadder
 from hfquant.targets.mlx.config import Port, differences, mlx_config, require_support
+from hfquant.targets.mlx.half import fits_float16
 from hfquant.targets.mlx.places import places_of
 from hfquant.targets.mlx.tensors import bits_of
 from hfquant.targets.repacked import Repacked, Repacking
 
 RUNGS = tuple(("affine", {"bits": bits, "group": group}) for bits in (2, 3, 4, 5, 6, 8) for group in GROUPS)
+BATCHES_FOR_PEAKS = 4
 TEXT_COMMANDS = f"""pip install mlx-lm
 mlx_lm.generate --model {HERE} --prompt "Why is the sky blue?"
 mlx_lm.server --model {HERE} --port 8080"""
@@ -65,6 +68,29 @@ class MlxFolder(Repacked):
         kept_float = plan.kept_float | {name: why for name, why in fitted.items() if isinstance(why, str)}
         known = {names[0] for names in weights.groups}
         return replace(plan, jobs=jobs, kept_float={name: why for name, why in kept_float.items() if name in known})
+
+    def plan_with_values(self) -> Plan:
+        plan = self.plan(weights := self.weights)
+        if not (plan.needs_data and self._runs_in_float16):
+            return plan
+        halved = {
+            name: own.to(torch.float16)
+            for name, own in plan.plain_tensors().items()
+            if own.dtype.is_floating_point and own.dtype.itemsize == 2
+        }
+        return self.plan(replace(weights, tensors=weights.tensors | halved, dtype="float16"))
+
+    @cached_property
+    def _runs_in_float16(self) -> bool:
+        """Whether to write a bfloat16 model as float16. Towers, experts and convolutions hide some of their values."""
+        weights, trunk = self.weights, language_model_of(self.source.skeleton)
+        is_hidden = self.port.tower or any(
+            has_standard_experts(own) or isinstance(own, nn.Conv1d) for own in trunk.modules()
+        )
+        if weights.dtype != "bfloat16" or is_hidden:
+            return False
+        calibration = self.brief_calibration(weights).thinned(BATCHES_FOR_PEAKS)
+        return fits_float16(calibration, language_model_of(calibration.model))
 
     def _fitted(self, job: Job, weights: FloatWeights) -> Job | str:
         """Returns the job, with a narrower group if its rows need one, or the reason why its weight stays float."""

@@ -71,6 +71,20 @@ def test_mlx_lm_computes_what_the_card_measures(family, options, tmp_path):
     assert report.weight_bytes == (planned.folder / "model.safetensors").stat().st_size
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2"])
+def test_mlx_lm_runs_a_calibrated_bfloat16_model_in_float16(family, tmp_path):
+    gguf_models.save(source := tmp_path / "source", family)
+    gguf_models.build(family).bfloat16().save_pretrained(source)
+    folder = hfquant.convert(
+        source, {"extends": "4bit", "to": "mlx", **QUICK}, tmp_path / "out", benchmark=False
+    ).folder
+    model, expected = mlx_lm.utils.load_model(folder)[0], as_measured(source, folder)
+    assert model(mx.array(IDS.numpy())).dtype == mx.float16
+    model.set_dtype(mx.bfloat16)
+    coarser = torch.from_numpy(np.array(model(mx.array(IDS.numpy())).astype(mx.float32)))
+    assert tiny.error(in_mlx(folder), expected) < tiny.error(coarser, expected) / 2  # three more bits
+
+
 def test_every_family_that_is_offered_is_tested():
     tested = {gguf_models.build(family, **options).config.model_type for family, options in CASES}
     assert tested == {name for name, port in mlx_ports().items() if port.name}
