@@ -20,6 +20,7 @@ from hfquant.layers.geometry import Encoding, Geometry
 
 if TYPE_CHECKING:
     from hfquant.methods.calibration.statistics import Observation
+    from hfquant.methods.two_sided import OutputHessian
 
 SAMPLE_WEIGHTS = 1 << 20  # roughly how many weights the shared parts are fitted on
 
@@ -78,6 +79,7 @@ class CalibratedExpert(NamedTuple):
     rows: Tensor  # corrected for drift
     hessian: Tensor | None
     excess: Tensor | None = None  # as in `Job`
+    output_hessian: "OutputHessian | None" = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Job:
     method: Method
     stored: Stored
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
-    output_hessian: Stored | None = None  # [rows, rows], for a method that can round two-sidedly
+    output_hessian: "Callable[[], OutputHessian] | None" = None  # forms it, for a two-sided method
     excess: Tensor | None = None  # [columns]: what capping the heaviest tokens took off its Hessian's diagonal
     calibrate_expert: Callable[[int, Tensor], CalibratedExpert] | None = None  # given an expert's index and its rows
     sweeps_twice: bool = False  # see second_sweep.py, which only block formats use

@@ -4,6 +4,7 @@ Ranks take equal parts of the rows, or whole experts, and each ends with all the
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from hfquant.formats import Parts
 from hfquant.formats.base import row_chunks
-from hfquant.methods.base import Job
+from hfquant.methods.base import CalibratedExpert, Job
 from hfquant.methods.two_sided import round_two_sided
 
 EncodeChunks = Callable[[Iterable[Tensor]], Iterable[Parts]]  # from chunks of rows to the per-row parts of each
@@ -26,27 +27,37 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
     if (calibrate := job.calibrate_expert) is not None:
         experts = islice(enumerate(_experts(job)), ranks.index, None, ranks.count)
         calibrated = (calibrate(expert, torch.cat(chunks)) for expert, chunks in experts)
-        by_expert = ranks.join_shares([list(encoder_for(own, excess)([rows])) for rows, own, excess in calibrated])
+        by_expert = ranks.join_shares([_encode_expert(job, shared, expert, encoder_for) for expert in calibrated])
         return job.gather(shared, chain.from_iterable(by_expert))
-    encode_chunks, format, layout = encoder_for(hessian, job.excess), job.encoding.format, job.encoding.layout
+    encode_own = encoder_for(hessian, job.excess)
 
-    def encode_together(rows: Tensor) -> list[Parts]:
-        own = rows.tensor_split(ranks.count)[ranks.index]
-        return list(chain.from_iterable(ranks.gather(list(encode_chunks(_chunks(own))))))
+    def encode_together(chunks: Iterable[Tensor]) -> Iterable[Parts]:
+        own = torch.cat(list(chunks)).tensor_split(ranks.count)[ranks.index]
+        return chain.from_iterable(ranks.gather(list(encode_own(_chunks(own)))))
 
+    encode_chunks = encode_own if ranks.count == 1 else encode_together
     if job.output_hessian is None or hessian is None:
-        encoded = encode_chunks(job.chunks()) if ranks.count == 1 else encode_together(torch.cat(list(job.chunks())))
-        return job.gather(shared, encoded)
-
-    def round_rows(rows: Tensor) -> tuple[Parts, Tensor]:
-        pieces = encode_together(rows.cpu())
-        own = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-        stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
-        return own, format.decode(format.arrange(stored), rows.shape[1]).to(rows.device)
-
+        return job.gather(shared, encode_chunks(job.chunks()))
+    round_rows = partial(_round_rows, job, shared, encode_chunks)
     # Neither matrix has a name here, so that `round_two_sided` can free it.
-    parts = round_two_sided(torch.cat(list(job.chunks())).to(hessian.device), job.output_hessian.load(), round_rows)
+    parts = round_two_sided(torch.cat(list(job.chunks())).to(hessian.device), job.output_hessian(), round_rows)
     return job.gather(shared, [parts])
+
+
+def _encode_expert(job: Job, shared: Parts, expert: CalibratedExpert, encoder_for: EncoderFor) -> list[Parts]:
+    encode_chunks = encoder_for(expert.hessian, expert.excess)
+    if expert.output_hessian is None:
+        return list(encode_chunks([expert.rows]))
+    rows = expert.rows.to(expert.output_hessian.matrix.device)
+    return [round_two_sided(rows, expert.output_hessian, partial(_round_rows, job, shared, encode_chunks))]
+
+
+def _round_rows(job: Job, shared: Parts, encode_chunks: EncodeChunks, rows: Tensor) -> tuple[Parts, Tensor]:
+    """Returns the per-row parts of some of the job's rows, and the values that they decode to."""
+    pieces, format, layout = list(encode_chunks(_chunks(rows.cpu()))), job.encoding.format, job.encoding.layout
+    own = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+    stored = {name: part.to("cpu", layout[name].dtype) for name, part in (shared | own).items()}
+    return own, format.decode(format.arrange(stored), rows.shape[1]).to(rows.device)
 
 
 def _chunks(rows: Tensor) -> list[Tensor]:

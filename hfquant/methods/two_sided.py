@@ -5,6 +5,7 @@ can take the rows in a few groups: the method rounds one group, and the later on
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,20 +14,29 @@ from hfquant.formats import Parts
 from hfquant.formats.base import ceil_div
 from hfquant.methods.gptq import Gptq
 
-GROUPS = 8  # rows within a group get no feedback from each other, which loses about an eighth of the gain
-# G comes from fewer tokens than H, and from noisier ones, so its damping grows with its rows. At 2,048 rows, a
-# damping of 0.5 adds up to a tenth to the error on other text, and one of 2 takes a few percent off.
-DAMPING_PER_ROW, DAMPING_RANGE = 1 / 1024, (0.5, 4.0)
+# Rows within a group get no feedback from each other, so eight groups lose about an eighth of the gain. Each group is
+# one more call of the method, so there are more only where they stay large.
+FEWEST_GROUPS, LARGEST_GROUP = 8, 512
 
 RoundRows = Callable[[Tensor], tuple[Parts, Tensor]]  # from some rows to their per-row parts and their rounded values
 
 
-def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows) -> Parts:
+class OutputHessian(NamedTuple):
+    matrix: Tensor  # [rows, rows]
+    damping: float  # what so uncertain an estimate needs, relative to its mean diagonal
+
+
+def round_two_sided(rows: Tensor, output_hessian: OutputHessian, round_rows: RoundRows) -> Parts:
     """Rounds a matrix of [rows, columns] with feedback between groups of rows, and returns its per-row parts."""
+    norms = rows.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    width, (hessian, damping) = min(ceil_div(len(rows), FEWEST_GROUPS), LARGEST_GROUP), output_hessian
+    del output_hessian  # it can be gigabytes, so no more than two copies are held at a time
     # A row's error is in proportion to its norm, so the work is in those units.
-    norms, width = rows.norm(dim=1, keepdim=True).clamp(min=1e-20), ceil_div(len(rows), GROUPS)
-    hessian = output_hessian.to(rows) / output_hessian.diagonal().max() * (sizes := norms / norms.max()) * sizes.T
+    hessian = (
+        (hessian.to(rows) / hessian.diagonal().max().clamp(min=1e-30)).mul_(sizes := norms / norms.max()).mul_(sizes.T)
+    )
     order = hessian.diagonal().argsort(descending=True, stable=True)  # it also spreads each head over the groups
+    hessian = hessian[order[:, None], order]
     sorted_norms, groups = norms[order].split(width), dict[int, Parts]()
 
     def round_group(number: int, values: Tensor, factor: Tensor) -> Tensor:
@@ -36,8 +46,7 @@ def round_two_sided(rows: Tensor, output_hessian: Tensor, round_rows: RoundRows)
         return rounded
 
     padded = torch.nn.functional.pad((rows / norms)[order].T, (0, -len(rows) % width))
-    damping = min(max(DAMPING_RANGE[0], DAMPING_PER_ROW * len(rows)), DAMPING_RANGE[1])
-    gptq = Gptq.prepare(hessian[order][:, order], width, damping)
-    del rows, output_hessian, hessian  # 1.5 GB in a 70B model, at the peak of its conversion
+    gptq = Gptq.prepare(hessian, width, damping)
+    del rows, hessian
     gptq.round(padded, round_group)
     return {name: torch.cat([groups[n][name] for n in sorted(groups)])[order.argsort().cpu()] for name in groups[0]}

@@ -7,10 +7,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hfquant.common.ranks import Ranks
 from hfquant.layers.find import find_weights
 from hfquant.layers.lazy import LazyTensor
 from hfquant.methods import two_sided
 from hfquant.methods.calibration import offloading, output_hessian
+from hfquant.methods.two_sided import OutputHessian
 from hfquant.pipeline.in_memory import calibrator
 
 
@@ -23,14 +25,14 @@ def to_quarters(rows):
 def test_independent_outputs_are_rounded_as_they_are(count):
     rows = torch.randn(count, 32) * torch.rand(count, 1)
     rows[2] = 0
-    found = two_sided.round_two_sided(rows, torch.diag(torch.rand(count) + 0.1), to_quarters)
+    found = two_sided.round_two_sided(rows, OutputHessian(torch.diag(torch.rand(count) + 0.1), 0.5), to_quarters)
     assert torch.equal(found["values"], to_quarters(rows)[1])
 
 
 def test_errors_cancel_in_the_directions_that_are_read():
     """With 4 directions in 128 rows, only the last group's errors stay whole. That is an eighth of them."""
     rows, read = torch.randn(128, 256), torch.randn(4, 128)
-    found = two_sided.round_two_sided(rows, read.T @ read, to_quarters)["values"]
+    found = two_sided.round_two_sided(rows, OutputHessian(read.T @ read, 0.5), to_quarters)["values"]
     assert (read @ (found - rows)).square().sum() < 0.25 * (read @ (to_quarters(rows)[1] - rows)).square().sum()
 
 
@@ -39,10 +41,22 @@ def test_an_output_hessian_spans_what_later_layers_read(tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
     weights, _ = find_weights(model, [["0.weight"], ["1.weight"]])
     found = output_hessian.output_hessians(weights, calibrator(model, [torch.randn(64, 16)])(1), tmp_path)
-    first, second, read = found["0.weight"].load(), found["1.weight"].load(), model[1].weight.detach()
+    first, second, read = found["0.weight"]().matrix, found["1.weight"]().matrix, model[1].weight.detach()
     # The chain rule holds exactly, but for the few tokens whose weight is capped.
     assert torch.cosine_similarity(first.flatten(), (read.T @ second @ read).flatten(), 0) > 0.99
     assert torch.linalg.matrix_rank(first, rtol=1e-4) == 4
+
+
+@pytest.mark.parametrize("tokens", [256, 4096])
+def test_the_damping_follows_the_noise_in_the_estimate(tokens, tmp_path):
+    """Off the diagonal, an entry of a sum of Gaussian products has a variance of about `tokens`."""
+    correlation, generator = 0.1, torch.Generator().manual_seed(tokens)
+    shared = torch.randn(tokens, 1, generator=generator).sign()  # of one size, so the signal's size is known
+    gradients = torch.randn(tokens, 128, generator=generator) * (1 - correlation) ** 0.5 + shared * correlation**0.5
+    (tmp_path / "0").write_bytes(gradients.bfloat16().view(torch.uint8).numpy().tobytes())
+    found = output_hessian._form(tmp_path / "0", 128, Ranks()).damping - output_hessian.LEAST_DAMPING
+    expected = output_hessian.DAMPING_PER_NOISE / (tokens * correlation**2)
+    assert expected / 2 < found < expected * 2
 
 
 @pytest.mark.parametrize("bias", [None, torch.ones(8)])

@@ -33,6 +33,7 @@ class Effort:
     may_stand_in: bool = True  # whether the passes and the Hessians' products may be in int8
     distillation_flops: float = 0.0
     sweeps_twice: bool = False  # see second_sweep.py
+    two_sided_mlps: bool = False  # see mlp_hessian.py
     weighs_sinks: bool = True  # see SINK_SHARE in hessian.py
 
     def tokens(self, weights: Sequence[Weight]) -> int:
@@ -91,6 +92,7 @@ EFFORTS = {
             may_stand_in=False,
             distillation_flops=10e12,
             sweeps_twice=True,
+            two_sided_mlps=True,
         ),
     )
 }

@@ -16,10 +16,13 @@ from torch import Tensor
 
 from hfquant.common.devices import work_device
 from hfquant.common.ranks import Ranks
+from hfquant.formats.base import ceil_div
 from hfquant.layers.experts import first_weight
 from hfquant.methods.base import CalibratedExpert, Job
 from hfquant.methods.calibration.batches import without_padding
 from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
+from hfquant.methods.calibration.mlp_hessian import slopes_of, through_down
+from hfquant.methods.two_sided import OutputHessian
 
 # Every expert also takes tokens that the router sent elsewhere, which count as this many for each of its columns.
 # A rare expert then still has a Hessian of full rank, and a common one hardly notices.
@@ -98,10 +101,13 @@ class Routing:
     def tokens_per_expert(self) -> float:
         return self.chosen.numel() / self.experts.num_experts
 
-    def for_first_weight(self, job: Job, corrects_drift: bool) -> tuple[Job, Tensor | None]:
+    def for_first_weight(
+        self, job: Job, corrects_drift: bool, project: Project, down: Job | None
+    ) -> tuple[Job, Tensor | None]:
         """Returns the job of `up_proj` or `gate_up_proj`, ready to round, and the Hessian of all its experts together.
 
-        All experts read the same tokens, so one drift correction, from all of those, serves them all.
+        All experts read the same tokens, so one drift correction, from all of those, serves them all. Given the job of
+        `down_proj`, each expert also gets an output Hessian.
         """
         total = HessianSum(self.may_round)
         for q, x in zip(self.tokens.split(TOKENS_AT_ONCE), self.float_tokens.split(TOKENS_AT_ONCE), strict=True):
@@ -118,7 +124,8 @@ class Routing:
             prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
             if (hessian := own.mean(job.weight.name)) is None:
                 return CalibratedExpert(rows, prior)
-            return CalibratedExpert(rows, prior.add_(hessian, alpha=own.count), _summed_excess(own))
+            two_sided = self._output_hessian(expert, project, down) if down else None
+            return CalibratedExpert(rows, prior.add_(hessian, alpha=own.count), _summed_excess(own), two_sided)
 
         return replace(job, calibrate_expert=calibrate), pooled
 
@@ -146,6 +153,15 @@ class Routing:
             return CalibratedExpert(rows, hessian * own.count, _summed_excess(own))
 
         return replace(job, calibrate_expert=calibrate), torch.eye(columns, dtype=torch.float32, device=others.device)
+
+    def _output_hessian(self, expert: int, project: Project, down: Job) -> OutputHessian:
+        tokens, weights = (x[:: ceil_div(len(x), TOKENS_AT_ONCE)] for x in self._routed_to(expert))
+        slopes = slopes_of(partial(hidden_of, self.experts, expert), project(expert, self.tokens[tokens], False))
+        stored = down.stored.read(slice(expert, expert + 1))[0].to(slopes)
+        columns = stored.T if down.weight.geometry.axes == "in_out" else stored
+        if self.experts.has_gate:  # two outputs feed each hidden unit
+            columns = columns.repeat(1, 2) if self.experts.is_concatenated else columns.repeat_interleave(2, 1)
+        return through_down(slopes.mul_(weights.sqrt()), columns.contiguous(), self.may_round)
 
     def _routed_to(self, expert: int) -> tuple[Tensor, Tensor]:
         """Returns the indices of an expert's tokens, and their squared router weights as [tokens, 1]."""

@@ -28,6 +28,7 @@ from hfquant.methods.calibration.stand_in import has_integer_kernels, rows_in_in
 from hfquant.methods.slabs import SLAB_WEIGHTS
 
 TOKENS_PER_BATCH = 512  # roughly
+GRADIENT_BATCHES_FOR_COARSE = 8  # twice those of `medium`, like the tokens
 SECONDS_FOR_HIGH = 5 * 60  # `high` is the default if it takes no longer, at NOMINAL_FLOPS
 NOMINAL_FLOPS, FLOPS_OF_A_GPU = 55e9, 10e12  # in float32: of one thread, and a guess for a GPU
 # Work that is no matrix product, in the time of that many float32 operations. They are fitted to profiles on a CPU.
@@ -71,6 +72,9 @@ class Work:
             stack * (columns**3 * (1 + drift) / 3 + rows * columns**2 * (1 + 2 * drift + 2 * twice))
             for stack, rows, columns in self._matrices
         )
+        if self.effort.two_sided_mlps:  # a dense MLP has two layers that widen, and only one is two-sided
+            widening = [(n if n > 1 else 0.5, rows, columns) for n, rows, columns in self._matrices if rows >= columns]
+            factoring += sum(n * rows**2 * (rows / 3 + 3 * columns) for n, rows, columns in widening)
         gradients = 2 * TOKENS_PER_BATCH * (self.effort.gradient_batches + 1) * forward
         distillation = self.effort.distillation_tokens(self.weights) * distillation_flops_per_token(self.weights)
         samples = self.tokens * (self.sampler is not None)
@@ -200,14 +204,15 @@ def choose_effort(
     """Returns the effort for layers of `bits` a weight. Without `bits`, it keeps its drift correction regardless.
 
     `name` and `tokens` are the recipe's, if it gives them. Where there are too few tokens for drift correction, it
-    takes twice as many and a second sweep, and leaves drift correction out if they are still too few.
+    takes twice as many and rounds as `high` does, and leaves drift correction out if they are still too few.
     """
     effort = EFFORTS[name] if name else _default_effort(weights)
     effort = effort.with_tokens(tokens) if tokens else effort
     if bits is None or not effort.corrects_drift or effort.drift_pays(bits, weights):
         return effort
     effort = effort.with_tokens(tokens or 2 * effort.tokens(weights))
-    return replace(effort, corrects_drift=effort.drift_pays(bits, weights), sweeps_twice=True)
+    effort = replace(effort, gradient_batches=max(effort.gradient_batches, GRADIENT_BATCHES_FOR_COARSE))
+    return replace(effort, corrects_drift=effort.drift_pays(bits, weights), sweeps_twice=True, two_sided_mlps=True)
 
 
 def _default_effort(weights: Sequence[Weight]) -> Effort:

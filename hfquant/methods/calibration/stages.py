@@ -18,8 +18,10 @@ from hfquant.formats import Parts
 from hfquant.layers.experts import first_weight
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.block_weights import BlockWeights, multiply
+from hfquant.methods.calibration.effort import Effort
 from hfquant.methods.calibration.experts import RoutedCall, Routing, is_routed
 from hfquant.methods.calibration.hessian import HessianSum, LayerInput, correct_drift, regression
+from hfquant.methods.calibration.mlp_hessian import GatedMlp
 from hfquant.methods.calibration.passes import Passes, watch
 from hfquant.methods.calibration.runner import BatchRunner
 from hfquant.methods.calibration.torch_state import without_autocast
@@ -33,7 +35,7 @@ class BlockCalibration:
     float_runners: dict[int, BatchRunner]  # by their batch's id; empty without drift correction
     ranks: Ranks
     finish_float: Callable[[BatchRunner, Any], None]  # takes a float runner and the block's result
-    weighs_sinks: bool
+    effort: Effort
 
     @property
     def weights(self) -> BlockWeights:
@@ -97,10 +99,13 @@ class BlockCalibration:
             place = next(place for place, job in self.weights.job_at.items() if job is first)
             in_outputs = lambda rows: multiply(self.weights.operand(place, False), first, None, rows)  # noqa: E731
         total = HessianSum(self.weights.may_stand_in, in_outputs)
-        has_sinks = self.weighs_sinks and self._feeds_causal_attention(jobs)
+        has_sinks = self.effort.weighs_sinks and self._feeds_causal_attention(jobs)
+        mlp = GatedMlp.of(self.weights, jobs, len(self.runners), self.ranks) if self.effort.two_sided_mlps else None
         for given, in_float in inputs:
             with without_autocast():
                 total.add(given, in_float, has_sinks)
+                if mlp:
+                    mlp.add(given.rows())
         with without_autocast():
             hessian, correction = total.mean(first.weight.name, self.ranks), None
             if hessian is not None and total.drift is not None:
@@ -110,6 +115,8 @@ class BlockCalibration:
                 corrected = job
                 if correction is not None and job.method.corrects_drift:
                     corrected = correct_drift(job, correction, is_of_outputs=in_outputs is not None)
+                if mlp and job is mlp.up:
+                    corrected = replace(corrected, output_hessian=mlp.output_hessian)
                 method = job.method.for_sample(job.encoding.columns / max(total.count, 1))
                 parts = method.encode(replace(corrected, ranks=self.ranks, excess=total.excess), hessian)
             yield job, parts
@@ -141,7 +148,11 @@ class BlockCalibration:
                 if routing and job.weight.uses[0].parameter == "down_proj":
                     ready, hessian = routing.for_down(job, corrects and job.method.corrects_drift, project)
                 elif routing:
-                    ready, hessian = routing.for_first_weight(job, corrects and job.method.corrects_drift)
+                    is_two_sided = self.effort.two_sided_mlps and job.method.rounds_two_sided
+                    down = self.weights.job_at.get((experts, "down_proj")) if is_two_sided else None
+                    ready, hessian = routing.for_first_weight(
+                        job, corrects and job.method.corrects_drift, project, down
+                    )
                 method = job.method.for_sample(job.encoding.columns / routing.tokens_per_expert if routing else 0)
                 parts = method.encode(replace(ready, ranks=self.ranks), hessian)
             yield job, parts

@@ -30,4 +30,4 @@ def is_only_looked_up(weight: Weight) -> bool:
 @without_autocast()
 def encode_table(job: Job) -> Parts:
     assert job.output_hessian is not None
-    return job.method.encode(replace(job, output_hessian=None), job.output_hessian.load().to(work_device()))
+    return job.method.encode(replace(job, output_hessian=None), job.output_hessian().matrix.to(work_device()))

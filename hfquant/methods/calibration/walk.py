@@ -123,7 +123,7 @@ class Walk:
         # After the last block, a float runner would go on through a head that stays float, for nothing.
         is_last = pending <= {job.weight.name for job in passes.weights.job_at.values()}
         finish_float = (lambda runner, _: runner.abandon()) if is_last else self._resume
-        block = BlockCalibration(layers, passes, rounded, twins, ranks, finish_float, self.effort.weighs_sinks)
+        block = BlockCalibration(layers, passes, rounded, twins, ranks, finish_float, self.effort)
         for job, parts in block.encode():
             new[job.weight.name] = parts
             yield job.weight.name, parts

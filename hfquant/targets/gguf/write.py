@@ -11,7 +11,6 @@ import gguf
 import torch
 from torch import Tensor
 
-from hfquant.checkpoint.reader import Stored
 from hfquant.common.progress import track
 from hfquant.errors import HfquantError, InputError, some
 from hfquant.formats import Parts
@@ -24,7 +23,7 @@ from hfquant.methods.base import Job, require_finite
 from hfquant.methods.calibration.batches import Calibration, observable
 from hfquant.methods.calibration.channel_sizes import input_squares
 from hfquant.methods.calibration.needs import Work, choose_effort
-from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, output_hessians
+from hfquant.methods.calibration.output_hessian import FormHessian, gains_from_output_hessian, output_hessians
 from hfquant.methods.calibration.sequential import encode_jobs
 from hfquant.methods.ggml import RoundGgml, round_matrix
 from hfquant.report.results import Layer
@@ -60,7 +59,7 @@ class Encoder:
     target: "GgufFiles"
     scratch: Path
     # By the number of tokens, of which a coarse file may take more.
-    _output_hessians: dict[int, dict[str, Stored]] = field(default_factory=dict)
+    _output_hessians: dict[int, dict[str, FormHessian]] = field(default_factory=dict)
 
     @property
     def layout(self) -> Contents:
@@ -122,7 +121,7 @@ class Encoder:
             return plan
         return replace(plan, types=plan.types | dict.fromkeys(heads, HEAD_FOR_OUTLIERS))
 
-    def output_hessians(self, work: Work, calibration: Calibration) -> dict[str, Stored]:
+    def output_hessians(self, work: Work, calibration: Calibration) -> dict[str, FormHessian]:
         if work.effort.gradient_batches and work.tokens not in self._output_hessians:
             sources = dict.fromkeys(str(leaf.source) for leaf in self.layout.leaves if self.shares_rows(leaf))
             weights = [self.weights[name] for name in sources if gains_from_output_hessian(self.weights[name])]
