@@ -102,12 +102,11 @@ class Routing:
         return self.chosen.numel() / self.experts.num_experts
 
     def for_first_weight(
-        self, job: Job, corrects_drift: bool, project: Project, down: Job | None
+        self, job: Job, corrects_drift: bool, output_hessian_of: Callable[[int], OutputHessian] | None = None
     ) -> tuple[Job, Tensor | None]:
         """Returns the job of `up_proj` or `gate_up_proj`, ready to round, and the Hessian of all its experts together.
 
-        All experts read the same tokens, so one drift correction, from all of those, serves them all. Given the job of
-        `down_proj`, each expert also gets an output Hessian.
+        All experts read the same tokens, so one drift correction, from all of those, serves them all.
         """
         total = HessianSum(self.may_round)
         for q, x in zip(self.tokens.split(TOKENS_AT_ONCE), self.float_tokens.split(TOKENS_AT_ONCE), strict=True):
@@ -124,8 +123,8 @@ class Routing:
             prior = PRIOR_TOKENS_PER_COLUMN * len(pooled) * pooled
             if (hessian := own.mean(job.weight.name)) is None:
                 return CalibratedExpert(rows, prior)
-            two_sided = self._output_hessian(expert, project, down) if down else None
-            return CalibratedExpert(rows, prior.add_(hessian, alpha=own.count), _summed_excess(own), two_sided)
+            output_hessian = output_hessian_of(expert) if output_hessian_of else None
+            return CalibratedExpert(rows, prior.add_(hessian, alpha=own.count), _summed_excess(own), output_hessian)
 
         return replace(job, calibrate_expert=calibrate), pooled
 
@@ -154,7 +153,8 @@ class Routing:
 
         return replace(job, calibrate_expert=calibrate), torch.eye(columns, dtype=torch.float32, device=others.device)
 
-    def _output_hessian(self, expert: int, project: Project, down: Job) -> OutputHessian:
+    def output_hessian(self, project: Project, down: Job, expert: int) -> OutputHessian:
+        """Returns that of the first weight of an expert that has some tokens. See mlp_hessian.py."""
         tokens, weights = (x[:: ceil_div(len(x), TOKENS_AT_ONCE)] for x in self._routed_to(expert))
         slopes = slopes_of(partial(hidden_of, self.experts, expert), project(expert, self.tokens[tokens], False))
         stored = down.stored.read(slice(expert, expert + 1))[0].to(slopes)

@@ -8,6 +8,7 @@ for more than one batch.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -150,9 +151,8 @@ class BlockCalibration:
                 elif routing:
                     is_two_sided = self.effort.two_sided_mlps and job.method.rounds_two_sided
                     down = self.weights.job_at.get((experts, "down_proj")) if is_two_sided else None
-                    ready, hessian = routing.for_first_weight(
-                        job, corrects and job.method.corrects_drift, project, down
-                    )
+                    form = partial(routing.output_hessian, project, down) if down else None
+                    ready, hessian = routing.for_first_weight(job, corrects and job.method.corrects_drift, form)
                 method = job.method.for_sample(job.encoding.columns / routing.tokens_per_expert if routing else 0)
                 parts = method.encode(replace(ready, ranks=self.ranks), hessian)
             yield job, parts
