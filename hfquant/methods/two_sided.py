@@ -32,9 +32,8 @@ def round_two_sided(rows: Tensor, output_hessian: OutputHessian, round_rows: Rou
     width, (hessian, damping) = min(ceil_div(len(rows), FEWEST_GROUPS), LARGEST_GROUP), output_hessian
     del output_hessian  # it can be gigabytes, so no more than two copies are held at a time
     # A row's error is in proportion to its norm, so the work is in those units.
-    hessian = (
-        (hessian.to(rows) / hessian.diagonal().max().clamp(min=1e-30)).mul_(sizes := norms / norms.max()).mul_(sizes.T)
-    )
+    hessian = hessian.to(rows) / hessian.diagonal().max().clamp(min=1e-30)
+    hessian.mul_(sizes := norms / norms.max()).mul_(sizes.T)
     order = hessian.diagonal().argsort(descending=True, stable=True)  # it also spreads each head over the groups
     hessian = hessian[order[:, None], order]
     sorted_norms, groups = norms[order].split(width), dict[int, Parts]()

@@ -19,7 +19,7 @@ from hfquant.formats.base import ceil_div
 from hfquant.methods.base import Job
 from hfquant.methods.calibration.block_weights import BlockWeights, multiply
 from hfquant.methods.calibration.hessian import token_weights
-from hfquant.methods.calibration.products import Products
+from hfquant.methods.calibration.products import square_of
 from hfquant.methods.two_sided import OutputHessian
 
 TOKENS = 4096  # enough at any width, since each entry of G is estimated by itself
@@ -73,14 +73,6 @@ def slopes_of(hidden: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
 
 def through_down(slopes: Tensor, down: Tensor, may_round: bool) -> OutputHessian:
     """Returns G. `down` has a column for each output: that of the output's hidden unit."""
-    matrix = _square(slopes, token_weights(slopes, HEAVIEST_TOKEN).sqrt(), may_round)
-    matrix.mul_(_square(down, down.new_ones(1, 1), may_round))
+    matrix = square_of(slopes, may_round, token_weights(slopes, HEAVIEST_TOKEN).sqrt())
+    matrix.mul_(square_of(down, may_round))
     return OutputHessian(matrix, LEAST_DAMPING + TOKENS_FOR_UNIT_DAMPING / len(slopes))
-
-
-def _square(rows: Tensor, gains: Tensor, may_round: bool) -> Tensor:
-    products = Products(may_round)
-    products.add(rows, None, gains)
-    products.finish()
-    assert products.square is not None
-    return products.square

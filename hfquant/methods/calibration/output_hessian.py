@@ -25,14 +25,14 @@ from hfquant.methods.calibration.batches import Calibration, observable, without
 from hfquant.methods.calibration.gradients import OutputGradients
 from hfquant.methods.calibration.hessian import token_weights
 from hfquant.methods.calibration.journal import naming_a_full_disk
-from hfquant.methods.calibration.products import Products
+from hfquant.methods.calibration.products import square_of
 from hfquant.methods.calibration.tables import is_only_looked_up
 from hfquant.methods.calibration.torch_state import without_autocast
 from hfquant.methods.two_sided import OutputHessian
 
 HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens would make up most of G
 # As in Ledoit and Wolf's shrinkage (2004), the damping grows with noise / signal in G's entries off the diagonal. This
-# line comes within 1% or 2% of the best one on other text, from 0.1 for keys to 8 for values on few tokens.
+# line comes within about 2% of the best one on other text, from 0.1 for keys to 8 for values on few tokens.
 LEAST_DAMPING, DAMPING_PER_NOISE, MOST_NOISE = 0.1, 2.0, 8.0
 FINISHED = "finished"  # an empty file, written last
 
@@ -110,19 +110,11 @@ def _form(file: Path, outputs: int, ranks: Ranks) -> OutputHessian:
     gradients = torch.zeros(0, outputs, dtype=torch.bfloat16)
     if file.exists():
         gradients = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.bfloat16).view(-1, outputs)
-    first, second = (_square(half.to(work_device()), ranks) for half in gradients.tensor_split(2))
+    halves = (half.to(work_device(), torch.float32) for half in gradients.tensor_split(2))
+    first, second = (ranks.sum(square_of(half, may_round=True)) for half in halves)
+    assert first is not None and second is not None
     total = first + second
     size = total.diagonal().max()
     noise, whole = ((x / size).fill_diagonal_(0).square_().sum().item() for x in (first.sub_(second), total))
     noise_per_signal = noise / (whole - noise) if noise < MOST_NOISE * (whole - noise) else MOST_NOISE
     return OutputHessian(total, LEAST_DAMPING + DAMPING_PER_NOISE * noise_per_signal)
-
-
-def _square(gradients: Tensor, ranks: Ranks) -> Tensor:
-    products = Products(may_round=True)
-    for some in gradients.split(1024):
-        products.add(some := some.float(), None, some.new_ones(1, 1))
-    products.finish()
-    total = ranks.sum(products.square)
-    assert total is not None
-    return total

@@ -78,3 +78,12 @@ class Products:
             kernel = kernels.bind(matrix)
             for total, rows in zip(self.cross.split(BAND), y.split(BAND), strict=True):
                 total += kernel.linear(rows)
+
+
+def square_of(x: Tensor, may_round: bool, gains: Tensor | None = None) -> Tensor:
+    """Returns x^T x for float32 rows that are all at hand."""
+    products = Products(may_round)
+    products.add(x, None, x.new_ones(1, 1) if gains is None else gains)
+    products.finish()
+    assert products.square is not None
+    return products.square

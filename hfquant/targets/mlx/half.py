@@ -12,17 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from hfquant.common.progress import track
 from hfquant.methods.calibration.batches import Calibration
 
-# The largest values are massive activations, which hardly depend on the text: over 6,000 first tokens, SmolLM2's vary
-# by under a fifth above their median. A tensor whose peak is below the range would be mostly subnormal.
+# The largest values are massive activations, which depend on a text's first token. Over 6,000 of those, SmolLM2's are
+# at most a quarter above their median. A tensor whose peak is below the range would be mostly subnormal.
+FIRST_TOKENS = 256  # from all over the vocabulary, since the calibration texts may all start alike
 PEAK_RANGE = (2.0**-12, torch.finfo(torch.float16).max / 2)
 
 
 @torch.no_grad()
-def fits_float16(calibration: Calibration, trunk: nn.Module) -> bool:
+def fits_float16(calibration: Calibration, trunk: PreTrainedModel) -> bool:
     """Runs the batches, and checks every module's inputs and outputs in `trunk`, and attention's scores."""
     peaks: list[float] = []
 
@@ -37,6 +39,8 @@ def fits_float16(calibration: Calibration, trunk: nn.Module) -> bool:
             cleanup.enter_context(module.register_forward_hook(watch))
         for batch in track(calibration.batches, "Checking whether the activations fit float16"):
             calibration.run(batch)
+        firsts = torch.linspace(0, trunk.config.vocab_size - 1, FIRST_TOKENS, device=trunk.device).long()
+        trunk(input_ids=firsts[:, None], use_cache=False)
     peaks.extend(_peaks([parameter for parameter in trunk.parameters() if parameter.ndim == 1]))
     least, most = PEAK_RANGE
     are_scores_known = bool(scores.bounds) and all(bound <= most for bound in scores.bounds)

@@ -43,6 +43,12 @@ def test_one_value_out_of_range_keeps_bfloat16(gains, tmp_path):
     assert converted(model.bfloat16(), tmp_path) == ("bfloat16", {torch.bfloat16})
 
 
+def test_a_first_token_that_no_text_has_is_tried_too(tmp_path):
+    model = gguf_models.build("llama")
+    model.model.embed_tokens.weight.data[-1] *= 1e6  # a row beyond the tokenizer's
+    assert converted(model.bfloat16(), tmp_path) == ("bfloat16", {torch.bfloat16})
+
+
 @pytest.mark.parametrize("family", ["mixtral", "lfm2"])
 def test_a_model_whose_values_cannot_all_be_seen_keeps_bfloat16(family, tmp_path):
     assert converted(gguf_models.build(family).bfloat16(), tmp_path, family) == ("bfloat16", {torch.bfloat16})
