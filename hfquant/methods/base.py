@@ -92,6 +92,7 @@ class Job:
     observed: "Observation | None" = None  # its inputs' statistics, for a method that observes ranges
     output_hessian: "Callable[[], OutputHessian] | None" = None  # forms it, for a two-sided method
     excess: Tensor | None = None  # [columns]: what capping the heaviest tokens took off its Hessian's diagonal
+    sink: Tensor | None = None  # [columns]: an input whose square the Hessian lacks. See MEAN_SINK_SHARE in hessian.py
     calibrate_expert: Callable[[int, Tensor], CalibratedExpert] | None = None  # given an expert's index and its rows
     sweeps_twice: bool = False  # see second_sweep.py, which only block formats use
     ranks: Ranks = Ranks()  # that all encode this job at once, and share its rows

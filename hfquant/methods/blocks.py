@@ -16,7 +16,7 @@ from hfquant.formats.blocks import E2M1_LEVELS, BlockFormat
 from hfquant.formats.ggml import CodebookFormat
 from hfquant.methods.base import Job
 from hfquant.methods.ggml_codebooks import SMALLEST_HALF, round_to_codebook
-from hfquant.methods.gptq import Gptq, GptqMethod
+from hfquant.methods.gptq import Gptq, GptqMethod, damping_units
 from hfquant.methods.grid_search import CANDIDATES, Found, GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
 from hfquant.methods.second_sweep import round_twice
@@ -59,14 +59,10 @@ class BlockMethod(GptqMethod):
 
     def _encoder_for(self, job: Job, observed: Tensor | None, excess: Tensor | None) -> EncodeChunks:
         format, order, gptq, importance = self.grid(), self.order_of_columns(), None, None
-        if observed is not None:
-            observed = observed[order] if observed.ndim == 1 else observed[order][:, order]
         if observed is not None and observed.ndim == 1:
-            importance = observed / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
+            importance = observed[order] / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
         elif observed is not None:
-            has_groups = isinstance(format, CodebookFormat)  # whose columns must stay neighbours
-            excess = None if excess is None else excess[order]
-            gptq = Gptq.prepare(observed, format.block, self.damping, "blocks" if has_groups else "columns", excess)
+            gptq = self._prepare(job, observed, excess)
         names = list(job.encoding.layout)
 
         def round_rows(rows: Tensor) -> Chunk:
@@ -79,6 +75,19 @@ class BlockMethod(GptqMethod):
             return (dict(zip(names, slab, strict=True)) for slab in slabs)
 
         return encode_chunks
+
+    def _prepare(self, job: Job, hessian: Tensor, excess: Tensor | None) -> Gptq:
+        """Adds the sink, damps, and factors in the file's order of columns."""
+        format, order, units = self.grid(), self.order_of_columns(), damping_units(hessian.diagonal())
+        if job.sink is not None:
+            hessian = hessian.addr(job.sink, job.sink)
+        damping: float | Tensor = self.damping
+        # A table's rows are looked up, so its damping stands for a cost that is the same in every column.
+        if "embedding" not in job.weight.kinds and (mean := hessian.diagonal().double().mean()) > 0:
+            damping = self.damping * units[order] / mean
+        has_groups = isinstance(format, CodebookFormat)  # whose columns must stay neighbours
+        hessian, excess = hessian[order][:, order], None if excess is None else excess[order]
+        return Gptq.prepare(hessian, format.block, damping, "blocks" if has_groups else "columns", excess)
 
 
 def relative_error(format: BlockFormat, rows: Tensor) -> float:

@@ -8,12 +8,16 @@ PANEL = 256  # columns that are factored at a time. Nearly all of the work is th
 LEAST_FLOAT32_DAMPING = 1e-6  # for each column
 
 
-def damped_factor(hessian: Tensor, damping: float, order: Tensor | None = None, excess: Tensor | None = None) -> Tensor:
-    """Returns R, where R R^T = (hessian + diag(excess))[order][:, order] / hessian's mean diagonal + damping * I.
+def damped_factor(
+    hessian: Tensor, damping: float | Tensor, order: Tensor | None = None, excess: Tensor | None = None
+) -> Tensor:
+    """Returns R, where R R^T = ((hessian + diag(excess)) / hessian's mean diagonal + diag(damping))[order][:, order].
 
     A Hessian from integer products is noisy. If that leaves the sum indefinite, the damping is doubled until it is not.
     """
-    dtype = torch.float32 if damping >= LEAST_FLOAT32_DAMPING * len(hessian) else torch.float64
+    damping = torch.as_tensor(damping, dtype=torch.float64, device=hessian.device).expand(len(hessian))
+    damping = damping if order is None else damping[order]
+    dtype = torch.float32 if damping.min() >= LEAST_FLOAT32_DAMPING * len(hessian) else torch.float64
     size = hessian.diagonal().double().mean().clamp(min=1e-300)
     factor = torch.empty_like(hessian, dtype=dtype, memory_format=torch.contiguous_format)
     while True:
@@ -26,9 +30,9 @@ def damped_factor(hessian: Tensor, damping: float, order: Tensor | None = None, 
             factor.diagonal().add_((excess if order is None else excess[order]).double() / size)
         if _factor_in_place(factor):
             return factor.triu_()
-        if not damping < len(hessian):
+        if not 0 < damping.min() < len(hessian):
             raise ArithmeticError("The Hessian is not a mean of squares.")
-        damping *= 2
+        damping = 2 * damping
 
 
 def _factor_in_place(a: Tensor) -> bool:

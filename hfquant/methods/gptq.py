@@ -41,7 +41,7 @@ class GptqMethod(Method[Tensor | None]):
     """The options of every method that rounds by GPTQ."""
 
     feedback: bool = True  # GPTQ's error feedback; False rounds to nearest, and needs no data
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = DAMPING  # relative to the Hessian's mean diagonal
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = DAMPING  # a share of the Hessian's diagonal
     correct_drift: bool = True  # see calibration/hessian.py; it costs a second forward pass, in float
 
     @property
@@ -66,6 +66,16 @@ def damping_for_sample(columns_per_token: float) -> float:
     return DAMPING_PER_COLUMN * min(columns_per_token, 1)
 
 
+def damping_units(diagonal: Tensor) -> Tensor:
+    """Returns what each column's damping is a share of, for a Hessian of inputs that have not been rotated.
+
+    A few channels can hold most of such a Hessian's trace, and a share of its mean would then drown all the others. So
+    a column's unit follows its own size, up to the median. Twice the median is about the mean of an ordinary layer.
+    """
+    median = diagonal[diagonal > 0].median().nan_to_num(1.0)
+    return 2 * diagonal.clamp(median / 4, median)
+
+
 @dataclass(frozen=True)
 class Gptq:
     """A factored Hessian, ready to round any number of rows. The large products run on the Hessian's device."""
@@ -77,14 +87,21 @@ class Gptq:
 
     @classmethod
     def prepare(
-        cls, hessian: Tensor, width: int, damping: float, act_order: ActOrder = "blocks", excess: Tensor | None = None
+        cls,
+        hessian: Tensor,
+        width: int,
+        damping: float | Tensor,
+        act_order: ActOrder = "blocks",
+        excess: Tensor | None = None,
     ) -> "Gptq":
         """Pads the Hessian to whole blocks, damps it, sorts it, and factors it.
 
-        `excess` of [columns] is added to its diagonal, but not to the mean that the damping is a share of.
+        `damping` is a share of the mean diagonal: one number, or [columns]. `excess` of [columns] is added to the
+        diagonal, but not to that mean.
         """
         if short := -len(hessian) % width:
             hessian = torch.nn.functional.pad(hessian, (0, short, 0, short))
+            damping = torch.nn.functional.pad(damping, (0, short), value=1) if isinstance(damping, Tensor) else damping
         excess = hessian.new_zeros(len(hessian)) if excess is None else torch.nn.functional.pad(excess, (0, short))
         sizes = (hessian.diagonal() + excess).view(-1, width)
         order = torch.arange(len(hessian), device=hessian.device).view_as(sizes)

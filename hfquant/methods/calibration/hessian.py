@@ -35,6 +35,9 @@ HEAVIEST_TOKEN = 32
 # or its value reaches them all, and in SmolLM2-1.7B costs a thousand times another token's. So there it counts as this
 # share of its sequence. That is cheap, since such tokens have nearly the same input in every sequence.
 SINK_SHARE = 0.25
+# Where first tokens are all alike, their gradients weigh more still. So their mean input, the *sink*, counts as this
+# many times all tokens, which costs one direction. It is kept apart, since only formats without a rotation gain from it.
+MEAN_SINK_SHARE = 4
 # Much of an input's error cannot be told from the input, and a regression that fits it does harm on other text. So the
 # ridge is this times columns / tokens.
 RIDGE_PER_COLUMN, LEAST_RIDGE = 16, 0.1
@@ -88,13 +91,20 @@ class HessianSum:
         self.count = 0
         self.drift: Tensor | None = None  # set by `mean`
         self.excess: Tensor | None = None  # [columns], see HEAVIEST_TOKEN. `mean` turns this sum into a mean too
+        self.sink: Tensor | None = None  # [columns], see MEAN_SINK_SHARE. It is a sum until `mean`, like the excess
 
     def add(self, given: LayerInput, in_float: LayerInput | None = None, has_sinks: bool = False) -> None:
         """Adds one call's inputs. `in_float` is the same call in the float model. For `has_sinks`, see SINK_SHARE."""
         rows, errors = given.rows(), None
         if in_float is not None and in_float.x.shape == given.x.shape and not given.is_routed:
             errors = in_float.rows() - rows
-        self.add_rows(rows, errors, given.sink_weights() if has_sinks else rows.new_ones(1, 1), caps=not given.is_conv)
+        weights = given.sink_weights() if has_sinks else rows.new_ones(1, 1)
+        if has_sinks and (is_first := weights[:, 0] > 1).any():
+            # Each first token stands for the length of its sequence.
+            lengths = weights[is_first] / SINK_SHARE * token_weights(rows, HEAVIEST_TOKEN)[is_first].sqrt()
+            sink = lengths[:, 0] @ rows[is_first]
+            self.sink = sink if self.sink is None else self.sink + sink
+        self.add_rows(rows, errors, weights, caps=not given.is_conv)
 
     def add_rows(self, rows: Tensor, errors: Tensor | None, weights: Tensor, caps: bool = True) -> None:
         """Adds q and x - q, of [tokens, columns], with each token's weight of [tokens, 1]."""
@@ -110,13 +120,14 @@ class HessianSum:
         """Ends all ranks' sums, and returns the Hessian, or None if it has no tokens or its values are subnormal."""
         (products := self.products).finish()
         hessian, drift, count = ranks.sum(products.square), ranks.sum(products.cross), sum(ranks.gather(self.count))
-        self.products, self.count, excess = Products(), count, ranks.sum(self.excess)
+        self.products, self.count, excess, sink = Products(), count, ranks.sum(self.excess), ranks.sum(self.sink)
         if hessian is None or not count:
             return None
         if not all(bound.isfinite() for bound in hessian.aminmax()):
             raise InputError(f"The inputs of {name} are not finite on the calibration data.")
         hessian, self.drift = hessian.div_(count), None if drift is None else drift.div_(count)
         self.excess = None if excess is None else excess.div_(count)
+        self.sink = None if sink is None else sink.mul_(MEAN_SINK_SHARE**0.5 / count)
         # Subnormal numbers have too few bits to keep it positive definite. The layer is then rounded to nearest.
         return None if 0 < hessian.diagonal().mean() < torch.finfo(hessian.dtype).tiny else hessian
 

@@ -119,7 +119,8 @@ class BlockCalibration:
                 if mlp and job is mlp.up:
                     corrected = replace(corrected, output_hessian=mlp.output_hessian)
                 method = job.method.for_sample(job.encoding.columns / max(total.count, 1))
-                parts = method.encode(replace(corrected, ranks=self.ranks, excess=total.excess), hessian)
+                ready = replace(corrected, ranks=self.ranks, excess=total.excess, sink=total.sink)
+                parts = method.encode(ready, hessian)
             yield job, parts
 
     def _feeds_causal_attention(self, jobs: list[Job]) -> bool:
