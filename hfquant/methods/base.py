@@ -94,7 +94,7 @@ class Job:
     excess: Tensor | None = None  # [columns]: what capping the heaviest tokens took off its Hessian's diagonal
     sink: Tensor | None = None  # [columns]: an input whose square the Hessian lacks. See MEAN_SINK_SHARE in hessian.py
     calibrate_expert: Callable[[int, Tensor], CalibratedExpert] | None = None  # given an expert's index and its rows
-    sweeps_twice: bool = False  # see second_sweep.py, which only block formats use
+    refines: bool = False  # as in `Effort`
     ranks: Ranks = Ranks()  # that all encode this job at once, and share its rows
 
     @property
@@ -115,6 +115,10 @@ class Job:
                 chunk = matrix[rows].to("cpu", torch.float32).contiguous()
                 require_finite(self.weight.name, chunk)
                 yield chunk
+
+    def rows(self) -> Tensor:
+        """Returns the whole weight as a float32 matrix."""
+        return torch.cat(list(self.chunks()))
 
     def sample(self) -> Tensor:
         """Returns evenly spaced rows, on which to fit what all rows share, such as a codebook or column scales."""

@@ -19,8 +19,8 @@ from hfquant.methods.ggml_codebooks import SMALLEST_HALF, round_to_codebook
 from hfquant.methods.gptq import Gptq, GptqMethod, damping_units
 from hfquant.methods.grid_search import CANDIDATES, Found, GridSearch
 from hfquant.methods.rows import EncodeChunks, encode_rows
-from hfquant.methods.second_sweep import round_twice
 from hfquant.methods.slabs import SLAB_WEIGHTS, Chunk, map_in_slabs
+from hfquant.methods.sweeps import SWEEPS, SweptGptq
 
 REACH = 1.5  # in steps: how far a candidate's range can be from the block's own
 WIDE_REACH = 2.0  # the same for more than 32 columns, whose extremes are further from the bulk
@@ -62,12 +62,12 @@ class BlockMethod(GptqMethod):
         if observed is not None and observed.ndim == 1:
             importance = observed[order] / observed.mean().clamp(min=1e-30) + IMPORTANCE_DAMPING
         elif observed is not None:
-            gptq = self._prepare(job, observed, excess)
+            gptq = SweptGptq(self._prepare(job, observed, excess), SWEEPS if job.refines else 0)
         names = list(job.encoding.layout)
 
         def round_rows(rows: Tensor) -> Chunk:
             padded = split_columns(rows[:, order], format.block).flatten(1)
-            parts = _round(format, padded, importance, gptq, job.sweeps_twice)
+            parts = _round(format, padded, importance, gptq)
             return itemgetter(*names)(self.stored(parts, rows.shape[1]))
 
         def encode_chunks(chunks: Iterable[Tensor]) -> Iterator[Parts]:
@@ -79,8 +79,8 @@ class BlockMethod(GptqMethod):
     def _prepare(self, job: Job, hessian: Tensor, excess: Tensor | None) -> Gptq:
         """Adds the sink, damps, and factors in the file's order of columns."""
         format, order, units = self.grid(), self.order_of_columns(), damping_units(hessian.diagonal())
-        if job.sink is not None:
-            hessian = hessian.addr(job.sink, job.sink)
+        if job.sink is not None:  # attention averages over tokens, which leaves the directions that are best estimated
+            hessian, units = hessian.addr(job.sink, job.sink), units / 2
         damping: float | Tensor = self.damping
         # A table's rows are looked up, so its damping stands for a cost that is the same in every column.
         if "embedding" not in job.weight.kinds and (mean := hessian.diagonal().double().mean()) > 0:
@@ -98,12 +98,10 @@ def relative_error(format: BlockFormat, rows: Tensor) -> float:
     return float((decoded - some).square().sum() / some.square().sum().clamp(min=1e-30))
 
 
-def _round(
-    format: BlockFormat, rows: Tensor, importance: Tensor | None, gptq: Gptq | None, twice: bool = False
-) -> Parts:
+def _round(format: BlockFormat, rows: Tensor, importance: Tensor | None, gptq: SweptGptq | None) -> Parts:
     if isinstance(format, CodebookFormat):
-        return round_to_codebook(format, rows, importance, gptq, twice)
-    return Rounder(format, rows, importance).round(gptq, twice)
+        return round_to_codebook(format, rows, importance, gptq)
+    return Rounder(format, rows, importance).round(gptq)
 
 
 class Proposals(NamedTuple):
@@ -147,7 +145,7 @@ class Rounder:
     rows: Tensor
     importance: Tensor | None = None  # [columns]: the weight of each column's squared error, when there is no GPTQ
 
-    def round(self, gptq: Gptq | None, twice: bool = False) -> Parts:
+    def round(self, gptq: SweptGptq | None) -> Parts:
         format, blocks = self.format, self.rows.unflatten(1, (-1, self.format.block))
         (search, gains, shifts, nearby), count = Proposals.of(format), blocks.shape[1]
         codes = torch.empty_like(blocks, dtype=torch.uint8)
@@ -157,26 +155,22 @@ class Rounder:
             size, low = self.extent(values := values.to(blocks))
             importance = None if self.importance is None else self.importance.view(count, -1)[number]
 
-            def keep_best(gains: Tensor, shifts: Tensor) -> Found:
-                scale, offset = self.storable(number, size * gains, 0), None
-                if format.has_offset:
-                    offset = self.storable(number, torch.addcmul(low, size, shifts), 1)
-                found = search(values, factor, scale, offset, importance)
-                codes[:, number], scales[number] = found.codes, scale.gather(1, found.best[:, None])[:, 0]
-                if offset is not None:
-                    offsets[number] = offset.gather(1, found.best[:, None])[:, 0]
-                return found
+            def search_among(gains: Tensor, shifts: Tensor) -> tuple[Found, Tensor, Tensor | None]:
+                scale = self.storable(number, size * gains, 0)
+                offset = self.storable(number, torch.addcmul(low, size, shifts), 1) if format.has_offset else None
+                return search(values, factor, scale, offset, importance), scale, offset
 
-            found = keep_best(gains, shifts)
+            found, scale, offset = search_among(gains, shifts)
             if nearby:
-                found = keep_best(gains[found.best, None] + nearby[0], shifts[found.best, None] + nearby[1])
+                best = found.best[:, None]
+                found, scale, offset = search_among(gains[best] + nearby[0], shifts[best] + nearby[1])
+            codes[:, number], scales[number] = found.codes, scale.gather(1, found.best[:, None])[:, 0]
+            if offset is not None:
+                offsets[number] = offset.gather(1, found.best[:, None])[:, 0]
             return found.rounded
 
         if gptq:
-            if twice:
-                round_twice(gptq, self.rows, round_block, (codes, scales.T, offsets.T))
-            else:
-                gptq.round(self.rows, round_block)
+            gptq.round(self.rows, round_block, (codes, scales.T, offsets.T))
             places = gptq.order.cpu().argsort()  # act-order has moved the columns inside each block
             codes = codes.gather(2, (places % format.block).view(count, -1).expand_as(codes))
         else:

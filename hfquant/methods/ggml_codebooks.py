@@ -11,8 +11,7 @@ from hfquant.formats import Parts
 from hfquant.formats.ggml import CodebookFormat
 from hfquant.kernels.cpu import backend, codebook_search
 from hfquant.kernels.cpu.codebook_search import CANDIDATES, SIGN_GROUP
-from hfquant.methods.gptq import Gptq
-from hfquant.methods.second_sweep import round_twice
+from hfquant.methods.sweeps import SweptGptq
 
 # The RMS of normal values that each codebook suits best, in its levels' units.
 SUITED_RMS = {"IQ2_S": 21.0, "IQ3_XXS": 24.5, "IQ3_S": 6.0}
@@ -23,9 +22,7 @@ DOMINANT = 32
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
-def round_to_codebook(
-    format: CodebookFormat, rows: Tensor, importance: Tensor | None, gptq: Gptq | None, twice: bool = False
-) -> Parts:
+def round_to_codebook(format: CodebookFormat, rows: Tensor, importance: Tensor | None, gptq: SweptGptq | None) -> Parts:
     """Rounds [rows, columns]. Without GPTQ, `importance` of [columns] weights the squared errors."""
     blocks, multiples = rows.unflatten(1, (-1, format.block)), torch.tensor(format.block_scales, dtype=torch.float32)
     in_super_block = format.super_block // format.block
@@ -55,10 +52,8 @@ def round_to_codebook(
         block_scales[:, number, None] = tried.gather(1, best[:, None])
         return torch.tensor(format.levels).to(values)[codes[:, number].int()] * (block_scales[:, number, None] * unit)
 
-    if gptq and twice:
-        round_twice(gptq, rows, round_block, (codes, block_scales))
-    elif gptq:
-        gptq.round(rows, round_block)
+    if gptq:
+        gptq.round(rows, round_block, (codes, block_scales))
     else:
         for number in range(blocks.shape[1]):
             round_block(number, blocks[:, number], None)

@@ -40,7 +40,7 @@ def encode_rows(job: Job, shared: Parts, hessian: Tensor | None, encoder_for: En
         return job.gather(shared, encode_chunks(job.chunks()))
     round_rows = partial(_round_rows, job, shared, encode_chunks)
     # Neither matrix has a name here, so that `round_two_sided` can free it.
-    parts = round_two_sided(torch.cat(list(job.chunks())).to(hessian.device), job.output_hessian(), round_rows)
+    parts = round_two_sided(job.rows().to(hessian.device), job.output_hessian(), round_rows, job.refines)
     return job.gather(shared, [parts])
 
 
@@ -49,7 +49,8 @@ def _encode_expert(job: Job, shared: Parts, expert: CalibratedExpert, encoder_fo
     if expert.output_hessian is None:
         return list(encode_chunks([expert.rows]))
     rows = expert.rows.to(expert.output_hessian.matrix.device)
-    return [round_two_sided(rows, expert.output_hessian, partial(_round_rows, job, shared, encode_chunks))]
+    round_rows = partial(_round_rows, job, shared, encode_chunks)
+    return [round_two_sided(rows, expert.output_hessian, round_rows, job.refines)]
 
 
 def _round_rows(job: Job, shared: Parts, encode_chunks: EncodeChunks, rows: Tensor) -> tuple[Parts, Tensor]:

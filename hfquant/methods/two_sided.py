@@ -17,6 +17,8 @@ from hfquant.methods.gptq import Gptq
 # Rows within a group get no feedback from each other, so eight groups lose about an eighth of the gain. Each group is
 # one more call of the method, so there are more only where they stay large.
 FEWEST_GROUPS, LARGEST_GROUP = 8, 512
+# An effort that refines takes finer groups, where G is known well enough to give a large gain.
+FINE_GROUPS, SMALLEST_FINE_GROUP, MOST_DAMPING_FOR_FINE_GROUPS = 32, 64, 1.0
 
 RoundRows = Callable[[Tensor], tuple[Parts, Tensor]]  # from some rows to their per-row parts and their rounded values
 
@@ -26,11 +28,13 @@ class OutputHessian(NamedTuple):
     damping: float  # what so uncertain an estimate needs, relative to its mean diagonal
 
 
-def round_two_sided(rows: Tensor, output_hessian: OutputHessian, round_rows: RoundRows) -> Parts:
+def round_two_sided(rows: Tensor, output_hessian: OutputHessian, round_rows: RoundRows, refines: bool = False) -> Parts:
     """Rounds a matrix of [rows, columns] with feedback between groups of rows, and returns its per-row parts."""
     norms = rows.norm(dim=1, keepdim=True).clamp(min=1e-20)
     width, (hessian, damping) = min(ceil_div(len(rows), FEWEST_GROUPS), LARGEST_GROUP), output_hessian
     del output_hessian  # it can be gigabytes, so no more than two copies are held at a time
+    if refines and damping <= MOST_DAMPING_FOR_FINE_GROUPS:
+        width = min(width, max(ceil_div(len(rows), FINE_GROUPS), SMALLEST_FINE_GROUP))
     # A row's error is in proportion to its norm, so the work is in those units.
     hessian = hessian.to(rows) / hessian.diagonal().max().clamp(min=1e-30)
     hessian.mul_(sizes := norms / norms.max()).mul_(sizes.T)

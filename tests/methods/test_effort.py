@@ -135,7 +135,7 @@ def test_a_large_mixture_takes_tokens_in_place_of_drift_correction_in_any_format
     weights = find_weights(model, distinct(tied_groups(model)))[0]
     chosen = needs.choose_effort("medium", weights, 5.5)
     assert (chosen.corrects_drift, chosen.tokens(weights)) == (False, 49152)
-    assert (chosen.gradient_batches, chosen.sweeps_twice, chosen.two_sided_mlps) == (8, True, True)
+    assert (chosen.gradient_batches, chosen.refines) == (8, True)
 
 
 @pytest.mark.parametrize(

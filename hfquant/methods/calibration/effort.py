@@ -32,8 +32,8 @@ class Effort:
     gradient_batches: int  # for the output Hessians of two-sided feedback
     may_stand_in: bool = True  # whether the passes and the Hessians' products may be in int8
     distillation_flops: float = 0.0
-    sweeps_twice: bool = False  # see second_sweep.py
-    two_sided_mlps: bool = False  # see mlp_hessian.py
+    # Whether to spend more on rounding: see sweeps.py, mlp_hessian.py and the finer groups of two_sided.py.
+    refines: bool = False
     weighs_sinks: bool = True  # see SINK_SHARE in hessian.py
 
     def tokens(self, weights: Sequence[Weight]) -> int:
@@ -91,8 +91,7 @@ EFFORTS = {
             gradient_batches=16,
             may_stand_in=False,
             distillation_flops=10e12,
-            sweeps_twice=True,
-            two_sided_mlps=True,
+            refines=True,
         ),
     )
 }

@@ -159,9 +159,11 @@ class Routing:
         slopes = slopes_of(partial(hidden_of, self.experts, expert), project(expert, self.tokens[tokens], False))
         stored = down.stored.read(slice(expert, expert + 1))[0].to(slopes)
         columns = stored.T if down.weight.geometry.axes == "in_out" else stored
-        if self.experts.has_gate:  # two outputs feed each hidden unit
-            columns = columns.repeat(1, 2) if self.experts.is_concatenated else columns.repeat_interleave(2, 1)
-        return through_down(slopes.mul_(weights.sqrt()), columns.contiguous(), self.may_round)
+        units = None
+        if self.experts.has_gate:
+            units = torch.arange(columns.shape[1], device=columns.device)
+            units = units.repeat(2) if self.experts.is_concatenated else units.repeat_interleave(2)
+        return through_down(slopes.mul_(weights.sqrt()), columns.contiguous(), self.may_round, units)
 
     def _routed_to(self, expert: int) -> tuple[Tensor, Tensor]:
         """Returns the indices of an expert's tokens, and their squared router weights as [tokens, 1]."""

@@ -36,7 +36,7 @@ HEAVIEST_TOKEN = 32
 # share of its sequence. That is cheap, since such tokens have nearly the same input in every sequence.
 SINK_SHARE = 0.25
 # Where first tokens are all alike, their gradients weigh more still. So their mean input, the *sink*, counts as this
-# many times all tokens, which costs one direction. It is kept apart, since only formats without a rotation gain from it.
+# many times all tokens, which costs one direction. It is kept apart, since only unrotated formats gain from it.
 MEAN_SINK_SHARE = 4
 # Much of an input's error cannot be told from the input, and a regression that fits it does harm on other text. So the
 # ridge is this times columns / tokens.

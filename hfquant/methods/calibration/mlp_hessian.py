@@ -60,7 +60,7 @@ class GatedMlp:
         gate, weights = self.module.gate_proj, self.weights
         projected = multiply(weights.operand((gate, "weight"), True), weights.job_at[gate, "weight"], None, x)
         slopes = self.module.act_fn(projected if gate.bias is None else projected.add_(gate.bias))
-        down = torch.cat(list(weights.job_at[self.module.down_proj, "weight"].chunks())).to(x)
+        down = weights.job_at[self.module.down_proj, "weight"].rows().to(x)
         return through_down(slopes, down, weights.may_stand_in)
 
 
@@ -71,8 +71,9 @@ def slopes_of(hidden: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
         return torch.autograd.grad(hidden(projected.clone()).sum(), projected)[0]  # an activation may work in place
 
 
-def through_down(slopes: Tensor, down: Tensor, may_round: bool) -> OutputHessian:
-    """Returns G. `down` has a column for each output: that of the output's hidden unit."""
+def through_down(slopes: Tensor, down: Tensor, may_round: bool, units: Tensor | None = None) -> OutputHessian:
+    """Returns G. `down` has a column for each hidden unit, and `units` gives each output's, if two feed each."""
     matrix = square_of(slopes, may_round, token_weights(slopes, HEAVIEST_TOKEN).sqrt())
-    matrix.mul_(square_of(down, may_round))
+    of_units = square_of(down, may_round)
+    matrix.mul_(of_units if units is None else of_units[units].index_select(1, units))
     return OutputHessian(matrix, LEAST_DAMPING + TOKENS_FOR_UNIT_DAMPING / len(slopes))

@@ -26,6 +26,7 @@ from hfquant.methods.calibration.offloading import ACTIVATION_BYTES
 from hfquant.methods.calibration.output_hessian import gains_from_output_hessian, outputs_of
 from hfquant.methods.calibration.stand_in import has_integer_kernels, rows_in_int8
 from hfquant.methods.slabs import SLAB_WEIGHTS
+from hfquant.methods.sweeps import SWEEPS
 
 TOKENS_PER_BATCH = 512  # roughly
 GRADIENT_BATCHES_FOR_COARSE = 8  # twice those of `medium`, like the tokens
@@ -60,7 +61,7 @@ class Work:
     def seconds(self, rates: Rates | None = None) -> float:
         """Estimates the time if every token goes through every block, at these rates or else at measured ones."""
         rates, drift = rates or measured_rates(), self.effort.corrects_drift
-        twice = self.effort.sweeps_twice
+        sweeps = SWEEPS * self.effort.refines
         in_passes = rates.integers if self._uses_int8 else rates.floats
         forward, activations = self._per_token
         passes = 1.7 + 1.1 * drift  # the rounded path repeats most of each branch, to reach its last layer
@@ -69,16 +70,16 @@ class Work:
             for rows, columns, share in self._inputs
         )
         factoring = sum(
-            stack * (columns**3 * (1 + drift) / 3 + rows * columns**2 * (1 + 2 * drift + 2 * twice))
+            stack * (columns**3 * (1 + drift) / 3 + rows * columns**2 * (1 + 2 * drift + 2 * sweeps))
             for stack, rows, columns in self._matrices
         )
-        if self.effort.two_sided_mlps:  # a dense MLP has two layers that widen, and only one is two-sided
+        if self.effort.refines:  # a dense MLP has two layers that widen, and only one is two-sided
             widening = [(n if n > 1 else 0.5, rows, columns) for n, rows, columns in self._matrices if rows >= columns]
             factoring += sum(n * rows**2 * (rows / 3 + 3 * columns) for n, rows, columns in widening)
         gradients = 2 * TOKENS_PER_BATCH * (self.effort.gradient_batches + 1) * forward
         distillation = self.effort.distillation_tokens(self.weights) * distillation_flops_per_token(self.weights)
         samples = self.tokens * (self.sampler is not None)
-        in_float = factoring + gradients + distillation + FLOPS_PER_WEIGHT * (1 + twice / 2) * self._size
+        in_float = factoring + gradients + distillation + FLOPS_PER_WEIGHT * (1 + sweeps / 2) * self._size
         in_float += FLOPS_PER_ACTIVATION * activations * (passes * self.tokens + samples)
         products = self.tokens * (passes * forward + hessians) / in_passes + 1.3 * samples * forward / rates.integers
         return (in_float / rates.floats + products) / PRODUCT_EFFICIENCY
@@ -212,7 +213,7 @@ def choose_effort(
         return effort
     effort = effort.with_tokens(tokens or 2 * effort.tokens(weights))
     effort = replace(effort, gradient_batches=max(effort.gradient_batches, GRADIENT_BATCHES_FOR_COARSE))
-    return replace(effort, corrects_drift=effort.drift_pays(bits, weights), sweeps_twice=True, two_sided_mlps=True)
+    return replace(effort, corrects_drift=effort.drift_pays(bits, weights), refines=True)
 
 
 def _default_effort(weights: Sequence[Weight]) -> Effort:

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from hfquant.architectures import architectures
 from hfquant.common.devices import release_memory, work_device
 from hfquant.common.progress import log, track
 from hfquant.common.ranks import Ranks
@@ -34,6 +35,8 @@ HEAVIEST_TOKEN = 8  # gradients have heavier tails than inputs, and a few tokens
 # As in Ledoit and Wolf's shrinkage (2004), the damping grows with noise / signal in G's entries off the diagonal. This
 # line comes within about 2% of the best one on other text, from 0.1 for keys to 8 for values on few tokens.
 LEAST_DAMPING, DAMPING_PER_NOISE, MOST_NOISE = 0.1, 2.0, 8.0
+# Each head's queries meet only its own keys. So G's entries between heads are mostly noise, and keep this share.
+ACROSS_HEADS = 0.4
 FINISHED = "finished"  # an empty file, written last
 
 FormHessian = Callable[[], OutputHessian]
@@ -72,12 +75,23 @@ def output_hessians(weights: list[Weight], calibration: Calibration, scratch: Pa
         (folder / FINISHED).touch()
         release_memory()
     reached = {name for own in ranks.gather([name for name in files if files[name].exists()]) for name in own}
-    sizes = {weight.name: outputs_of(weight) for weight in weights if weight.name in reached}
-    return {name: partial(_form, files[name], n, ranks) for name, n in sizes.items()}
+    return {
+        weight.name: partial(_form, files[weight.name], outputs_of(weight), ranks, _head_dim(weight, calibration.model))
+        for weight in weights
+        if weight.name in reached
+    }
 
 
 def outputs_of(weight: Weight) -> int:
     return weight.geometry.columns if weight.kinds == {"embedding"} else weight.geometry.rows
+
+
+def _head_dim(weight: Weight, model: nn.Module) -> int | None:
+    """Returns the width of the heads of a layer that gives queries or keys, and None for any other layer."""
+    blocks = [family.block for family in architectures().values()]
+    paths = tuple(f".{path}" for block in blocks for role, path in block.items() if role in ("query", "key"))
+    head_dim = getattr(model.get_submodule(weight.layer.rpartition(".")[0]), "head_dim", None)
+    return head_dim if weight.layer.endswith(paths) and isinstance(head_dim, int) else None
 
 
 def _save_gradients(weights: list[Weight], calibration: Calibration, files: dict[str, Path]) -> None:
@@ -105,7 +119,7 @@ def _save_gradients(weights: list[Weight], calibration: Calibration, files: dict
 
 
 @without_autocast()
-def _form(file: Path, outputs: int, ranks: Ranks) -> OutputHessian:
+def _form(file: Path, outputs: int, ranks: Ranks, head_dim: int | None = None) -> OutputHessian:
     """Sums each half of the tokens apart, since their difference is as large as the noise in their sum."""
     gradients = torch.zeros(0, outputs, dtype=torch.bfloat16)
     if file.exists():
@@ -117,4 +131,7 @@ def _form(file: Path, outputs: int, ranks: Ranks) -> OutputHessian:
     size = total.diagonal().max()
     noise, whole = ((x / size).fill_diagonal_(0).square_().sum().item() for x in (first.sub_(second), total))
     noise_per_signal = noise / (whole - noise) if noise < MOST_NOISE * (whole - noise) else MOST_NOISE
+    if head_dim:
+        heads = torch.arange(outputs, device=total.device) // head_dim
+        total = torch.where(heads[:, None] == heads, total, ACROSS_HEADS * total)
     return OutputHessian(total, LEAST_DAMPING + DAMPING_PER_NOISE * noise_per_signal)

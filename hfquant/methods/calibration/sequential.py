@@ -32,7 +32,7 @@ def encode_jobs(jobs: list[Job], calibration: Callable[[], Calibration], effort:
     """Yields each job with its parts. `calibration` is called only if some method needs a Hessian."""
     tables = {job.weight.name for job in jobs if job.output_hessian and is_only_looked_up(job.weight)}
     if layers := [job for job in jobs if job.method.observes == "hessian" and job.weight.name not in tables]:
-        layers = [replace(job, sweeps_twice=effort.sweeps_twice) for job in layers]
+        layers = [replace(job, refines=effort.refines) for job in layers]
         yield from _encode_layers(layers, calibration(), effort)
     for job in jobs:
         if job.weight.name in tables:

@@ -101,7 +101,7 @@ class BlockCalibration:
             in_outputs = lambda rows: multiply(self.weights.operand(place, False), first, None, rows)  # noqa: E731
         total = HessianSum(self.weights.may_stand_in, in_outputs)
         has_sinks = self.effort.weighs_sinks and self._feeds_causal_attention(jobs)
-        mlp = GatedMlp.of(self.weights, jobs, len(self.runners), self.ranks) if self.effort.two_sided_mlps else None
+        mlp = GatedMlp.of(self.weights, jobs, len(self.runners), self.ranks) if self.effort.refines else None
         for given, in_float in inputs:
             with without_autocast():
                 total.add(given, in_float, has_sinks)
@@ -150,7 +150,7 @@ class BlockCalibration:
                 if routing and job.weight.uses[0].parameter == "down_proj":
                     ready, hessian = routing.for_down(job, corrects and job.method.corrects_drift, project)
                 elif routing:
-                    is_two_sided = self.effort.two_sided_mlps and job.method.rounds_two_sided
+                    is_two_sided = self.effort.refines and job.method.rounds_two_sided
                     down = self.weights.job_at.get((experts, "down_proj")) if is_two_sided else None
                     form = partial(routing.output_hessian, project, down) if down else None
                     ready, hessian = routing.for_first_weight(job, corrects and job.method.corrects_drift, form)

@@ -1,4 +1,4 @@
-"""The second sweep of block formats, held to the cost that it minimises."""
+"""The sweeps of block formats, held to the cost that they minimise."""
 
 import pytest
 import torch
@@ -7,16 +7,14 @@ from hfquant.checkpoint.reader import Stored
 from hfquant.layers.find import find_weights
 from hfquant.methods.base import Job
 from hfquant.methods.ggml import RoundGgml
-from hfquant.methods.gptq import DAMPING, Gptq
-from hfquant.methods.second_sweep import round_twice
+from hfquant.methods.gptq import DAMPING, Gptq, damping_units
+from hfquant.methods.sweeps import SweptGptq
 
 
 def problem(seed, rows, columns):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(4 * columns, columns, generator=generator) @ torch.randn(columns, columns, generator=generator)
-    hessian = x.T @ x
-    damped = hessian.double() / hessian.diagonal().mean() + DAMPING * torch.eye(columns)
-    return torch.randn(rows, columns, generator=generator), hessian, damped
+    return torch.randn(rows, columns, generator=generator), x.T @ x
 
 
 def costs(errors, hessian):
@@ -26,17 +24,20 @@ def costs(errors, hessian):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("type", ["Q2_K", "Q3_K", "Q4_0", "IQ4_XS", "IQ2_S", "IQ3_XXS", "MXFP4"])
 def test_no_row_of_the_stored_matrix_gets_worse_and_the_whole_gets_better(type, seed):
-    weight, hessian, damped = problem(seed, 32, 512)
+    weight, hessian = problem(seed, 32, 512)
+    damped = hessian.double() + DAMPING * damping_units(hessian.diagonal()).diag()
     [found] = find_weights(torch.nn.Sequential(torch.nn.Linear(512, 32, bias=False)), [["0.weight"]])[0]
-    jobs = (Job(found, RoundGgml(type=type), Stored.of(weight), sweeps_twice=twice) for twice in (False, True))
-    once, twice = (costs(job.matrix(job.method.encode(job, hessian)).decode() - weight, damped) for job in jobs)
-    assert (twice <= once * (1 + 1e-5)).all() and twice.sum() < once.sum()
+    jobs = (Job(found, RoundGgml(type=type), Stored.of(weight), refines=refines) for refines in (False, True))
+    once, swept = (costs(job.matrix(job.method.encode(job, hessian)).decode() - weight, damped) for job in jobs)
+    assert (swept <= once * (1 + 1e-5)).all() and swept.sum() < once.sum()
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_it_is_coordinate_descent_on_the_whole_hessian(seed):
+@pytest.mark.parametrize("sweeps", [1, 3])
+def test_it_is_coordinate_descent_on_the_whole_hessian(sweeps, seed):
     """The reference takes each column in turn to the integer nearest its least-squares value, given all the others."""
-    weight, hessian, damped = problem(seed, 8, 160)
+    weight, hessian = problem(seed, 8, 160)
+    damped = hessian.double() / hessian.diagonal().mean() + DAMPING * torch.eye(160)
     gptq, found = Gptq.prepare(hessian.double(), 1, DAMPING), torch.zeros(8, 160, 1)
 
     def to_integers(number, values, factor):
@@ -45,8 +46,8 @@ def test_it_is_coordinate_descent_on_the_whole_hessian(seed):
 
     gptq.round(weight, to_integers)
     expected = found[:, :, 0].double()
-    for column in gptq.order:
+    for column in gptq.order.repeat(sweeps):
         expected[:, column] += ((weight - expected) @ damped[column] / damped[column, column]).round()
     assert not torch.equal(expected.float(), found[:, :, 0])
-    round_twice(gptq, weight, to_integers, [found])
+    SweptGptq(gptq, sweeps).round(weight, to_integers, [found])
     assert torch.equal(found[:, :, 0], expected.float())
