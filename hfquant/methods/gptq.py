@@ -27,6 +27,7 @@ TIED_DAMPING = 1.0  # a tied head's rows are also looked up, and there GPTQ's co
 # A Hessian from few tokens shows unused directions that other text uses, and GPTQ would move the errors into them.
 # So the damping grows by this times columns / tokens.
 DAMPING_PER_COLUMN = 2.0
+LEAST_TYPICAL = 1 / 16  # of the mean diagonal. Where most channels are dead, the median says nothing of the others
 LAZY_COLUMNS = 128  # GPTQ's lazy batch: one matrix product brings it the errors of all earlier batches
 
 # Takes a block's index b, its values [rows, width] and U = inverse(R[b, b]), and returns the rounded values.
@@ -72,8 +73,8 @@ def damping_units(diagonal: Tensor) -> Tensor:
     A few channels can hold most of such a Hessian's trace, and a share of its mean would then drown all the others. So
     a column's unit follows its own size, up to the median. Twice the median is about the mean of an ordinary layer.
     """
-    median = diagonal[diagonal > 0].median().nan_to_num(1.0)
-    return 2 * diagonal.clamp(median / 4, median)
+    typical = diagonal.median().maximum(LEAST_TYPICAL * diagonal.mean())
+    return 2 * diagonal.clamp(typical / 4, typical)
 
 
 @dataclass(frozen=True)

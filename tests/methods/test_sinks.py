@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import hfquant
-from hfquant.methods.calibration.hessian import LayerInput
+from hfquant.methods.calibration.hessian import HessianSum, LayerInput
 from hfquant.tasks import Batch
 
 QUICK = {"extends": "int4-uniform", "calibration_tokens": 1024, "sampled_text": False, "effort": "low"}
@@ -29,3 +29,14 @@ def test_a_conversion_favours_it_in_the_inputs_of_causal_attention_alone(kind, l
     hfquant.convert(source(kind), QUICK, tmp_path / "out", benchmark=False)
     modules = tiny.build(kind).named_modules()
     assert set(sizes) == {module.weight.shape for name, module in modules if name.rpartition(".")[2] in layers}
+
+
+def test_the_sink_is_twice_the_mean_first_token_by_the_length_of_its_sequence():
+    x, total = torch.randn(2, 2, 12, 4).sign(), HessianSum()
+    masks = torch.tensor([[[1] * 12, [0] * 4 + [1] * 8], [[1] * 6 + [0] * 6, [1] * 12]])
+    for rows, mask in zip(x, masks, strict=True):
+        batch = Batch({"input_ids": mask, "attention_mask": mask}, [])
+        total.add(LayerInput(torch.nn.Linear(4, 4), rows, batch), has_sinks=True)
+    total.mean("layer")
+    expected = (12 * x[0, 0, 0] + 8 * x[0, 1, 4] + 6 * x[1, 0, 0] + 12 * x[1, 1, 0]) / 38
+    torch.testing.assert_close(total.sink.cpu(), 2 * expected)

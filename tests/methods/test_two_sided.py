@@ -3,7 +3,9 @@
 import weakref
 
 import pytest
+import tiny
 import torch
+from mixtures import words
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -34,6 +36,28 @@ def test_errors_cancel_in_the_directions_that_are_read():
     rows, read = torch.randn(128, 256), torch.randn(4, 128)
     found = two_sided.round_two_sided(rows, OutputHessian(read.T @ read, 0.5), to_quarters)["values"]
     assert (read @ (found - rows)).square().sum() < 0.25 * (read @ (to_quarters(rows)[1] - rows)).square().sum()
+
+
+@pytest.mark.parametrize(("refines", "damping", "groups"), [(False, 0.5, 8), (True, 0.5, 16), (True, 4, 8)])
+def test_refining_takes_finer_groups_where_the_hessian_is_well_known(refines, damping, groups):
+    sizes = []
+    hessian = OutputHessian(torch.eye(1024), damping)
+    two_sided.round_two_sided(torch.randn(1024, 4), hessian, lambda x: sizes.append(len(x)) or to_quarters(x), refines)
+    assert sizes == [1024 // groups] * groups
+
+
+def test_entries_between_heads_are_shrunk_for_queries_and_keys_alone(tmp_path, monkeypatch):
+    model = tiny.build("llama")
+    names = {role: f"model.layers.0.self_attn.{role}_proj.weight" for role in "qkvo"}
+    weights, _ = find_weights(model, [[name] for name in names.values()])
+    forms = output_hessian.output_hessians(weights, calibrator(model, [words(2, 0)])(1), tmp_path)
+    shrunk, head_dim = {name: form().matrix for name, form in forms.items()}, model.config.head_dim
+    monkeypatch.setattr(output_hessian, "ACROSS_HEADS", 1)
+    for role, name in names.items():
+        whole = forms[name]().matrix
+        inside = torch.block_diag(*torch.ones(len(whole) // head_dim, head_dim, head_dim)).to(whole)
+        assert not inside.all()
+        torch.testing.assert_close(shrunk[name], whole * (0.4 + 0.6 * inside) if role in "qk" else whole)
 
 
 def test_an_output_hessian_spans_what_later_layers_read(tmp_path, monkeypatch):
