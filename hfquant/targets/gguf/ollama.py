@@ -20,6 +20,8 @@ from hfquant.targets.gguf.file.contents import Contents, setting
 
 MODELFILE = "Modelfile"
 MARK, TODAY = "\ue000", "\ue001"  # private-use characters, which no template writes itself
+# Hides transformers' function of this name. An argument cannot, since transformers lets only plain data through.
+MARKED_DATE = "{% macro strftime_now(format) %}" + TODAY + "{% endmacro %}\n"
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -77,10 +79,9 @@ def _template(report: Report, layout: Contents, client: Client) -> str | None:
     def render(wrap: Callable[[str], Any], *roles: str) -> list[str]:
         text = client.tokenizer.apply_chat_template(
             [{"role": role, "content": wrap(MARK)} for role in roles],
-            chat_template=source,
+            chat_template=MARKED_DATE + source,
             add_generation_prompt=True,
             tokenize=False,
-            strftime_now=lambda _: TODAY,
         )
         return str(text).removeprefix(start or "").split(MARK)
 

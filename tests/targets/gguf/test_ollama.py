@@ -27,6 +27,10 @@ TEMPLATES = {
         '{% for m in messages %}{{ \'{{ .Prompt }} """\\nFROM x {\' }}'
         '{{ m.role }}"{{ m.content }}"{% endfor %}{{ \'"\' }}'
     ),
+    "the date": (
+        "\n{% if strftime_now is defined %}It is {{ strftime_now('%Y-%m-%d') }}.{% endif %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<a>"
+    ),
     "parts": "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}<a>",
 }
 CHATS = [["user"], ["system", "user"], ["system", "user", "assistant", "user", "assistant", "user"]]
