@@ -22,6 +22,13 @@ MODELFILE = "Modelfile"
 MARK, TODAY = "\ue000", "\ue001"  # private-use characters, which no template writes itself
 # Hides transformers' function of this name. An argument cannot, since transformers lets only plain data through.
 MARKED_DATE = "{% macro strftime_now(format) %}" + TODAY + "{% endmacro %}\n"
+THINK, END_THINK = "<think>", "</think>"
+# Ollama parts the reasoning from the answer by the tags that it finds around `.Thinking`. That branch never runs, since
+# templates leave out the reasoning of earlier answers. Then come the chat with reasoning turned off, and the default.
+THINKING = (
+    "{{ range .Messages }}{{ if false }}" + THINK + "{{ .Thinking }}" + END_THINK + "{{ end }}{{ end }}"
+    "{{ if and .IsThinkSet (not .Think) }}%s{{ else }}%s{{ end }}"
+)
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -76,23 +83,41 @@ def _template(report: Report, layout: Contents, client: Client) -> str | None:
         return None
     start = client.tokenizer.bos_token if setting(layout.metadata, Keys.Tokenizer.ADD_BOS) else None
 
-    def render(wrap: Callable[[str], Any], *roles: str) -> list[str]:
+    def render(wrap: Callable[[str], Any], *roles: str, **options: bool) -> list[str]:
         text = client.tokenizer.apply_chat_template(
             [{"role": role, "content": wrap(MARK)} for role in roles],
             chat_template=MARKED_DATE + source,
             add_generation_prompt=True,
             tokenize=False,
+            **options,
         )
         return str(text).removeprefix(start or "").split(MARK)
 
-    # A template for images may take a message only as a list of parts.
-    chats = (_chat(partial(render, wrap)) for wrap in (str, lambda text: [{"type": "text", "text": text}]))
-    if (chat := next(filter(None, chats), None)) is None:
+    def chat_with(**options: bool) -> Chat | None:
+        # A template for images may take a message only as a list of parts.
+        chats = (_chat(partial(render, wrap, **options)) for wrap in (str, lambda x: [{"type": "text", "text": x}]))
+        return next(filter(None, chats), None)
+
+    if (chat := chat_with()) is None:
         report.caveats.append(NO_TEMPLATE)
         return None
     if "tool_calls" in source:
         report.caveats.append(NO_TOOLS)
+    if THINK in source and (direct := _without_reasoning(chat, chat_with(enable_thinking=False))):
+        return THINKING % (go_template(direct), go_template(chat))
     return go_template(chat)
+
+
+def _without_reasoning(default: Chat, switched_off: Chat | None) -> Chat | None:
+    """Returns the chat that makes a model answer at once, or None unless the model is seen to reason by default.
+
+    Ollama must not be told that another model reasons: it would wait for that to end before enforcing a JSON schema.
+    """
+    if switched_off is None or default.prompt.rstrip().endswith(END_THINK):
+        return None
+    if switched_off.prompt.rstrip().endswith(THINK):  # the template has no switch, and opens the reasoning itself
+        return switched_off._replace(prompt=switched_off.prompt + END_THINK)
+    return None if switched_off == default else switched_off
 
 
 def _chat(render: Callable[..., list[str]]) -> Chat | None:

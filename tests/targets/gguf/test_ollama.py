@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import closing, suppress
+from functools import partial
 from http.client import HTTPConnection
 
 import gguf_models
@@ -32,6 +33,19 @@ TEMPLATES = {
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<a>"
     ),
     "parts": "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}<a>",
+}
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}{% endfor %}<a>"
+# The end of a template, and Ollama's prompt for "hi" by default and with `think` off. None if it must not offer that.
+REASONING = {
+    "left to the model": ("{{ '<think></think>' if enable_thinking is false }}", "<a>", "<a><think></think>"),
+    "opened, with a switch": (
+        "<think>{{ '</think>' if enable_thinking is false }}",
+        "<a><think>",
+        "<a><think></think>",
+    ),
+    "always opened": ("<think>", "<a><think>", "<a><think></think>"),
+    "off by default": ("<think>{{ '</think>' if not enable_thinking }}", "<a><think></think>", None),
+    "only left out of earlier answers": ("", "<a>", None),
 }
 CHATS = [["user"], ["system", "user"], ["system", "user", "assistant", "user", "assistant", "user"]]
 
@@ -91,6 +105,21 @@ def test_the_prompt_is_the_source_s(ollama, name, tmp_path):
         found = chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert found == expected.removeprefix(words.bos_token)  # Ollama adds that token itself
     assert f'TEMPLATE """{(folder / "template").read_text()}"""' in (folder / "Modelfile").read_text()
+
+
+@pytest.mark.parametrize("name", REASONING)
+def test_reasoning_is_kept_apart_from_the_answer_and_can_be_turned_off(ollama, name, tmp_path):
+    ending, by_default, turned_off = REASONING[name]
+    gguf_models.save(source := tmp_path / "tiny", "llama")
+    (source / "chat_template.jinja").write_text(TURNS + ending)
+    chat = partial(ollama(converted(source)), [{"role": "user", "content": "hi"}])
+    default, off, on = (chat(_debug_render_only=True, think=think) for think in (None, False, True))
+    assert default["_debug_info"]["rendered_template"] == "<user>hi" + by_default
+    assert off["_debug_info"]["rendered_template"] == "<user>hi" + (turned_off or by_default)
+    assert ("does not support thinking" in on.get("error", "")) == (turned_off is None)
+    message = chat(options={"num_predict": 8, "temperature": 0})["message"]
+    is_reasoning = by_default.endswith("<think>")
+    assert (bool(message.get("thinking")), bool(message["content"])) == (is_reasoning, not is_reasoning)
 
 
 def test_a_lora_fine_tune_with_its_own_template_and_eos_answers_and_stops(ollama, tmp_path):
