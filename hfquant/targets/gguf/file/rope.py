@@ -15,6 +15,11 @@ from hfquant.targets.gguf.file.header import Header, NotInLlamaCppError
 from hfquant.targets.gguf.file.hyperparameters import head_dim
 
 FIXED_YARN_OPTIONS = {"beta_fast": 32, "beta_slow": 1}
+OLLAMA_KEYS = {
+    "llama_4_scaling_beta": "scaling_beta",
+    "mscale": "scaling.mscale",
+    "mscale_all_dim": "scaling.mscale_all_dim",
+}
 STANDSTILL = 1e30  # a divisor that keeps a pair of channels from rotating
 
 
@@ -46,6 +51,9 @@ def add_rope(header: Header, config: PreTrainedConfig, runtime: LlamaCpp, trunk:
         header.add_attn_temperature_scale(beta)
         if kind != "yarn":
             header.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if runtime.name == "mistral3":  # Ollama's own engine reads these, and ignores llama.cpp's keys for them
+        for option, key in OLLAMA_KEYS.items():
+            header.add_float32(f"mistral3.rope.{key}", rope.get(option) or 0.0)
 
     if kind == "linear":
         header.add_rope_scaling_type(RopeScalingType.LINEAR)
