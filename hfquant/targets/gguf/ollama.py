@@ -1,13 +1,14 @@
 """What Ollama needs beside a GGUF file: the chat template in Go's syntax, the stop tokens and the sampling defaults.
 
-Ollama runs no Jinja. So the source's template is rendered with marks in place of the messages, and the text between
-the marks makes up the Go template. `ollama create` reads the Modelfile. A pull from the Hub reads `template` and
-`params`.
+Before 0.30, Ollama runs no Jinja. So the source's template is rendered with marks in place of the messages, and the
+text between the marks makes up the Go template. `ollama create` reads the Modelfile. A pull from the Hub reads
+`template` and `params`.
 """
 
 import json
 from collections.abc import Callable
 from functools import partial
+from math import isclose
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,8 +37,11 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
 }
-NO_TOOLS = "Ollama's template here covers plain chats. For tool calls, use llama-server, which runs the source's own."
-NO_TEMPLATE = "The source's chat template has no form that hfquant can give Ollama, so Ollama uses its own guess."
+NO_TOOLS = "Tool calls need llama-server, or Ollama 0.30 or later, which run the source's own chat template."
+NO_TEMPLATE = (
+    "The source's chat template has no form that hfquant can give Ollama, which before 0.30 uses its own guess."
+)
+NEEDS_LLAMA_SERVER = "It needs Ollama 0.30 or later. Earlier releases fail on it, or give wrong results."
 
 
 class Chat(NamedTuple):
@@ -52,6 +56,8 @@ class Chat(NamedTuple):
 
 def write_ollama_files(report: Report, folder: Path, layout: Contents, client: Client) -> None:
     """Writes `template` and `params`, and gives the report the Modelfile, which is to name the recommended file."""
+    if _needs_llama_server(layout):
+        report.caveats.append(NEEDS_LLAMA_SERVER)
     projectors = [name for name in report.variants[0].other_files if name.startswith("mmproj-")]
     lines = [f"FROM ./{name}" for name in (RECOMMENDED, *projectors)]
     if setting(layout.metadata, Keys.LLM.POOLING_TYPE) is None:
@@ -63,6 +69,25 @@ def write_ollama_files(report: Report, folder: Path, layout: Contents, client: C
         lines += [f'PARAMETER stop "{stop}"' for stop in parameters.pop("stop")]
         lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     report.packaging = report.packaging.model_copy(update={"pointers": {MODELFILE: "\n".join(lines) + "\n"}})
+
+
+def _needs_llama_server(layout: Contents) -> bool:
+    """Whether the file has something that neither Ollama's own engine nor the old llama.cpp inside it can take.
+
+    Ollama 0.30 replaced both with llama-server. No key in the file can mend these.
+    """
+    value, name = partial(setting, layout.metadata), layout.architecture
+    if layout.projector:  # which always takes the old llama.cpp
+        return name.startswith(("gemma4", "qwen35", "qwen3vl"))
+    scaling, attention_factor = value(Keys.Rope.SCALING_TYPE), value(Keys.Rope.SCALING_ATTN_FACTOR) or 1
+    return (
+        name in ("modern-bert", "nomic-bert")  # the second loses every word with a capital
+        or value(Keys.LLM.NEXTN_PREDICT_LAYERS) is not None
+        or scaling == "longrope"
+        or (scaling == "yarn" and name.startswith(("qwen3", "lfm2")))  # it drops YaRN's attention factor
+        or (name in ("gpt-oss", "mistral3") and not isclose(attention_factor, 1, rel_tol=1e-6))
+        or (name == "gemma3" and value(Keys.Rope.FREQ_BASE_SWA) not in (None, 10_000))
+    )
 
 
 def _parameters(layout: Contents, client: Client) -> dict[str, Any]:

@@ -117,6 +117,7 @@ def test_an_image_gives_the_source_s_predictions(kind, tmp_path):
     llama_cpp_tools.program("llama-server")
     model, words = save(tmp_path / "source", kind)
     folder = hfquant.convert(tmp_path / "source", "F16", tmp_path / "out", to="gguf", benchmark=False).folder
+    assert ("needs Ollama 0.30" in (folder / "README.md").read_text()) == kind.startswith(("gemma4", "qwen"))
     picture = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), dtype=np.uint8)
     Image.fromarray(picture).save(png := io.BytesIO(), "png")
     exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--image-min-tokens", 16)
