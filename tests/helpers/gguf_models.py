@@ -191,6 +191,7 @@ FAMILIES = {  # the class, the tokenizer and the config
     "xlm-roberta": ("XLMRobertaModel", "unigram", ENCODER | {"type_vocab_size": 1}),
 }
 ROUTED = DECODER | {"num_experts_per_tok": 2}
+EVERY_EXPERT = {"num_experts_per_tok": 4}  # or else F16's rounding can turn a near tie between two
 QWEN_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 32}
 SHARED_EXPERT = {"shared_expert_intermediate_size": 96}
 DELTA_NET = DECODER | {

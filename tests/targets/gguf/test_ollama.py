@@ -51,17 +51,16 @@ REASONING = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 WIDE_WINDOW = {"sliding_window": 64}  # Ollama's windows have one token too many, which shows in one of 8
-EVERY_EXPERT = {"num_experts_per_tok": 4}  # or else F16's rounding can turn a near tie between two
 # The families that Ollama 0.24 runs in its own engine, which reads other keys than llama.cpp does.
 OWN_ENGINE = {
     "qwen3": {},
-    "qwen3_moe": EVERY_EXPERT,
+    "qwen3_moe": gguf_models.EVERY_EXPERT,
     "qwen3_5": {},
-    "qwen3_5_moe": EVERY_EXPERT,
+    "qwen3_5_moe": gguf_models.EVERY_EXPERT,
     "gemma3": WIDE_WINDOW,
     "gemma4": WIDE_WINDOW,
     "gemma4_moe": WIDE_WINDOW | {"top_k_experts": 4},
-    "gpt_oss": WIDE_WINDOW | EVERY_EXPERT | {"rope_parameters": YARN | {"truncate": True}},
+    "gpt_oss": WIDE_WINDOW | gguf_models.EVERY_EXPERT | {"rope_parameters": YARN | {"truncate": True}},
     "lfm2": {},
     "ministral3": {},
 }

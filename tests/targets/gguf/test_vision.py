@@ -31,7 +31,6 @@ QWEN |= {"out_hidden_size": 64, "num_position_embeddings": 64}
 GEMMA4_TOWER = SQUARE | {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2}
 GEMMA4_TOWER |= {"position_embedding_size": 8, "use_clipped_linears": True, "standardize": True}
 THREE_AXES = {"rope_parameters": {"rope_type": "default", "mrope_section": [6, 5, 5]}}
-EVERY_EXPERT = {"num_experts_per_tok": 4}  # or else F16's rounding can turn a near tie between two
 BETWEEN_QWEN_S = f"<|vision_start|>{16 * IMAGE}<|vision_end|>"
 MODELS = {  # the language model and its changes, the tower, the whole's options, and the text that stands for an image
     "gemma3": ("gemma3", {}, SQUARE, {"mm_tokens_per_image": 16}, f"<start_of_image>{16 * IMAGE}<end_of_image>"),
@@ -46,7 +45,7 @@ MODELS = {  # the language model and its changes, the tower, the whole's options
     "qwen3_vl": ("qwen3", THREE_AXES, QWEN | {"deepstack_visual_indexes": [0]}, {}, BETWEEN_QWEN_S),
     "qwen3_vl_moe": (
         "qwen3_moe",
-        THREE_AXES | EVERY_EXPERT,
+        THREE_AXES | gguf_models.EVERY_EXPERT,
         QWEN | {"deepstack_visual_indexes": [0]},
         {},
         BETWEEN_QWEN_S,
