@@ -20,8 +20,8 @@ from hfquant.recipes.plan import make_plan
 from hfquant.targets.recipes import load_recipe
 from hfquant.tasks import Batch
 
+# This holds out eight windows of the tiny language model. One alone is too noisy to show what training gains.
 RECIPE = {"extends": "pq-2bit", "effort": "high", "calibration_tokens": 6144, "options": {"correct_drift": False}}
-SHORT = {"calibration_tokens": 768}  # 12 windows of the tiny language model
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def untrained(monkeypatch, make):
 def test_it_keeps_the_codes_improves_fidelity_and_repeats(
     distilling, monkeypatch, source, tmp_path, kind, base, figure
 ):
-    recipe = RECIPE | {"extends": base} | (SHORT if kind == "llama" else {})
+    recipe = RECIPE | {"extends": base}
 
     def convert(name):
         gate = "cosine>=0" if figure == "cosine" else "kl<=9"
@@ -98,7 +98,7 @@ def test_an_interrupt_leaves_a_loaded_model_as_it_was(distilling, monkeypatch, s
 
 def test_it_trains_a_half_precision_model_under_inference_mode(distilling, source, caplog):
     with torch.inference_mode(), caplog.at_level(logging.INFO, "hfquant"):
-        model = hfquant.quantize(load(source("llama"), "llama").bfloat16(), RECIPE | SHORT)
+        model = hfquant.quantize(load(source("llama"), "llama").bfloat16(), RECIPE)
         assert tiny.error(tiny.output(model), tiny.output(tiny.build("llama"))) < 0.9
     assert "is kept" in caplog.text
 
